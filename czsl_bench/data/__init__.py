@@ -1,0 +1,1 @@
+"""Splits, word vectors, views, backbones and the feature bank."""

@@ -1,0 +1,120 @@
+"""From what the user calls a dataset (a name, a folder or a labels CSV) to the dataset."""
+
+import importlib
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from czsl_bench import registry
+from czsl_bench.cards import DatasetCard
+from czsl_bench.data.dataset import Dataset
+from czsl_bench.data.labels import read_aliases, read_labels
+from czsl_bench.data.split import Split
+from czsl_bench.data.standard import LISTS, METADATA, is_standard, read_standard
+from czsl_bench.data.tables import tidy
+from czsl_bench.errors import UserError, suggestion
+from czsl_bench.settings import Paths
+
+LABELS = "labels.csv"
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    path: Path  # a labels CSV or a folder in the standard layout
+    card: DatasetCard
+
+
+def locate(wanted: str, paths: Paths) -> Location:
+    catalogue = registry.datasets()
+    if wanted in catalogue:
+        return _registered(registry.only(catalogue[wanted], "dataset"), paths)
+    path = Path(wanted).expanduser().absolute()
+    if not path.exists():
+        if path.suffix or len(Path(wanted).parts) > 1:
+            raise UserError(f"There is no file or folder {wanted}. Give a labels CSV, a dataset's folder or its name.")
+        raise UserError(f"There is no dataset '{wanted}', and no folder of that name. {suggestion(wanted, catalogue)}")
+    path = _readable(path)
+    name = (path.parent if path.is_file() else path).resolve().name
+    for known, card in _published_cards().items() if path.is_dir() else ():
+        if name.lower() in (known, *card.folder_names):
+            return Location(known, path, card)
+    return Location(name, path, DatasetCard())
+
+
+def _registered(entry: registry.Entry, paths: Paths) -> Location:
+    assert entry.path is not None
+    card = registry.dataset_card(entry)
+    if card.generator:
+        return Location(
+            entry.name, _drawn(card.generator, paths.cache / "datasets" / f"{entry.name}-{card.version}"), card
+        )
+    places = [entry.path.parent / Path(card.path).expanduser()] if card.path else []
+    places = places or [paths.data / name for name in (entry.name, *card.folder_names)]
+    for place in places:
+        if place.exists():
+            return Location(entry.name, _readable(place), card)
+    cure = f"Get it with `czsl-bench data fetch {entry.name}`" if card.archives else f"Correct `path` in {entry.path}"
+    raise UserError(
+        f"The dataset {entry.name} is not at {places[0]}. {cure}, or set paths.data to the folder above it."
+    )
+
+
+def _readable(path: Path) -> Path:
+    if path.is_file() or is_standard(path):
+        return path
+    if (path / LABELS).is_file():
+        return path / LABELS
+    raise UserError(
+        f"{path} holds no dataset. It needs a {LABELS}, or {METADATA} beside the folders {LISTS} and images."
+    )
+
+
+def _drawn(generator: str, folder: Path) -> Path:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            scratch = Path(f"{folder}.partial")
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            module, _, function = generator.partition(":")
+            try:
+                draw = getattr(importlib.import_module(module), function)
+            except (ImportError, AttributeError, ValueError) as error:
+                raise UserError(f"Cannot import the generator '{generator}' ({error}). Correct the card.") from None
+            draw(scratch)
+            scratch.rename(folder)
+    return _readable(folder)
+
+
+def _published_cards() -> dict[str, DatasetCard]:
+    built_in = [
+        entry for entries in registry.datasets().values() for entry in entries if entry.package == registry.BUILT_IN
+    ]
+    return {entry.name: card for entry in built_in if (card := registry.dataset_card(entry)).counts}
+
+
+def agrees(counts: Mapping[str, int], published: Mapping[str, int]) -> bool:
+    return bool(published) and all(counts.get(key) == value for key, value in published.items())
+
+
+def read_split(location: Location) -> tuple[Location, Split]:
+    """The split, and its location again: a published vocabulary is known by its size in a folder of any name."""
+    if location.path.is_file():
+        return location, read_labels(location.path)
+    split = read_standard(location.path)
+    if location.card == DatasetCard():
+        sizes = {key: split.counts()[key] for key in ("attrs", "objs", "train_pairs")}
+        for name, card in _published_cards().items():
+            if any(agrees(counts, sizes) for counts in (card.counts, *card.other_versions.values())):
+                return Location(name, location.path, card), split
+    return location, split
+
+
+def load_dataset(location: Location) -> tuple[Location, Dataset]:
+    location, split = read_split(location)
+    aliases = {tidy(name): tidy(words) for name, words in location.card.aliases.items()} | read_aliases(split.folder)
+    return location, Dataset.from_split(location.name, split, location.card.k, aliases)

@@ -1,0 +1,106 @@
+"""What can be wrong with a split. A fault refuses the dataset; a doubt is a warning."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from czsl_bench.cards import DatasetCard
+from czsl_bench.data.dataset import Dataset
+from czsl_bench.data.images import read_image
+from czsl_bench.data.sources import agrees
+from czsl_bench.data.split import PARTS, Split
+from czsl_bench.errors import UserError, count, some
+from czsl_bench.machine import usable_cores
+
+_LIKE_A_MISSING_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none"}
+
+
+def version(dataset: Dataset, card: DatasetCard) -> str | None:
+    """ "published", the name of another known version, or None."""
+    counts = dataset.split.counts()
+    return next(
+        (name for name, known in {"published": card.counts, **card.other_versions}.items() if agrees(counts, known)),
+        None,
+    )
+
+
+def quick_checks(dataset: Dataset, card: DatasetCard) -> list[str]:
+    """The warnings. Raises on any fault that shows without decoding an image."""
+    split, known_version = dataset.split, version(dataset, card)
+    faults, warnings = list(_part_faults(split)), []
+    shared = _in_two_parts(np.unique(split.images.astype(str), return_inverse=True)[1], split.parts)
+    if shared.any():
+        names = sorted(set(split.images[shared]))
+        message = f"{count(len(names), 'image')} in two splits: {some(names)}."
+        if known_version:
+            warnings.append(f"{message} The split has its published counts, so it is used as it is.")
+        else:
+            faults.append(f"{message} Keep each in one.")
+    if faults:
+        raise UserError(f"The dataset {dataset.name} is refused:\n" + "\n".join(f"- {fault}" for fault in faults))
+
+    if card.counts and known_version is None:
+        warnings.append("The counts are not the published ones, so figures cannot be set beside published figures.")
+    elif card.counts and known_version != "published":
+        warnings.append(f"This is the {known_version} version, whose figures differ from those of the current one.")
+    if copies := sorted(set(split.images[_in_two_parts(dataset.keys, split.parts) & ~shared])):
+        warnings.append(f"{count(len(copies), 'file')} with identical bytes in two splits: {some(copies)}.")
+    return [*warnings, *_doubts(split)]
+
+
+def _in_two_parts(identities: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    return sum(np.isin(identities, identities[parts == part]).astype(int) for part in range(len(PARTS))) > np.int_(1)
+
+
+def _pairs(split: Split, codes: np.ndarray) -> str:
+    return some(" ".join(pair) for pair in split.names(codes))
+
+
+def _part_faults(split: Split) -> Iterator[str]:
+    if len(split.rows("train")) < 2 or len(split.seen) < 2:
+        yield "The train split has fewer than two images or pairs. Add some, or use `czsl-bench data split`."
+    for part in PARTS:
+        rows = split.rows(part)
+        seen = np.isin(split.labels[rows], split.seen)
+        if len(strays := rows[~seen & ~np.isin(split.labels[rows], split.pairs[part])]):
+            yield f"Some {part} images have a pair that is only in another split's list: {some(sorted(split.images[strays]))}."
+        for kind, present in (("seen", seen.any()), ("unseen", not seen.all())):
+            if part != "train" and not present:
+                yield f"The {part} split has no image of {'an' if kind == 'unseen' else 'a'} {kind} pair, so it has no AUC. `czsl-bench data split` makes a valid split."
+
+
+def _doubts(split: Split) -> Iterator[str]:
+    for part in PARTS:
+        if len(empty := np.setdiff1d(split.pairs[part], split.labels[split.rows(part)])):
+            yield f"{count(len(empty), f'{part} pair')} without images: {_pairs(split, empty)}."
+    trained = split.decode(np.unique(split.labels[split.rows("train")]))
+    for kind, names, indices in (("attribute", split.attrs, trained[:, 0]), ("object", split.objs, trained[:, 1])):
+        if untrained := [names[index] for index in np.setdiff1d(np.arange(len(names)), indices)]:
+            yield f"{count(len(untrained), kind)} never trained: {some(untrained)}."
+        if odd := sorted(_LIKE_A_MISSING_VALUE.intersection(names)):
+            yield f"The {kind} '{odd[0]}' is taken as a name. If it marks a missing label, remove its rows."
+    if len(both := np.intersect1d(split.unseen("closed", "val"), split.unseen("closed", "test"))):
+        yield f"{count(len(both), 'unseen pair')} shared by val and test: {_pairs(split, both)}."
+    rows, repeats = np.unique(np.strings.add(split.parts.astype(str), split.images.astype(str)), return_counts=True)
+    if repeated := [row[1:] for row in rows[repeats > 1]]:
+        yield f"{count(len(repeated), 'image')} listed more than once in one split: {some(repeated)}."
+
+
+def decode_all(dataset: Dataset) -> None:
+    def fault(path: Path) -> str | None:
+        try:
+            read_image(path)
+        except UserError as error:
+            return str(error)
+        return None
+
+    paths = [dataset.split.folder / image for image in sorted(set(dataset.split.images))]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        faults = [text for text in pool.map(fault, paths) if text]
+    if faults:
+        shown = "\n".join(f"- {text}" for text in faults[:50])
+        raise UserError(
+            f"The dataset {dataset.name} is refused: {count(len(faults), 'image')} cannot be used.\n{shown}"
+        )

@@ -1,0 +1,55 @@
+"""The protocol's two transforms. A training view is a pure function of the image and a key."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from czsl_bench import draws
+
+_TRIES = 10
+_AREA = (0.08, 1.0)
+_ASPECT = (3 / 4, 4 / 3)
+Box = tuple[int, int, int, int]
+
+
+def view_keys(image_keys: Tensor, views: int) -> Tensor:
+    """[N, views]: no seed enters, so that every run can share the bank."""
+    return torch.stack([draws.subkeys(image_keys, "view", view) for view in range(views)], dim=1)
+
+
+def crop_draws(keys: Tensor) -> np.ndarray:
+    """All the chance that goes into each key's view: position, flip, then an area and an aspect for each try."""
+    return draws.uniform(keys, 3 + 2 * _TRIES).numpy()
+
+
+def crop_box(width: int, height: int, chance: Sequence[float]) -> Box:
+    """A box with the distribution of torchvision's RandomResizedCrop at its defaults."""
+    for area_draw, aspect_draw in zip(chance[3::2], chance[4::2], strict=True):
+        area = width * height * (_AREA[0] + (_AREA[1] - _AREA[0]) * area_draw)
+        aspect = _ASPECT[0] * (_ASPECT[1] / _ASPECT[0]) ** aspect_draw
+        box_width, box_height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < box_width <= width and 0 < box_height <= height:
+            left, top = int(chance[0] * (width - box_width + 1)), int(chance[1] * (height - box_height + 1))
+            return left, top, left + box_width, top + box_height
+    box_width, box_height = min(width, round(height * _ASPECT[1])), min(height, round(width / _ASPECT[0]))
+    left, top = (width - box_width) // 2, (height - box_height) // 2
+    return left, top, left + box_width, top + box_height
+
+
+def training_view(image: Image.Image, size: int, chance: np.ndarray) -> np.ndarray:
+    box = crop_box(image.width, image.height, chance.tolist())
+    view = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
+    return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if chance[2] < 0.5 else view)
+
+
+def centre_view(image: Image.Image, size: int) -> np.ndarray:
+    """The short side to 256 and the centre 224, in proportion for other sizes."""
+    short = round(size * 256 / 224)
+    width, height = (int(short * side / min(image.size)) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(resized.crop((left, top, left + size, top + size)))

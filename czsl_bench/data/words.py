@@ -1,0 +1,125 @@
+"""Word vectors for the names of attributes and objects."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+
+from czsl_bench import draws
+from czsl_bench.api import TextEncoder
+from czsl_bench.errors import UserError, count
+
+GLOVE = Path("glove", "glove.6B.300d.txt")  # under paths.data
+_RANDOM_WIDTH = 300
+_FASTTEXT_MODEL = (793712314).to_bytes(4, "little")
+_LONGEST_LINE = 1 << 20
+
+
+def name_vectors(
+    sources: Sequence[str],
+    names: Sequence[str],
+    aliases: Mapping[str, str],
+    data: Path,
+    text_encoder: Callable[[], TextEncoder],
+) -> np.ndarray:
+    """[names, width] float32, with the sources side by side."""
+    words = {name: re.findall(r"[^ _]+", aliases.get(name, name)) or [name] for name in names}
+    blocks, complaints = [], []
+    for source in sources:
+        if source == "random":
+            keys = torch.tensor([draws.key_of("word", name) for name in names])
+            blocks.append((2 * draws.uniform(keys, _RANDOM_WIDTH) - 1).numpy() * 0.65)  # about GloVe's spread
+        elif source == "backbone":
+            blocks.append(_encoded(text_encoder(), names))
+        else:
+            path = _vectors_file(source, data)
+            vectors = read_vectors(path, {word for parts in words.values() for word in parts})
+            lacking = {name: [word for word in parts if word not in vectors] for name, parts in words.items()}
+            if listed := [
+                name if gone == [name] else f"{name} ({', '.join(gone)})" for name, gone in lacking.items() if gone
+            ]:
+                complaints.append(f"{path} has no vector for {count(len(listed), 'name')}: {', '.join(listed)}.")
+            else:
+                blocks.append(np.stack([np.mean([vectors[word] for word in words[name]], axis=0) for name in names]))
+    if complaints:
+        raise UserError(
+            "\n".join(complaints) + "\nGive each other words in an aliases.csv (columns: name, words) in the "
+            "dataset's folder, or change protocol.words."
+        )
+    return np.concatenate(blocks, axis=1).astype(np.float32)
+
+
+@torch.no_grad()
+def _encoded(text: TextEncoder, names: Sequence[str]) -> np.ndarray:
+    tokens = [text.token_vectors(re.sub("[._]", " ", name)) for name in names]
+    return torch.cat([text.encode(name[None], torch.tensor([len(name)])) for name in tokens]).numpy()
+
+
+def _vectors_file(source: str, data: Path) -> Path:
+    path = data / GLOVE if source == "glove" else Path(source).expanduser()
+    if path.is_file():
+        return path
+    if source == "glove":
+        raise UserError(
+            f"GloVe is not at {path}. Get it with `czsl-bench data fetch glove`, or set protocol.words to a vectors file."
+        )
+    raise UserError(f"There is no vectors file {path}. Set protocol.words to glove, random, backbone or a file's path.")
+
+
+def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
+    """The wanted lower-case words of a GloVe, word2vec or fastText file. A cased entry serves if no other does."""
+    keys = {word.encode(): word for word in wanted}
+    vectors: dict[str, np.ndarray] = {}
+    exact: set[bytes] = set()
+    binary = ".bin" in path.suffixes
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            if file.read(4) == _FASTTEXT_MODEL:
+                raise UserError(f"{path} is a fastText model, not a list of vectors. Use its .vec file.")
+            file.seek(0)
+            for word, values in _binary_entries(file) if binary else _text_entries(file):  # type: ignore[arg-type]
+                key = word.lower()
+                if key in keys and key not in exact and (key == word or keys[key] not in vectors):
+                    vector = np.frombuffer(values, "<f4") if binary else _numbers(values)
+                    if vector is not None:
+                        vectors[keys[key]] = vector.astype(np.float64)
+                        exact.update([key] if key == word else [])
+                        if len(exact) == len(keys):
+                            break
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UserError(f"Cannot read the word vectors in {path} ({error}). Get the file again.") from None
+    if len({len(vector) for vector in vectors.values()}) > 1 or not all(np.isfinite(v).all() for v in vectors.values()):
+        raise UserError(f"The vectors in {path} differ in width or are not finite: the file is damaged. Get it again.")
+    return vectors
+
+
+def _numbers(values: bytes) -> np.ndarray | None:
+    """None for a line that is no single word's: word2vec's header, or one of GloVe's phrases with spaces."""
+    try:
+        vector = np.array(values.split(), dtype=np.float32)
+    except ValueError:
+        return None
+    return vector if len(vector) > 1 else None
+
+
+def _text_entries(file: IO[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    while line := file.readline(_LONGEST_LINE):
+        cells = line.removeprefix(b"\xef\xbb\xbf").split(maxsplit=1)
+        if len(cells) == 2:
+            yield cells[0], cells[1]
+
+
+def _binary_entries(file: IO[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    entries, width = map(int, file.readline(100).split())
+    for _ in range(entries):
+        word = bytearray()
+        while (letter := file.read(1)) != b" ":
+            if not letter:
+                raise EOFError("it ends early")
+            word += letter
+        yield bytes(word.lstrip(b"\n")), file.read(4 * width)
