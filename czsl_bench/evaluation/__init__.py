@@ -1,0 +1,1 @@
+"""Score summaries, metrics and statistics."""

@@ -1,0 +1,52 @@
+"""Reduces blocks of scores to a Summary, so that no images x candidates matrix is ever held."""
+
+import torch
+from torch import Tensor
+
+from czsl_bench.evaluation.summary import DEPTH, Summary
+
+_PAIR, _ATTR = 0, 1  # then the object
+
+
+class Reducer:
+    """For the true pair, attribute and object in turn, and for seen and unseen candidates apart, it keeps the
+    best score that is right and the DEPTH best that are wrong. The order of candidates cannot matter to that."""
+
+    def __init__(self, true_pairs: Tensor, true_seen: Tensor) -> None:
+        self.true_pairs, self.true_seen = true_pairs, true_seen
+        shape, device = (2, 3, len(true_pairs)), true_pairs.device
+        self.right = torch.full(shape, -torch.inf, dtype=torch.float64, device=device)
+        self.wrong = torch.full((*shape, DEPTH), -torch.inf, dtype=torch.float64, device=device)
+
+    def add(self, rows: slice, scores: Tensor, pairs: Tensor, seen: bool, true_columns: Tensor) -> None:
+        """Takes the finite scores of some images for `pairs`, which are all seen or all unseen.
+
+        `true_columns` is the column of each image's true pair; it is out of range where that is in another block.
+        """
+        images = torch.arange(len(self.true_pairs), device=scores.device)[rows]
+        best, columns = scores.topk(min(DEPTH + 1, len(pairs)), dim=1)
+        candidates = pairs[columns]
+        # A tie across the cut hides who else shares that score, so such rows are read whole.
+        tied = (best[:, -1] == best[:, -2]) if len(pairs) > DEPTH + 1 else torch.zeros_like(images, dtype=torch.bool)
+        if tied.any():
+            self._merge(int(seen), images[tied], scores[tied], pairs[None])
+            self._merge(int(seen), images[~tied], best[~tied], candidates[~tied])
+        else:
+            self._merge(int(seen), images, best, candidates)
+        here = (true_columns >= 0) & (true_columns < len(pairs))
+        self.right[int(seen), _PAIR, images[here]] = scores[here.nonzero()[:, 0], true_columns[here]].double()
+
+    def _merge(self, side: int, images: Tensor, scores: Tensor, candidates: Tensor) -> None:
+        same_attr, same_obj = (candidates == self.true_pairs[images, None]).unbind(2)
+        right, scores = torch.stack([same_attr & same_obj, same_attr, same_obj]), scores.double()
+        self.right[side, :, images] = self.right[side, :, images].maximum(scores.where(right, -torch.inf).amax(2))
+        wrong = torch.cat([self.wrong[side, :, images], scores.where(~right, -torch.inf)], dim=2)
+        self.wrong[side, :, images] = wrong.topk(DEPTH, dim=2).values
+
+    def summary(self) -> Summary:
+        # Every unseen candidate outranks every seen one at infinite bias, and a tie goes against the truth.
+        ahead = (self.wrong >= self.right[..., None]).logical_and(self.wrong.isfinite()).sum(3)
+        ahead = (ahead[0] + ahead[1] * self.right[0].isinf()).clamp(max=DEPTH).byte()
+        true = self.right[:, _PAIR].amax(0)
+        arrays = (self.true_pairs, self.true_seen, true, self.wrong[1, _PAIR], self.wrong[0, _PAIR], *ahead[_ATTR:])
+        return Summary(*(array.cpu().numpy() for array in arrays))

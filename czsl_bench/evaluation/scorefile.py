@@ -1,0 +1,105 @@
+"""Score files: how other programs' scores come in, and ours go out."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from czsl_bench.errors import UserError, size
+from czsl_bench.evaluation.reduction import Reducer
+from czsl_bench.evaluation.summary import Summary
+from czsl_bench.files import replacing
+
+MAX_BYTES = 32_000_000_000
+_SCORES_IN_A_BLOCK = 1 << 21
+_LAYOUT = {
+    "scores": (2, "fiu", "numbers [images, candidates]"),
+    "pairs": (2, "US", "text [candidates, 2]"),
+    "seen": (1, "biu", "bool [candidates]"),
+    "labels": (1, "iu", "integers [images]"),
+}
+
+
+@dataclass(frozen=True)
+class ScoreFile:
+    scores: np.ndarray
+    pairs: np.ndarray
+    seen: np.ndarray
+    labels: np.ndarray
+    images: np.ndarray | None = None  # optional: each row's file name
+
+    @classmethod
+    def load(cls, path: Path) -> "ScoreFile":
+        arrays = _read_arrays(path)
+        for name, (dimensions, kinds, description) in _LAYOUT.items():
+            if name not in arrays:
+                raise UserError(f"{path} has no array '{name}'. It needs {', '.join(_LAYOUT)}: see docs/evaluation.md.")
+            if arrays[name].ndim != dimensions or arrays[name].dtype.kind not in kinds:
+                found = f"{arrays[name].dtype} {list(arrays[name].shape)}"
+                raise UserError(f"{path}: '{name}' is {found}. Save it as {description}.")
+        if not np.isin(arrays["seen"], (0, 1)).all():
+            raise UserError(f"{path}: 'seen' holds numbers other than 0 and 1. Save it as bool [candidates].")
+        images = arrays["images"].astype(str) if "images" in arrays else None
+        file = cls(arrays["scores"], arrays["pairs"].astype(str), arrays["seen"].astype(bool), arrays["labels"], images)
+        if fault := file._fault():
+            raise UserError(f"{path}: {fault}")
+        return file
+
+    def _fault(self) -> str | None:
+        images, candidates = self.scores.shape
+        if (self.pairs.shape, self.seen.shape, self.labels.shape) != ((candidates, 2), (candidates,), (images,)):
+            shapes = ", ".join(f"{name} {list(getattr(self, name).shape)}" for name in _LAYOUT)
+            return f"the shapes disagree ({shapes}). Give 'scores' a row for each label and a column for each pair."
+        if ((self.labels < 0) | (self.labels >= candidates)).any():
+            return f"some labels are outside 0 to {candidates - 1}. A label is a row of 'pairs', counted from 0."
+        if len(set(map(tuple, self.pairs.tolist()))) < candidates:
+            return "a pair is listed twice. Give each candidate one column."
+        if self.seen[self.labels].all() or not self.seen[self.labels].any():
+            return "the figures need images of both seen and unseen pairs. Check 'seen' and 'labels'."
+        if not np.isfinite([self.scores.min(), self.scores.max()]).all():
+            return "some scores are NaN or infinite. To rule a pair out, give it a low finite score."
+        return None
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, **{name: array for name, array in vars(self).items() if array is not None})
+
+    def summary(self) -> Summary:
+        pairs = torch.tensor(np.stack([np.unique(names, return_inverse=True)[1] for names in self.pairs.T], axis=1))
+        labels = torch.tensor(self.labels.astype(np.int64))
+        reducer = Reducer(pairs[labels], torch.tensor(self.seen)[labels])
+        precision = np.float32 if self.scores.dtype in (np.float16, np.float32) else np.float64
+        step = max(_SCORES_IN_A_BLOCK // len(pairs), 1)
+        for seen in (True, False):
+            columns = torch.tensor(np.flatnonzero(self.seen == seen))
+            true_columns = torch.full((len(pairs),), -1).index_put((columns,), torch.arange(len(columns)))[labels]
+            side_by_side = columns[-1] - columns[0] + 1 == len(columns)
+            for rows in (slice(start, start + step) for start in range(0, len(labels), step)):
+                block = torch.from_numpy(np.ascontiguousarray(self.scores[rows], dtype=precision))
+                block = (
+                    block[:, columns[0] : columns[-1] + 1]
+                    if side_by_side
+                    else block.gather(1, columns.expand(len(block), -1))
+                )
+                reducer.add(rows, block, pairs[columns], seen, true_columns[rows])
+        return reducer.summary()
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise UserError(f"{path} holds more than {size(MAX_BYTES)}, which is the limit. Save fewer scores.")
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name: np.asarray(arrays[name]) for name in (*_LAYOUT, "images") if name in arrays}
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        raise UserError(f"{path} is damaged, or is not an .npz file. Write it with numpy.savez.") from None
+    except (ValueError, MemoryError) as error:
+        raise UserError(
+            f"Cannot read an array of {path} ({error}). Pickled objects are never loaded: save text with dtype=str."
+        ) from None
