@@ -1,0 +1,1 @@
+"""The built-in methods. They use the public API alone, as any plugin does."""
