@@ -1,0 +1,1 @@
+"""Records, leaderboards and their renderers. Nothing here imports torch or Ray."""

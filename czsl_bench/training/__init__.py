@@ -1,0 +1,1 @@
+"""Planning a sweep, the training loop, ranks and trials."""

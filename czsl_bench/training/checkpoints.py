@@ -1,0 +1,74 @@
+"""Tensors and notes in one safetensors file, with a checksum. Nothing is pickled."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from czsl_bench.errors import UserError
+from czsl_bench.files import write_atomically
+from czsl_bench.results.records import NewerFormat
+from czsl_bench.training.experiment import Vocabulary
+
+FORMAT = 1
+Groups = Mapping[str, Mapping[str, Tensor]]
+
+
+def snapshot(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in state.items()
+    }
+
+
+def _checksum(tensors: Mapping[str, Tensor], notes: str) -> str:
+    total = zlib.crc32(notes.encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+    return str(total)
+
+
+def save(path: Path, groups: Groups, notes: Mapping[str, Any]) -> None:
+    tensors = snapshot({f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()})
+    text = json.dumps(notes)
+    metadata = {"czsl_format": str(FORMAT), "notes": text, "checksum": _checksum(tensors, text)}
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def load(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if int(metadata["czsl_format"]) > FORMAT:
+            raise NewerFormat(f"{path} is from a newer czsl-bench. Upgrade to read it.")
+        if metadata["checksum"] != _checksum(tensors, metadata["notes"]):
+            raise ValueError("its checksum is wrong")
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}).") from None
+    groups: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        group, _, name = key.partition("/")
+        groups.setdefault(group, {})[name] = tensor
+    return groups, json.loads(metadata["notes"])
+
+
+def save_model(path: Path, weights: Mapping[str, Tensor], vocabulary: Vocabulary) -> None:
+    arrays = {name: torch.tensor(value) for name, value in vars(vocabulary).items() if isinstance(value, np.ndarray)}
+    rest = {name: value for name, value in vars(vocabulary).items() if name not in arrays}
+    save(path, {"weights": weights, "vocabulary": arrays}, rest)
+
+
+def load_model(path: Path) -> tuple[dict[str, Tensor], Vocabulary]:
+    groups, notes = load(path)
+    arrays = {name: tensor.numpy() for name, tensor in groups["vocabulary"].items()}
+    vocabulary = Vocabulary(tuple(notes["attrs"]), tuple(notes["objs"]), feature_dim=notes["feature_dim"], **arrays)
+    return groups.get("weights", {}), vocabulary
