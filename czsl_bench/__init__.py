@@ -1,3 +1,7 @@
-"""A benchmark harness for compositional zero-shot learning."""
+"""A benchmark harness for compositional zero-shot learning. docs/python-api.md says what is public."""
 
+from czsl_bench.errors import UserError
+from czsl_bench.scripting import load_results, run
+
+__all__ = ["UserError", "__version__", "load_results", "run"]
 __version__ = "0.1.0"

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -30,6 +31,11 @@ def some(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + rest
 
 
+def printable(text: str) -> str:
+    """No control character in a name may reach a terminal or end a table's row."""
+    return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") else letter for letter in text)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -42,7 +48,10 @@ def explain_os_error(error: OSError) -> str | None:
     """Cause and cure, for the faults of a disk that are no program's bug."""
     where = error.filename or "a file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"The disk is full, so {where} could not be written. Free some space (see `czsl-bench cache`) and run the command again."
+        return (
+            f"The disk is full, so {where} could not be written. "
+            "Free some space (see `czsl-bench cache`) and run the command again."
+        )
     if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG):
         return f"Cannot use {where}: {error.strerror}. Choose another path, or correct this one."
     return None

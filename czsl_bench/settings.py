@@ -33,9 +33,9 @@ class Protocol(Strict):
 
     backbone: str = "torchvision:resnet18"
     backbone_precision: Annotated[Literal["fp32", "bf16"], _any_case] = "fp32"
-    words: tuple[str, ...] = Field(("glove",), min_length=1)
+    words: tuple[str, ...] = Field(default=("glove",), min_length=1)
     views: int | Literal["fresh"] = 16
-    image_size: int = Field(224, ge=8, le=2048)
+    image_size: int = Field(default=224, ge=8, le=2048)
     world: Annotated[Literal["closed", "open"], _any_case] = "closed"
     finetune: bool = False
 
@@ -75,17 +75,17 @@ class Protocol(Strict):
 
 class Train(Strict):
     epochs: PositiveInt = 30
-    batch_size: int = Field(128, ge=2)
+    batch_size: int = Field(default=128, ge=2)
     optimizer: Annotated[Literal["adam", "sgd"], _any_case] = "adam"
     lr: PositiveFloat = 1e-3
     backbone_lr: PositiveFloat = 5e-6
-    weight_decay: float = Field(5e-5, ge=0)
+    weight_decay: float = Field(default=5e-5, ge=0)
     lr_milestones: tuple[PositiveInt, ...] = ()
     lr_factor: PositiveFloat = 0.1
     precision: Annotated[Literal["fp32", "bf16", "fp16"], _any_case] = "fp32"
     eval_every: PositiveInt = 1
-    checkpoint_every: int = Field(0, ge=0)  # 0: as often as a twentieth of the time allows
-    workers: int = Field(0, ge=0, le=256)  # 0: one for each of the rank's cores
+    checkpoint_every: int = Field(default=0, ge=0)  # 0: as often as a twentieth of the time allows
+    workers: int = Field(default=0, ge=0, le=256)  # 0: one for each of the rank's cores
 
 
 class Settings(Strict):
@@ -100,7 +100,7 @@ class Range(Strict):
 
     log: tuple[PositiveFloat, PositiveFloat] | None = None
     uniform: tuple[float, float] | None = None
-    choice: list[Any] | None = Field(None, min_length=1)
+    choice: list[Any] | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Range":

@@ -25,14 +25,14 @@ class Backbone(nn.Module):
     def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
         self.network = network
-        self.bfloat16 = False
+        self.in_bfloat16 = False
         self.register_buffer("mean", 255 * torch.tensor(mean))
         self.register_buffer("std", 255 * torch.tensor(std))
 
     def forward(self, pixels: Tensor) -> Features:
         """`pixels` is uint8 [B, H, W, 3]."""
         images = ((pixels - self.mean) / self.std).permute(0, 3, 1, 2)
-        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.in_bfloat16):
             pooled, maps = self.extract(images)
         return Features(pooled.float(), maps.float())
 
@@ -70,8 +70,8 @@ def load_backbone(name: str, precision: str = "fp32") -> Backbone:
     family, _, model = name.partition(":")
     with torch.random.fork_rng(devices=[]):
         backbone = {"hf": _hf, "tiny": _tiny, "timm": _timm, "torchvision": _torchvision}[family](model)
-    backbone.bfloat16 = precision == "bf16"
-    backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    backbone.in_bfloat16 = precision == "bf16"
+    backbone.to(memory_format=torch.channels_last)
     return backbone.requires_grad_(False).eval()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import os
 import shutil
 import zlib
@@ -17,6 +18,7 @@ from czsl_bench.files import write_atomically
 
 FORMAT = 1
 _VIEWS_IN_A_CHUNK = 16
+_MOST_BYTES_KEPT_MAPPED = 500_000_000
 _ABOUT = "bank.json"
 
 
@@ -50,10 +52,8 @@ class Bank:
         path = self._path(kind)
         return max(self.size(kind) - (path.stat().st_blocks * 512 if path.exists() else 0), 0)
 
-    def read(self, kind: str) -> np.ndarray:
-        """[images * views, ...], mapped from the file, so that processes share one copy."""
-        shape = (self.images * self.views, *self.shapes[kind])
-        return np.memmap(self._path(kind), dtype="<f2", mode="r", shape=shape)
+    def open(self, kind: str) -> "Mapped":
+        return Mapped(self._path(kind), (self.images * self.views, *self.shapes[kind]))
 
     def describe(self, about: Mapping[str, object]) -> None:
         write_atomically(self.folder / _ABOUT, json.dumps({**about, "images": self.images}))
@@ -84,6 +84,23 @@ class Bank:
         return self.views * math.prod(self.shapes[kind]) * 2
 
 
+class Mapped:
+    """One kind of a bank as [images * views, ...], mapped from its file, so that processes share one copy."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
+        with path.open("rb") as file:
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._rows = np.frombuffer(self._mapping, "<f2", math.prod(shape)).reshape(shape)
+        self.shape = shape
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        taken = self._rows.take(rows, axis=0)
+        if self._rows.nbytes > _MOST_BYTES_KEPT_MAPPED:
+            # The pages stay in the system's cache, but no longer count towards this job's memory.
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+        return taken
+
+
 def _checksum(data: bytes, chunk: int) -> bytes:
     return zlib.crc32(data).to_bytes(4, "little") + (chunk + 1).to_bytes(4, "little")
 
@@ -108,7 +125,6 @@ def lock_of(folder: Path) -> FileLock:
 class StoredBank:
     folder: Path
     about: Mapping[str, object]
-    kinds: list[str]
     size: int
 
 
@@ -119,7 +135,7 @@ def stored_banks(cache: Path) -> Iterator[StoredBank]:
         except (OSError, ValueError):
             about = {}
         size = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
-        yield StoredBank(folder, about, sorted(path.stem for path in folder.glob("*.f16")), size)
+        yield StoredBank(folder, about, size)
 
 
 def remove_bank(folder: Path) -> None:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -28,11 +29,11 @@ class Dataset:
     name: str
     split: Split
     keys: np.ndarray
-    k: int  # checkpoints are chosen, and HM, Seen and so on are reported, at this k
+    k: Literal[1, 3, 5]  # checkpoints are chosen, and HM, Seen and so on are reported, at this k
     aliases: Mapping[str, str]
 
     @classmethod
-    def from_split(cls, name: str, split: Split, k: int, aliases: Mapping[str, str]) -> "Dataset":
+    def from_split(cls, name: str, split: Split, k: Literal[1, 3, 5], aliases: Mapping[str, str]) -> "Dataset":
         keys = content_keys(split)
         order = np.lexsort((split.labels, keys, split.parts))
         return cls(name, split.take(order), keys[order], k, aliases)
@@ -51,7 +52,7 @@ class Dataset:
 
 def content_keys(split: Split) -> np.ndarray:
     def read_keys(images: np.ndarray) -> list[int | None]:
-        return [_content_key(split.folder / image) for image in images]
+        return [content_key(split.folder / image) for image in images]
 
     with ThreadPoolExecutor(8) as pool:
         keys = [key for batch in pool.map(read_keys, np.array_split(split.images, 64)) for key in batch]
@@ -63,7 +64,7 @@ def content_keys(split: Split) -> np.ndarray:
     return np.array(keys, dtype=np.int64)
 
 
-def _content_key(path: Path) -> int | None:
+def content_key(path: Path) -> int | None:
     try:
         if not path.is_file():
             return None

@@ -45,6 +45,12 @@ def locate(wanted: str, paths: Paths) -> Location:
     return Location(name, path, DatasetCard())
 
 
+def name_of(wanted: str) -> str:
+    path = Path(wanted).expanduser()
+    holds_data = path.is_file() or is_standard(path) or (path / LABELS).is_file()
+    return locate(wanted, Paths()).name if holds_data and wanted not in registry.datasets() else wanted
+
+
 def _registered(entry: registry.Entry, paths: Paths) -> Location:
     assert entry.path is not None
     card = registry.dataset_card(entry)

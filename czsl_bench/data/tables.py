@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +16,21 @@ MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED_FOR_HEADER = 50
+_FORMULA = re.compile(r"'*\s*(?![-+]?\d*\.?\d+$)[-+=@]")
 
 
 def tidy(name: str) -> str:
     """One spelling for a name, whatever its letter case and spacing."""
     return " ".join(unicodedata.normalize("NFC", name).lower().split())
+
+
+def as_text(cell: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a cell as a formula. Our reader takes it off again."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def _from_text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def read_limited(path: Path) -> str:
@@ -40,8 +51,9 @@ class Table:
         return [tidy(cell) for cell in self.header].index(tidy(name))
 
 
-def read_table(path: Path, required: Sequence[str]) -> Table:
+def read_table(path: Path, required: Sequence[str], may_be_empty: Sequence[str] = ()) -> Table:
     """Finds the header by the columns that it must have, which also tells the separator."""
+    filled = [name for name in required if name not in may_be_empty]
     required = [tidy(name) for name in required]
     lines = io.StringIO(read_limited(path))
     nearest: list[str] = []
@@ -54,7 +66,7 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
                 if twice := [name for name in required if names.count(name) > 1]:
                     raise UserError(f"{path}, line {number}: there are two '{twice[0]}' columns. Keep one.")
                 table = Table([cell.strip() for cell in header], iter(()))
-                return Table(table.header, _rows(path, lines, separator, number, table, required))
+                return Table(table.header, _rows(path, lines, separator, number, table, filled))
             nearest = max(nearest, found, key=len)
     absent = ", ".join(f"'{name}'" for name in required if name not in nearest)
     cure = " `czsl-bench data split` makes the 'set' column." if absent == "'set'" else ""
@@ -68,7 +80,7 @@ def _rows(
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for raw in reader:
-            cells = [cell.strip() for cell in raw]
+            cells = [_from_text(cell.strip()) for cell in raw]
             if not any(cells) or cells == table.header:  # files that were joined repeat the header
                 continue
             line = header_line + reader.line_num

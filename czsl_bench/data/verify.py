@@ -18,7 +18,7 @@ _LIKE_A_MISSING_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 def version(dataset: Dataset, card: DatasetCard) -> str | None:
-    """ "published", the name of another known version, or None."""
+    """Either "published", or the name of another known version, or None."""
     counts = dataset.split.counts()
     return next(
         (name for name, known in {"published": card.counts, **card.other_versions}.items() if agrees(counts, known)),
@@ -51,7 +51,7 @@ def quick_checks(dataset: Dataset, card: DatasetCard) -> list[str]:
 
 
 def _in_two_parts(identities: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    return sum(np.isin(identities, identities[parts == part]).astype(int) for part in range(len(PARTS))) > np.int_(1)
+    return np.sum([np.isin(identities, identities[parts == part]) for part in range(len(PARTS))], axis=0) > 1
 
 
 def _pairs(split: Split, codes: np.ndarray) -> str:
@@ -65,10 +65,16 @@ def _part_faults(split: Split) -> Iterator[str]:
         rows = split.rows(part)
         seen = np.isin(split.labels[rows], split.seen)
         if len(strays := rows[~seen & ~np.isin(split.labels[rows], split.pairs[part])]):
-            yield f"Some {part} images have a pair that is only in another split's list: {some(sorted(split.images[strays]))}."
+            yield (
+                f"Some {part} images have a pair that is only in another split's list: "
+                f"{some(sorted(split.images[strays]))}."
+            )
         for kind, present in (("seen", seen.any()), ("unseen", not seen.all())):
             if part != "train" and not present:
-                yield f"The {part} split has no image of {'an' if kind == 'unseen' else 'a'} {kind} pair, so it has no AUC. `czsl-bench data split` makes a valid split."
+                yield (
+                    f"The {part} split has no image of {'an' if kind == 'unseen' else 'a'} {kind} pair, so it has "
+                    "no AUC. `czsl-bench data split` makes a valid split."
+                )
 
 
 def _doubts(split: Split) -> Iterator[str]:

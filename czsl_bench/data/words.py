@@ -66,7 +66,8 @@ def _vectors_file(source: str, data: Path) -> Path:
         return path
     if source == "glove":
         raise UserError(
-            f"GloVe is not at {path}. Get it with `czsl-bench data fetch glove`, or set protocol.words to a vectors file."
+            f"GloVe is not at {path}. "
+            "Get it with `czsl-bench data fetch glove`, or set protocol.words to a vectors file."
         )
     raise UserError(f"There is no vectors file {path}. Set protocol.words to glove, random, backbone or a file's path.")
 

@@ -66,7 +66,7 @@ class Thresholds:
 
 
 def metrics(summary: Summary) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     for k in KS:
         thresholds = Thresholds.of(summary, k)
         curve = thresholds.curve()

@@ -44,5 +44,6 @@ class Summary:
                 return cls(*(arrays[field.name] for field in fields(cls)))
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise UserError(
-                f"{path} is missing or damaged. Copy it from where the run was made, or delete its folder and run again."
+                f"{path} is missing or damaged. "
+                "Copy it from where the run was made, or delete its folder and run again."
             ) from None

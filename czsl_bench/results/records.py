@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Final, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -13,7 +13,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.evaluation.metrics import KEYS
 from czsl_bench.files import digest, write_atomically
 
-FORMAT = 1
+FORMAT: Final = 1
 RESULT, FAILURE = "result.json", "failure.json"
 _NO_EFFECT_ON_FIGURES = ("checkpoint_every", "workers")
 Percent = Annotated[float, Field(ge=0, le=100 + 1e-9)]

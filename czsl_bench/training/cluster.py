@@ -118,7 +118,10 @@ def check_shared(folders: Mapping[str, Path], images: Sequence[Path]) -> None:
             return f"does not have czsl-bench {version}. Install it there"
         for setting, marker in markers.items():
             if not os.access(marker, os.R_OK | os.W_OK):
-                return f"does not share {os.path.dirname(marker)}. Put {setting} on shared storage, at one path on every node"
+                return (
+                    f"does not share {os.path.dirname(marker)}. "
+                    f"Put {setting} on shared storage, at one path on every node"
+                )
         absent = [file for file in files if not os.access(file, os.R_OK)]
         return f"cannot read {absent[0]}. Put the dataset on shared storage" if absent else None
 

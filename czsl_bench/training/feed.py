@@ -29,21 +29,21 @@ class Store(Protocol):
 class BankStore:
     def __init__(self, bank: Bank, needs: Needs, device: torch.device, gpu_share: float) -> None:
         kind = "maps" if needs.maps else "pooled"
-        self.features, self.views, self.device = bank.read(kind), bank.views, device
+        self.features, self.views, self.device = bank.open(kind), bank.views, device
         self.on_gpu: Tensor | None = None
         if (
             device.type == "cuda"
             and bank.size(kind) < _SHARE_OF_GPU_FOR_A_BANK * gpu_share * torch.cuda.mem_get_info(device)[0]
         ):
             self.on_gpu = torch.empty(self.features.shape, dtype=torch.float16, device=device)
-            for start in range(0, len(self.features), 1024):
-                self.on_gpu[start : start + 1024] = torch.tensor(self.features[start : start + 1024])
+            for rows in torch.arange(len(self.on_gpu)).split(1024):
+                self.on_gpu[rows] = torch.from_numpy(self.features.take(rows.numpy())).to(device)
 
     def request(self, images: Tensor, view_ids: Tensor) -> Callable[[], Tensor]:
         def gather() -> Tensor:
             rows = images * self.views + view_ids
             if self.on_gpu is None:
-                x = torch.from_numpy(np.asarray(self.features).take(rows.numpy(), axis=0)).to(self.device).float()
+                x = torch.from_numpy(self.features.take(rows.numpy())).to(self.device).float()
             else:
                 x = self.on_gpu[rows.to(self.device)].float()
             return x.permute(0, 3, 1, 2) if x.dim() == 4 else x

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from czsl_bench import registry
@@ -11,6 +12,7 @@ from czsl_bench.config import Config, Source
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import Plugin
 from czsl_bench.results.layout import RunsFolder, SeedFolder
+from czsl_bench.results.records import Record, read_run
 from czsl_bench.results.tuning import Tuning
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.footprint import Footprint, footprint
@@ -40,6 +42,10 @@ class Item:
     def pending(self) -> list[int]:
         return [seed for seed, folder in enumerate(self.folders) if not folder.result.exists()]
 
+    def runs_once(self) -> None:
+        del self.folders[1:]
+        self.mark(trained=False)
+
     def mark(self, **marks: object) -> None:
         run = self.experiment.run
         run = run.model_copy(update={"marks": run.marks.model_copy(update=marks), "seeds": len(self.folders)})
@@ -63,6 +69,9 @@ class Plan:
         if not self.items:
             raise UserError("\n".join(self.refused) or "There is nothing to run. Name a method and a dataset.")
 
+    def identities(self) -> set[str]:
+        return {item.experiment.run.identity() for item in self.items}
+
     def _entries(self) -> Iterator[list[registry.Entry]]:
         named = [registry.method_entries(wanted) for wanted in self.order.methods if wanted != "all"]
         everything = list(registry.methods().values()) if "all" in self.order.methods else []
@@ -82,7 +91,7 @@ class Plan:
             except UserError as error:
                 self.refused.append(str(error))
         skipped = {}
-        variants: Mapping[str | None, Source | None] = {**self.order.variants} or {None: None}
+        variants: list[str | None] = [*self.order.variants] or [None]
         for dataset, (entry, plugin), variant in itertools.product(self.order.datasets, loaded, variants):
             try:
                 yield self._item(dataset, entry, plugin, variant)
@@ -106,6 +115,9 @@ class Plan:
         settings = self.planner.settings(entry, plugin, dataset, config)
         experiment = self.planner.experiment(plugin, dataset, settings, order.processes, order.seeds, variant)
         item = Item(experiment, entry, [self.runs.seed(experiment.run, seed) for seed in range(order.seeds)])
+        with suppress(UserError):  # no such record yet, or one that the sweep will set aside
+            if not read_run(Record, item.folders[0].result).marks.trained:
+                item.runs_once()
         if tuning and tuning.chose(settings):
             item.mark(tuned=tuning.budget)
         return item
@@ -118,5 +130,4 @@ class Plan:
                 map_shape = self.planner.extractor(experiment.settings.protocol).shapes["maps"]
                 item.footprint = footprint(experiment.blueprint, map_shape, self.order.processes, ceiling)
                 if not item.footprint.trains:
-                    del item.folders[1:]
-                    item.mark(trained=False)
+                    item.runs_once()

@@ -85,7 +85,8 @@ def with_memory(request: Request, model_bytes: int, nodes: Sequence[Node], title
         if need > have:
             raise UserError(
                 f"Training {title} needs about {size(need)} of {kind} or more, and a trial can have {size(have)}. "
-                "Lower train.batch_size or the method's widths, or train in the closed world and use `czsl-bench rescore`."
+                "Lower train.batch_size or the method's widths, or train in the closed world and use "
+                "`czsl-bench rescore`."
             )
     # Trials that ask alike can reuse one worker, so all that fit in a core's share of the memory ask for just that.
     fair_share = min(node.memory * request.cores / node.cores for node in able) * 0.9

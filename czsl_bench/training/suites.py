@@ -20,7 +20,7 @@ Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance
 class Suite(Strict):
     methods: Names = Field(default_factory=list)
     datasets: Names = Field(default_factory=list)
-    seeds: int = Field(DEFAULT_SEEDS, ge=1, le=MAX_SEEDS)
+    seeds: int = Field(default=DEFAULT_SEEDS, ge=1, le=MAX_SEEDS)
     settings: dict[str, Any] = Field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
@@ -28,21 +28,19 @@ class Suite(Strict):
 def make_order(
     methods: Sequence[str],
     datasets: Sequence[str],
-    seeds: int | None,
     overrides: Mapping[str, Any],
-    suite_file: Path | None = None,
+    seeds: int | None = None,
+    suite: Path | None = None,
     processes: int = 1,
     tuned: bool = False,
 ) -> Order:
     """The command line outweighs the suite."""
-    suite = validated(Suite, read_toml(suite_file), str(suite_file)) if suite_file else Suite()
-    config = Config.load(overrides).including(Source(str(suite_file), flatten(suite.settings)))
-    variants = {
-        name: Source(f"{suite_file}, variant {name}", flatten(values)) for name, values in suite.variants.items()
-    }
+    named = validated(Suite, read_toml(suite), str(suite)) if suite else Suite()
+    config = Config.load(overrides).including(Source(str(suite), flatten(named.settings)))
+    variants = {name: Source(f"{suite}, variant {name}", flatten(values)) for name, values in named.variants.items()}
     if any(key.startswith("paths.") for source in variants.values() for key in source.values):
-        raise UserError(f"{suite_file}: all variants share the paths. Move them under [settings].")
-    methods, datasets = methods or suite.methods, datasets or suite.datasets
+        raise UserError(f"{suite}: all variants share the paths. Move them under [settings].")
+    methods, datasets = methods or named.methods, datasets or named.datasets
     if not methods or not datasets:
         raise UserError("Give --method and --dataset, or a --suite that names them. `czsl-bench list` shows the names.")
-    return Order(methods, datasets, config, seeds or suite.seeds, processes, variants, tuned)
+    return Order(methods, datasets, config, seeds or named.seeds, processes, variants, tuned)

@@ -31,13 +31,11 @@ def review_records(plan: Plan) -> None:
     """Sets damaged records aside, so that their seeds count as missing."""
     for item in plan.items:
         edited = False
-        for folder in list(item.folders):
+        for folder in item.folders:
             try:
                 if folder.result.exists():
                     record = read_run(Record, folder.result)
                     edited |= record.content.source != item.experiment.run.content.source
-                    if not record.marks.trained:
-                        del item.folders[1:]
             except NewerFormat:
                 raise
             except UserError as error:
@@ -65,6 +63,14 @@ def requests_for(plan: Plan, wish: Wish, nodes: list[Node]) -> list[tuple[Item, 
             plan.items.remove(item)
     plan.require_something()
     return requests
+
+
+def rehearse(plan: Plan, wish: Wish) -> list[tuple[Item, Request]]:
+    """What a sweep would ask for, with nothing built or trained."""
+    if not wish.address:
+        return requests_for(plan, wish, [Node.local()])
+    with cluster.connected(wish.address, Node.local()):
+        return requests_for(plan, wish, cluster.nodes())
 
 
 @contextmanager

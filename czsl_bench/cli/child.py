@@ -1,0 +1,43 @@
+"""The process behind `czsl_bench.run`. It reads one request from standard input, and ends if its parent does."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from czsl_bench.cli.display import Display, show_messages
+from czsl_bench.cli.main import guarded
+from czsl_bench.cli.training import make_plan
+from czsl_bench.errors import UserError
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    request, answer = json.loads(sys.stdin.readline()), dict[str, Any]()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+    def work() -> None:
+        from czsl_bench.training.resources import Wish
+        from czsl_bench.training.sweep import run_sweep
+
+        order = request["order"]
+        plan = make_plan(**{**order, "suite": order["suite"] and Path(order["suite"])})
+        with Display() as display:
+            unfinished = run_sweep(plan, Wish(order["processes"], **request["wish"]), display)
+        if unfinished or plan.refused:
+            raise UserError("\n".join([*plan.refused, *(f"{title} failed." for title in unfinished)]))
+        answer.update(runs=str(plan.runs.root), identities=sorted(plan.identities()))
+
+    show_messages()
+    guarded(work, lambda message: answer.update(error=message.removeprefix("Error: ")))
+    Path(request["answer"]).write_text(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    main()

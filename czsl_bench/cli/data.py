@@ -1,0 +1,126 @@
+"""data fetch, data verify, data split, and cache."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from czsl_bench.cli import options
+from czsl_bench.errors import UserError, size, suggestion
+
+_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+
+@click.group()
+def data() -> None:
+    """Fetch, verify and split datasets."""
+
+
+@data.command()
+@click.argument("name", metavar="D")
+@click.option(
+    "--from",
+    "brought",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="An archive or folder that you have; repeatable.",
+)
+@click.option("--url", "addresses", multiple=True, metavar="[PART=]ADDRESS", help="Another address for an archive.")
+@options.settings
+def fetch(name: str, brought: tuple[Path, ...], addresses: tuple[str, ...], overrides: dict[str, Any]) -> None:
+    """Get a published dataset, or glove, into paths.data."""
+    from czsl_bench.cli.display import Display
+    from czsl_bench.data.fetch import fetch
+
+    with Display() as display:
+        folder = fetch(name, options.paths(overrides).data, brought, addresses, display.download)
+    click.echo(folder)
+
+
+@data.command()
+@click.argument("dataset", metavar="D")
+@options.as_json
+@options.settings
+def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
+    """Check a dataset, every image included, and print its counts."""
+    from czsl_bench.cli.display import print_table, say
+    from czsl_bench.data import sources, verify
+
+    location, loaded = sources.load_dataset(sources.locate(dataset, options.paths(overrides)))
+    warnings = verify.quick_checks(loaded, location.card)
+    verify.decode_all(loaded)
+    counts, version = loaded.split.counts(), verify.version(loaded, location.card)
+    published = location.card.other_versions.get(version or "", location.card.counts)
+    for warning in warnings:
+        say(f"Warning: {warning}", "yellow")
+    if as_json:
+        report = {"fingerprint": loaded.fingerprint, "counts": counts, "published": published, "version": version}
+        click.echo(json.dumps({**report, "warnings": warnings}, indent=1))
+        return
+    rows = [
+        (
+            key.replace("_", " "),
+            f"{found:,}",
+            f"{published[key]:,}{'' if published[key] == found else ' (differs)'}" if key in published else "",
+        )
+        for key, found in counts.items()
+    ]
+    print_table(
+        [loaded.name, "Found", "Published"][: 3 if published else 2], [row if published else row[:2] for row in rows]
+    )
+    click.echo(f"\nFingerprint: {loaded.fingerprint}" + (f"\nVersion: {version}" if version else ""))
+
+
+@data.command()
+@click.argument("labels", type=options.FILE, metavar="LABELS.csv")
+@click.option("--output", required=True, type=options.FILE, help="The labels CSV to write.")
+@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--group", metavar="COLUMN", help="Rows that agree in it stay together.  [default: 'group', if there]")
+@click.option("--unseen", type=_SHARE, default=0.25, show_default=True, help="The share of pairs never trained.")
+@click.option(
+    "--holdout", type=_SHARE, default=0.3, show_default=True, help="The share of a seen pair's images not trained."
+)
+@click.option("--force", is_flag=True, help="Replace an existing output.")
+def split(labels: Path, output: Path, seed: int, group: str | None, unseen: float, holdout: float, force: bool) -> None:
+    """Make a compositional split from a CSV of image, attr and obj."""
+    from czsl_bench.cli.display import print_table
+    from czsl_bench.data.labels import read_labels
+    from czsl_bench.data.split import PARTS
+    from czsl_bench.data.splitter import Shares, split_file
+
+    split_file(labels, output, seed, Shares(unseen, holdout), group, force)
+    counts = read_labels(output).counts()
+    rows = [(p, counts[f"{p}_images"], counts[f"{p}_pairs"], counts.get(f"{p}_unseen_pairs", 0)) for p in PARTS]
+    print_table(["Set", "Images", "Pairs", "Unseen pairs"], rows)
+
+
+@click.command()
+@options.names("--remove", "doomed", "KEY[,KEY...|all]", "Remove these banks.")
+@options.settings
+def cache(doomed: list[str], overrides: dict[str, Any]) -> None:
+    """List the feature banks with their sizes, or remove some."""
+    from czsl_bench.cli.display import print_table
+    from czsl_bench.data.bank import remove_bank, stored_banks
+
+    folder = options.paths(overrides).cache
+    banks = {bank.folder.name: bank for bank in stored_banks(folder)}
+    for key in doomed:
+        if key != "all" and key not in banks:
+            raise UserError(f"There is no bank '{key}'. {suggestion(key, banks)}")
+    if doomed:
+        chosen = [bank for key, bank in banks.items() if key in doomed or "all" in doomed]
+        for bank in chosen:
+            remove_bank(bank.folder)
+        click.echo(f"Freed {size(sum(bank.size for bank in chosen))}.")
+        return
+    rows = [
+        (key, *(bank.about.get(name, "?") for name in ("dataset", "backbone", "views")), size(bank.size))
+        for key, bank in sorted(banks.items(), key=lambda item: str(item[1].about.get("dataset")))
+    ]
+    if rows:
+        print_table(["Key", "Images", "Backbone", "Views", "Size"], rows)
+    click.echo(f"{size(sum(bank.size for bank in banks.values()))} of banks in {folder}")
+
+
+COMMANDS = [data, cache]

@@ -1,0 +1,85 @@
+"""list, new and check."""
+
+import re
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import click
+
+from czsl_bench.cli import options
+from czsl_bench.errors import UserError
+
+
+@click.command("list")
+def list_() -> None:
+    """List the methods and datasets."""
+    from czsl_bench import registry
+    from czsl_bench.cli.display import print_table, say
+
+    def method_row(entry: registry.Entry) -> tuple[str, ...]:
+        card = registry.method_card(entry)
+        presets = ", ".join(name + ("" if preset.authors else "*") for name, preset in card.presets.items())
+        return card.title, presets, entry.origin
+
+    def dataset_row(entry: registry.Entry) -> tuple[str, ...]:
+        card = registry.dataset_card(entry)
+        return card.title, str(card.k), entry.origin
+
+    for kind, detail, catalogue, describe in (
+        ("method", "Presets (* not the authors')", registry.methods(), method_row),
+        ("dataset", "k", registry.datasets(), dataset_row),
+    ):
+        rows = []
+        for name, entries in catalogue.items():
+            try:
+                rows.append((name, *describe(registry.only(entries, kind))))
+            except UserError as error:
+                rows.append((name, "cannot be used", "", entries[-1].origin))
+                say(f"Warning: {error}", "yellow")
+        print_table([kind.title(), "Title", detail, "From"], rows)
+        click.echo()
+
+
+@click.command()
+@click.argument("name")
+def new(name: str) -> None:
+    """Write methods/NAME.py, a small working method to start from."""
+    from czsl_bench import registry
+
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name) or name == "all":
+        raise UserError(f"'{name}' cannot name a method. Start with a letter, and use letters, digits, - and _.")
+    path = Path("methods", f"{name}.py")
+    if taken := registry.methods().get(name):
+        raise UserError(f"There is already a method '{name}' ({taken[0].origin}). Choose another name.")
+    class_name = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", name)).removesuffix("Method")
+    path.parent.mkdir(exist_ok=True)
+    template = (Path(__file__).parent / "new_method.py").read_text()
+    with path.open("x") as file:
+        file.write(template.replace("NewMethod", f"{class_name or 'My'}Method"))
+    click.echo(f"Wrote {path}. Next:\n  czsl-bench check {name}\n  czsl-bench run --method {name} --dataset shapes")
+
+
+@click.command()
+@click.argument("method", metavar="M")
+@options.settings
+def check(method: str, overrides: dict[str, Any]) -> None:
+    """Try a method on a small made-up task, and say what to fix."""
+    from czsl_bench import registry
+
+    entry = registry.only(registry.method_entries(method), "method")
+    from czsl_bench.config import Config
+    from czsl_bench.training import conformance
+
+    failed = False
+    for finding in conformance.check(entry, Config.load(overrides)):
+        verdict = "FAIL" if finding.fault else "skip" if finding.skipped else "ok"
+        click.echo(f"{verdict:4}  {finding.name}{' (nothing to train)' if finding.skipped else ''}")
+        if finding.fault:
+            click.echo(textwrap.indent(finding.fault, " " * 6))
+            failed = True
+    sys.exit(1 if failed else 0)
+
+
+COMMANDS = [list_, new, check]

@@ -1,0 +1,135 @@
+"""rescore, predict, inspect and export: the commands that use a trained run."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from czsl_bench.cli import options
+from czsl_bench.errors import printable
+
+if TYPE_CHECKING:
+    from czsl_bench.results.layout import SeedFolder
+    from czsl_bench.results.records import Record
+    from czsl_bench.training.planner import Planner
+    from czsl_bench.training.restore import Finished, Moved
+
+
+@dataclass(frozen=True)
+class Chosen:
+    seeds: list[tuple["SeedFolder", "Record"]]
+    moved: "Moved"
+    planner: "Planner"
+
+    def first(self) -> "Finished":
+        from czsl_bench.training.restore import Finished
+
+        return Finished(*self.seeds[0], self.moved)
+
+
+def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
+    @click.argument("run")
+    @options.one_dataset
+    @click.option("--seed", type=click.IntRange(0), help="Which seed.  [default: the first; for rescore, all]")
+    @click.option("--data", metavar="D", help="Where the run's dataset is, if it has moved.")
+    @click.option("--method-file", metavar="FILE.py", help="The method as it was, if it has moved or changed.")
+    @options.settings
+    @wraps(command)
+    def choose(
+        run: str,
+        dataset: str | None,
+        seed: int | None,
+        data: str | None,
+        method_file: str | None,
+        overrides: dict[str, Any],
+        **rest: Any,
+    ) -> None:
+        from czsl_bench.results.selection import finished_seeds
+
+        paths = options.paths(overrides)
+        seeds = finished_seeds(paths.runs, run, options.dataset_name(dataset), seed)
+        from czsl_bench.training.planner import Planner
+        from czsl_bench.training.restore import Moved
+
+        command(Chosen(seeds, Moved(data, method_file), Planner(paths)), **rest)
+
+    choose.__doc__ = f"{command.__doc__}\n\nRUN is a method, a variant, a row's id or a run folder."
+    return choose
+
+
+@click.command()
+@takes_a_run
+def rescore(chosen: Chosen) -> None:
+    """Judge a finished run in the other world, as a row of its own."""
+    from czsl_bench.cli.display import Display
+    from czsl_bench.training.rescore import rescore
+
+    with Display() as display:
+        for folder, record in chosen.seeds:
+            new = rescore(folder, record, chosen.moved, chosen.planner, display.bank)
+            figure = f"test AUC@{new.k} {new.metrics.test[f'auc@{new.k}']:.1f}"
+            click.echo(printable(f"{new.method}, seed {new.seed}, {new.settings.protocol.world} world: {figure}"))
+
+
+@click.command()
+@takes_a_run
+@click.argument("images", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--top", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--bias", type=float, help="Added to unseen pairs' scores.  [default: the one with the best HM on val]")
+@options.as_json
+def predict(chosen: Chosen, images: tuple[Path, ...], top: int, bias: float | None, as_json: bool) -> None:
+    """Give a trained run's top pairs for new images."""
+    from czsl_bench.cli.display import print_table
+    from czsl_bench.training.predict import image_files, predict
+
+    files = list(image_files(images))
+    found = list(zip(files, predict(chosen.first(), files, top, bias), strict=True))
+    if as_json:
+        click.echo(
+            json.dumps(
+                [{"image": str(file), "pairs": [pair._asdict() for pair in pairs]} for file, pairs in found], indent=1
+            )
+        )
+        return
+    rows = [
+        ("" if place else file, f"{pair.attr} {pair.obj}", "seen" if pair.seen else "unseen", f"{pair.score:.3f}")
+        for file, pairs in found
+        for place, pair in enumerate(pairs)
+    ]
+    print_table(["Image", "Pair", "Kind", "Score"], rows)
+
+
+@click.command()
+@takes_a_run
+@click.option("--output", type=options.FILE, default="inspect.png", show_default=True, help=".png, .svg or .pdf.")
+@click.option("--count", type=click.IntRange(1, 32), default=4, show_default=True, help="Training images to show.")
+@click.option("--draw", type=int, default=0, help="Another number shows other images.")
+def inspect(chosen: Chosen, output: Path, count: int, draw: int) -> None:
+    """Draw a method's pictures, such as affinity maps."""
+    from czsl_bench.cli.display import Display
+    from czsl_bench.training.pictures import draw_pictures
+
+    with Display() as display, chosen.first().judge(chosen.planner, display.bank) as judge:
+        draw_pictures(judge, count, draw, output)
+    click.echo(output)
+
+
+@click.command()
+@takes_a_run
+@click.option("--split", "part", type=click.Choice(["val", "test"]), default="test", show_default=True)
+@click.option("--output", required=True, type=options.FILE, help="The .npz file to write.")
+def export(chosen: Chosen, part: str, output: Path) -> None:
+    """Write a run's scores, in the format that `evaluate` reads."""
+    from czsl_bench.cli.display import Display
+    from czsl_bench.training.exchange import export_scores
+
+    with Display() as display:
+        export_scores(chosen.first(), part, output, chosen.planner, display.bank)
+    click.echo(output)
+
+
+COMMANDS = [rescore, predict, inspect, export]

@@ -1,0 +1,51 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from czsl_bench.settings import Paths
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """Separated by commas, unless the whole is a path that exists."""
+    parts = [part for value in values for part in ([value] if Path(value).exists() else value.split(","))]
+    return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
+def _overrides(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    if not values:
+        return {}
+    from czsl_bench.config import parse_assignments
+
+    return parse_assignments(values)
+
+
+def names(flag: str, destination: str, metavar: str, help: str) -> Any:
+    return click.option(flag, destination, multiple=True, callback=_names, metavar=metavar, help=help)
+
+
+settings = click.option(
+    "--set", "overrides", multiple=True, callback=_overrides, metavar="KEY=VALUE", help="Change a setting; repeatable."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+one_dataset = click.option("--dataset", metavar="D", help="Look only at runs on this dataset.")
+
+
+def paths(overrides: dict[str, Any]) -> "Paths":
+    from czsl_bench.config import Config
+
+    return Config.load(overrides).paths
+
+
+def dataset_name(wanted: str | None) -> str | None:
+    """Runs go by their dataset's name, which users may also give as its path."""
+    if wanted is None:
+        return None
+    from czsl_bench.data.sources import name_of
+
+    return name_of(wanted)

@@ -1,0 +1,59 @@
+"""One download through pooch, with retries, progress and a look at the free disk."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import pooch
+
+from czsl_bench.data.archives import MAX_BYTES
+from czsl_bench.errors import UserError, size
+from czsl_bench.files import require_disk
+
+_RETRIES = 2
+_SECONDS_OF_SILENCE = 30
+
+
+class _Meter:
+    """What pooch takes for a progress bar. It sets `total` before it reads the first byte."""
+
+    def __init__(self, target: Path, show: Callable[[int, int], None]) -> None:
+        self.target, self.show, self.done, self._total = target, show, 0, 0
+
+    @property
+    def total(self) -> int:
+        return self._total
+
+    @total.setter
+    def total(self, total: int) -> None:
+        self.done, self._total = 0, total
+        self._check_limit(total)
+        cure = "Free some space, or set paths.data to a larger disk."
+        require_disk(self.target.parent, 2 * total, f"Downloading and unpacking {self.target.name}", cure)
+
+    def _check_limit(self, byte_count: int) -> None:
+        if byte_count > MAX_BYTES:
+            raise UserError(
+                f"{self.target.name} is larger than {size(MAX_BYTES)}, which is the limit. Check the address."
+            )
+
+    def update(self, byte_count: int) -> None:
+        self.done += byte_count
+        self._check_limit(self.done)
+        self.show(min(self.done, self._total or self.done), self._total)
+
+    def reset(self) -> None:
+        self.done = 0
+
+    def close(self) -> None:
+        pass
+
+
+def download(url: str, target: Path, show: Callable[[int, int], None]) -> None:
+    """`target` appears only when it is whole. Raises OSError or ValueError if the address gives nothing."""
+    pooch.get_logger().setLevel(logging.ERROR)
+    store = pooch.create(
+        target.parent, "", registry={target.name: None}, urls={target.name: url}, retry_if_failed=_RETRIES
+    )
+    downloader = pooch.HTTPDownloader(progressbar=_Meter(target, show), chunk_size=1 << 16, timeout=_SECONDS_OF_SILENCE)
+    store.fetch(target.name, downloader=downloader)

@@ -1,0 +1,151 @@
+"""Makes a compositional split from labelled photos."""
+
+import csv
+import io
+import logging
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from czsl_bench.data.dataset import content_key
+from czsl_bench.data.labels import tidy_path
+from czsl_bench.data.split import NamedPair
+from czsl_bench.data.tables import as_text, read_table, tidy
+from czsl_bench.errors import UserError
+from czsl_bench.files import digest, write_atomically
+
+_ATTEMPTS = 50
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shares:
+    unseen_pairs: float = 0.25  # of all pairs, for val and test together
+    seen_images: float = 0.3  # of each training pair's images, for val and test together
+
+
+class _Attempt:
+    """Moves units, which are sets of photos that must stay together, out of train."""
+
+    def __init__(self, units: dict[str, Counter[NamedPair]], shares: Shares, *seed: int) -> None:
+        self.units, self.shares, self.seed = units, shares, seed
+        self.part = dict.fromkeys(units, "train")
+        self.units_of: dict[NamedPair, list[str]] = defaultdict(list)
+        self.trained: Counter[NamedPair] = Counter()
+        for name, pairs in units.items():
+            self.trained.update(pairs)
+            for pair in pairs:
+                self.units_of[pair].append(name)
+        self.trained_words = self._words(self.trained)
+        self._hold_out_pairs()
+        self._hold_out_images()
+
+    @staticmethod
+    def _words(pairs: Counter[NamedPair]) -> Counter[tuple[int, str]]:
+        words: Counter[tuple[int, str]] = Counter()
+        for pair, images in pairs.items():
+            words.update(dict.fromkeys(enumerate(pair), images))
+        return words
+
+    def _move(self, names: Sequence[str], part: str) -> None:
+        for name in names:
+            self.part[name] = part
+            self.trained.subtract(self.units[name])
+            self.trained_words.subtract(self._words(self.units[name]))
+
+    def _hold_out_pairs(self) -> None:
+        wanted, held = max(round(self.shares.unseen_pairs * len(self.units_of)), 2), 0
+        for pair in sorted(self.units_of, key=lambda pair: digest(self.seed, pair)):
+            part, names = ("test", "val")[held % 2], self.units_of[pair]
+            if held == wanted or any(self.part[name] not in ("train", part) for name in names):
+                continue
+            leaving = [name for name in names if self.part[name] == "train"]
+            lost: Counter[NamedPair] = Counter()
+            for name in leaving:
+                lost.update(self.units[name])
+            if all(self.trained_words[word] > images for word, images in self._words(lost).items()):
+                self._move(leaving, part)
+                held += 1
+
+    def _hold_out_images(self) -> None:
+        allowance = {pair: max(round(self.shares.seen_images * images), 1) for pair, images in self.trained.items()}
+        given: Counter[Hashable] = Counter()
+        for name in sorted(self.units, key=lambda name: digest(self.seed, name)):
+            pairs = self.units[name]
+            if self.part[name] == "train" and all(allowance[p] > 0 and self.trained[p] > n for p, n in pairs.items()):
+                part = min(("test", "val"), key=lambda part: (sum(given[part, p] for p in pairs), given[part]))
+                self._move([name], part)
+                for pair, images in pairs.items():
+                    allowance[pair] -= images
+                    given.update({part: images, (part, pair): images})
+
+    def valid(self) -> bool:
+        kinds = {(part, self.trained[pair] > 0) for name, part in self.part.items() for pair in self.units[name]}
+        return len(+self.trained) >= 2 and all(
+            (part, seen) in kinds for part in ("val", "test") for seen in (True, False)
+        )
+
+
+def _unit_names(images: Sequence[str], ties: Sequence[Sequence[Hashable]]) -> list[str]:
+    """Rows that share any tie, even through other rows, get one name: that of their first image in order."""
+    numbers: dict[Hashable, int] = {}
+    edges = [(row, len(images) + numbers.setdefault(tie, len(numbers))) for row, own in enumerate(ties) for tie in own]
+    size = len(images) + len(numbers)
+    graph = coo_array((np.ones(len(edges), dtype=bool), tuple(np.array(edges).T)), shape=(size, size))
+    components = connected_components(graph, directed=False)[1][: len(images)].tolist()
+    names = {component: image for image, component in sorted(zip(images, components, strict=True), reverse=True)}
+    return [names[component] for component in components]
+
+
+def assign(labels: Sequence[NamedPair], units: Sequence[str], shares: Shares, seed: int) -> list[str]:
+    """Each row's set. Neither the order of the rows nor a library's version enters."""
+    contents: dict[str, Counter[NamedPair]] = defaultdict(Counter)
+    for pair, unit in zip(labels, units, strict=True):
+        contents[unit][pair] += 1
+    for number in range(_ATTEMPTS):
+        if (attempt := _Attempt(contents, shares, seed, number)).valid():
+            return [attempt.part[unit] for unit in units]
+    raise UserError(
+        "No valid split was found. It needs two pairs whose attribute and object also occur in other pairs, and "
+        "training pairs with photos (or groups) to spare. Add photos, merge rare names, or use smaller groups."
+    )
+
+
+def split_file(source: Path, output: Path, seed: int, shares: Shares, group: str | None, replace: bool) -> None:
+    table = read_table(
+        source, ["image", "attr", "obj", *([group] if group else [])], may_be_empty=[group] if group else []
+    )
+    rows, columns = [cells for _, cells in table.rows], [tidy(cell) for cell in table.header]
+    if not rows:
+        raise UserError(f"{source} has a header and no rows. Add a row for each image.")
+    image, attr, obj = (table.column(name) for name in ("image", "attr", "obj"))
+    group = group or ("group" if "group" in columns else None)
+    group_column = table.column(group) if group else None
+    images = [tidy_path(cells[image]) for cells in rows]
+    ties: list[list[Hashable]] = [[("image", content_key(source.parent / name) or name)] for name in images]
+    for own, cells in zip(ties, rows, strict=True):
+        if group_column is not None and cells[group_column]:
+            own.append(("group", tidy(cells[group_column])))
+    parts = assign([(tidy(cells[attr]), tidy(cells[obj])) for cells in rows], _unit_names(images, ties), shares, seed)
+
+    kept = [index for index, name in enumerate(columns) if name != "set"]
+    if len(kept) < len(columns):
+        log.warning(f"{source} already has a 'set' column. The output has the new one in its place.")
+    buffer, here, there = io.StringIO(), source.parent.resolve(), output.parent.resolve()
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow([*(columns[i] if i in (image, attr, obj) else as_text(table.header[i]) for i in kept), "set"])
+    for cells, name, part in zip(rows, images, parts, strict=True):
+        cells[image] = name if here == there or os.path.isabs(name) else os.path.relpath(here / name, there)
+        writer.writerow([*(as_text(cells[index]) for index in kept), part])
+    if output.exists() and not replace and output.read_bytes() != buffer.getvalue().encode():
+        raise UserError(f"{output} exists, and is not this split. Choose another --output, or replace it with --force.")
+    write_atomically(output, buffer.getvalue())
+    if (here / "aliases.csv").exists() and not (there / "aliases.csv").exists():
+        shutil.copyfile(here / "aliases.csv", there / "aliases.csv")

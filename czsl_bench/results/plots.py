@@ -1,0 +1,113 @@
+"""A ranking's three plots, drawn from its records alone."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from czsl_bench.errors import UserError, printable
+from czsl_bench.files import write_atomically
+from czsl_bench.results.leaderboard import Ranking, Row
+
+_MOST_ROWS = 20  # the best ones; more cannot be told apart
+
+
+@contextmanager
+def plain_text() -> Iterator[None]:
+    """A dollar in a name is not mathematics, and the same records give the same bytes."""
+    style = {"text.parse_math": False, "svg.hashsalt": "czsl-bench", "svg.fonttype": "none", "font.size": 9}
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcParams.update({**style, "axes.spines.top": False, "axes.spines.right": False})  # type: ignore[dict-item]
+        warnings.filterwarnings("ignore", "Glyph")
+        yield
+
+
+def _rows(ranking: Ranking) -> list[tuple[Row, str, str]]:
+    """Each row with its label and colour."""
+    rows = [row for row in ranking.rows if row.records][:_MOST_ROWS]
+    return [(row, textwrap.fill(printable(row.name), 30), f"C{index}") for index, row in enumerate(rows)]
+
+
+def _legend(axes: Axes, labels: list[str]) -> None:
+    handles = [line for line in axes.lines if line.get_gid() == "named"]
+    for line in handles:
+        line.set_gid("")
+    if handles:
+        axes.legend(handles, labels, frameon=False, fontsize=8)
+
+
+def seed_dots(axes: Axes, ranking: Ranking) -> None:
+    rows = _rows(ranking)
+    for place, (row, _, colour) in enumerate(rows):
+        seeds = row.seeds(ranking.headline)
+        axes.plot(seeds.values, [place] * len(seeds.values), "o", color=colour, alpha=0.6)
+        axes.plot([seeds.mean], [place], "|", color="black", markersize=14)
+    axes.set_yticks(range(len(rows)), [label for _, label, _ in rows])
+    axes.set(
+        ylim=(len(rows) - 0.5 if rows else 1, -0.5), xlabel=f"Test AUC@{ranking.run.k}", title="Each seed, and the mean"
+    )
+    axes.grid(axis="x", alpha=0.3)
+
+
+def seen_unseen(axes: Axes, ranking: Ranking) -> None:
+    for row, _, colour in _rows(ranking):
+        for index, record in enumerate(row.records.values()):
+            axes.plot(*np.array(record.details.curve).T, color=colour, alpha=0.6, lw=1, gid=None if index else "named")
+    axes.set(
+        xlim=0,
+        ylim=0,
+        xlabel="Unseen accuracy",
+        ylabel="Seen accuracy",
+        title=f"Test, top {ranking.run.k}, as the bias grows",
+    )
+    _legend(axes, [label for _, label, _ in _rows(ranking)])
+
+
+def learning(axes: Axes, ranking: Ranking) -> None:
+    labels = []
+    for row, label, colour in _rows(ranking):
+        curves = [[(e.epoch, e.val_auc) for e in r.val_curve if e.val_auc is not None] for r in row.records.values()]
+        for index, points in enumerate(filter(None, curves)):
+            axes.plot(*np.array(points).T, ".-", color=colour, alpha=0.6, lw=1, ms=3, gid=None if index else "named")
+            labels += [] if index else [label]
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.set(xlabel="Epoch", ylabel=f"Val AUC@{ranking.run.k}", title="Learning curves")
+    _legend(axes, labels)
+
+
+def _bytes(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    metadata = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    figure.savefig(buffer, format=kind, dpi=150, metadata=metadata)
+    return buffer.getvalue()
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"Cannot tell a picture's format from {path}. End its name with .png, .svg or .pdf.")
+    write_atomically(path, _bytes(figure, path.suffix[1:].lower()))
+
+
+def svg(draw: Callable[[Axes, Ranking], None], ranking: Ranking) -> bytes:
+    with plain_text():
+        figure = Figure((4.6, 3.6), layout="constrained")
+        draw(figure.subplots(), ranking)
+        return _bytes(figure, "svg")
+
+
+def save_overview(rankings: Sequence[Ranking], path: Path) -> None:
+    with plain_text():
+        figure = Figure((9, 3.6 * len(rankings)), layout="constrained")
+        for ranking, panel in zip(rankings, figure.subfigures(len(rankings), squeeze=False).flat, strict=True):
+            panel.suptitle(printable(f"{ranking.run.dataset}: {ranking.protocol()}"), fontsize=9)
+            left, right = panel.subplots(1, 2)
+            seed_dots(left, ranking)
+            seen_unseen(right, ranking)
+        save_figure(figure, path)

@@ -1,0 +1,67 @@
+"""Sheets for a terminal of 80 columns."""
+
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from czsl_bench.results.sheets import Line, Sheet
+
+WIDTH = 80
+_NAME_WIDTH = 22
+
+
+def _bands(sheet: Sheet, room: int, star: str) -> Iterator[list[int]]:
+    """Columns that do not fit go on in another table below, so that no figure is ever cut."""
+    band: list[int] = []
+    used = 0
+    for index, column in enumerate(sheet.columns):
+        width = 1 + max(
+            len(column.heading), *(len(_cell(line, index, star)) for line in [*sheet.lines, *sheet.published])
+        )
+        if band and used + width > room:
+            yield band
+            band, used = [], 0
+        band.append(index)
+        used += width
+    yield band
+
+
+def _label(line: Line) -> Text:
+    return Text(f"{line.name} {line.marks}".rstrip())
+
+
+def show(sheets: Sequence[Sheet], console: Console) -> None:
+    width = max(min(console.width, 2 * WIDTH), WIDTH // 2)
+    # Where there is no bold type, a star stands for it.
+    star = "" if console.is_terminal else "*"
+    for number, sheet in enumerate(sheets):
+        console.print(Text.assemble("\n" if number else "", (sheet.title, "bold"), f": {sheet.protocol}"), width=width)
+        longest = max(_label(line).cell_len for line in [*sheet.lines, *sheet.published])
+        name_width = min(max(longest, len("Published")), max(_NAME_WIDTH, width // 4))
+        n_width = max(len(line.n) for line in sheet.lines)
+        for band in _bands(sheet, width - name_width - n_width - 1, star):
+            table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+            table.add_column("Method", width=name_width, overflow="fold")
+            table.add_column("n", justify="right")
+            for index in band:
+                table.add_column(f"{sheet.columns[index].group}\n{sheet.columns[index].heading}", justify="right")
+            for line in [*sheet.lines, *sheet.published]:
+                if sheet.published and line is sheet.published[0]:
+                    table.add_row()
+                    table.add_row(Text("Published", "italic"))
+                table.add_row(_label(line), line.n, *(_cell(line, index, star) for index in band))
+            console.print()
+            console.print(table, width=width)
+        console.print()
+        for note in sheet.notes:
+            console.print(
+                Text(note.replace("Bold:", "*:").replace("its bold", "its *") if star else note, "dim"), width=width
+            )
+
+
+def _cell(line: Line, index: int, star: str) -> Text:
+    cell = line.cells[index]
+    return Text(star + cell.text("±"), "bold") if cell.bold else Text(cell.text("±"))
