@@ -27,7 +27,16 @@ _SCOPED = re.compile(
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+def _in_lower_case(key: str) -> str:
+    """Our own words may be typed in any case. Names of methods, datasets and a method's settings keep theirs."""
+    parts: list[str] = []
+    for part in key.split("."):
+        is_name = "method" in parts or parts[-1:] in (["methods"], ["datasets"])
+        parts.append(part.strip() if is_name else part.strip().lower())
+    return ".".join(parts)
+
+
+@dataclass
 class Source:
     """One place that gives settings, as dotted keys."""
 
@@ -35,6 +44,7 @@ class Source:
     values: Mapping[str, Any]
 
     def __post_init__(self) -> None:
+        self.values = {_in_lower_case(key): value for key, value in self.values.items()}
         for key in self.values:
             scoped = _SCOPED.fullmatch(key)
             own, known = (scoped["key"], _PER_METHOD) if scoped else (key, _EVERYWHERE)

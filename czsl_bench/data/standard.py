@@ -30,19 +30,28 @@ def read_pairs(path: Path) -> list[NamedPair]:
     # Names may hold spaces only where most lines have some other separator.
     separator = next((mark for mark in "+\t;," if sum(mark in line for _, line in lines) > len(lines) / 2), None)
     pairs: list[NamedPair] = []
+    title: tuple[int, str] | None = None
     for number, line in lines:
         names = tuple(tidy(name.strip().strip('"')) for name in line.split(separator) if name.strip())
         if names in _HEADERS:
-            pairs.clear()  # whatever stands above a header is a title
+            pairs, title = [], None  # whatever stands above a header is a title
+        elif title and title[0] == number - 1 and len(names) == 2:
+            raise _not_a_pair(path, *title)
         elif len(names) == 2 and not line.startswith("#"):
             pairs.append((names[0], names[1]))
         elif pairs and not line.startswith("#"):
-            raise UserError(f"{path}, line {number}: '{line}' is not a pair. Write 'attr obj' or 'attr+obj'.")
-        else:
-            log.warning(f"{path}, line {number}: '{line}' is not a pair, and was taken for a title.")
+            raise _not_a_pair(path, number, line)
+        elif not line.startswith("#"):
+            title = number, line
     if not pairs:
         raise UserError(f"{path} lists no pair. Write one a line, as 'attr obj' or 'attr+obj'.")
     return pairs
+
+
+def _not_a_pair(path: Path, number: int, line: str) -> UserError:
+    return UserError(
+        f"{path}, line {number}: '{line}' is not a pair. Write 'attr obj' or 'attr+obj'; start a title with #."
+    )
 
 
 def read_metadata(path: Path) -> list[dict[str, Any]]:

@@ -106,6 +106,15 @@ def _remarks(row: Row) -> list[tuple[str, str]]:
     return [(sign, str(meaning)) for applies, sign, meaning in remarks if applies]
 
 
+def _schedules(rows: list[Row]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for row in rows:
+        if row.run.marks.trained and (train := row.run.settings.train):
+            names.setdefault(f"{train.get('epochs')} at batch {train.get('batch_size')}", []).append(row.name)
+    parts = [schedule if len(names) == 1 else f"{schedule} for {', '.join(own)}" for schedule, own in names.items()]
+    return [f"Epochs: {'; '.join(parts)}."] if parts else []
+
+
 def _cells(rows: list[Row], column: Column) -> list[Cell]:
     seeds = {index: row.seeds(column.figure) for index, row in enumerate(rows) if row.records}
     bold = dict(zip(seeds, tied_with_best(list(seeds.values())), strict=True)) if len(seeds) > 1 else {}
@@ -127,6 +136,7 @@ def make_sheet(ranking: Ranking, column_names: Sequence[str] = (), published: bo
     notes = [HOW_TO_READ, *dict.fromkeys(f"{sign} {meaning}" for own in remarks for sign, meaning in own)]
     if len(rows) > 1 and any(len(row.records) == 1 and row.run.marks.trained for row in rows):
         notes.append("A row with one seed cannot be tested, so its bold shows nothing.")
+    notes += _schedules(rows)
     if ranking.differences:
         notes.append(f"Ranked apart from this dataset's other runs by: {', '.join(ranking.differences)}.")
 

@@ -1,0 +1,1 @@
+"""Measurements. docs/speed.md has their figures and method."""

@@ -1,0 +1,35 @@
+import logging
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from support import draw_toy
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def empty_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    logger = logging.getLogger("czsl_bench")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return draw_toy(tmp_path_factory.mktemp("data") / "toy")
+
+
+@pytest.fixture
+def own_toy(toy, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(toy.parent, tmp_path / "toy") / "labels.csv"

@@ -1,0 +1,169 @@
+"""Helpers that several test files use."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+
+from czsl_bench.cli.main import cli
+from czsl_bench.training.plan import Plan
+from czsl_bench.training.ranks import Allotment
+from czsl_bench.training.seed import SeedJob, run_seed
+from czsl_bench.training.suites import make_order
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+OFFLINE = SHARED / "bin" / "offline"
+SEVEN = ["attrop", "compcos", "graphemb", "labelembed-plus", "oadis", "symnet", "tmn"]
+COMMAND = [sys.executable, "-m", "czsl_bench"]
+TOY = {"protocol.backbone": "tiny", "protocol.words": "random", "protocol.image_size": 32, "protocol.views": 2}
+TOY |= {"preset": "shapes", "train.epochs": 2, "train.batch_size": 16}
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the shared data is absent")
+needs_offline = pytest.mark.skipif(
+    not OFFLINE.exists() or subprocess.run([OFFLINE, "true"], capture_output=True).returncode != 0,
+    reason="no network namespace to run in",
+)
+
+# It has no card and no Config.
+PLUGIN = """\
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from czsl_bench.api import Method
+
+
+class Sum(Method):
+    def __init__(self, task, config):
+        super().__init__(task, config)
+        self.attrs = nn.Parameter(torch.randn(len(task.attrs), 16) / 10)
+        self.objs = nn.Parameter(torch.randn(len(task.objs), 16) / 10)
+        self.image = nn.Linear(task.feature_dim, 16)
+
+    def embed_images(self, x):
+        return self.image(x)
+
+    def embed_pairs(self, pairs):
+        return self.attrs[pairs[:, 0]] + self.objs[pairs[:, 1]]
+
+    def forward(self, batch):
+        scores = self.embed_images(batch.x) @ self.embed_pairs(self.seen).T
+        return {"ce": F.cross_entropy(scores, batch.pair)}
+"""
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode())
+    return path
+
+
+def toy_rows():
+    """Four colours by four stripe widths. Val and test each have two unseen pairs; 45 images train."""
+    for a, attr in enumerate(["red", "green", "blue", "dark grey"]):
+        for o, obj in enumerate(["cat", "dog", "fox", "owl"]):
+            parts = ["train"] * (3 if a == 0 else 4) + ["val", "test"] if a != o else [("val", "test")[a % 2]] * 5
+            for number, part in enumerate(parts):
+                yield f"images/{attr} {obj}/{number}.png", attr, obj, part, a, o
+
+
+def draw_toy(folder):
+    generator, lines = np.random.default_rng(0), ["image,attr,obj,set"]
+    for image, attr, obj, part, a, o in toy_rows():
+        stripes = (np.arange(40) // (2 + 2 * o) % 2)[None, :, None]
+        pixels = stripes * [(200, 0, 0), (0, 200, 0), (0, 0, 200), (90, 90, 90)][a] + generator.integers(
+            56, size=(36, 40, 3)
+        )
+        (folder / image).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / image)
+        lines.append(f"{image},{attr},{obj},{part}")
+    return write(folder / "labels.csv", "\n".join(lines) + "\n")
+
+
+def write_standard(root, rows, lists=None):
+    """`rows` are the metadata's dicts. The pair lists follow from them unless given."""
+    for part in ("train", "val", "test"):
+        pairs = lists[part] if lists else sorted({(row["attr"], row["obj"]) for row in rows if row["set"] == part})
+        write(root / "compositional-split-natural" / f"{part}_pairs.txt", "".join(f"{a}+{o}\n" for a, o in pairs))
+    torch.save(rows, root / "metadata_compositional-split-natural.t7")
+    return root
+
+
+def sets(settings):
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+
+
+def invoke(*arguments):
+    """A command in this process, for those that start no Ray. Errors are raised."""
+    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def command(*arguments, status=0, prefix=(), **options):
+    """A command as a user runs it."""
+    done = subprocess.run(
+        [*prefix, *COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def plan(methods, dataset, settings=None, **order):
+    return Plan(make_order(methods.split(","), [str(dataset)], {**TOY, **(settings or {})}, **{"seeds": 1, **order}))
+
+
+def train(methods, dataset, settings=None, **order):
+    """Trains as a trial does, on real ranks but without Ray. Returns each seed's folder and record or failure."""
+    planned, results = plan(methods, dataset, settings, **order), []
+    planned.measure(10**10) if "zero-shot" in methods else None
+    planned.planner.fill_banks([item.experiment for item in planned.items], lambda *_: None)
+    for item in planned.items:
+        item.experiment.origin.save(planned.runs.experiment(item.experiment.run))
+        for seed, folder in enumerate(item.folders):
+            run_seed(item.experiment, SeedJob(seed, folder), Allotment(order.get("processes", 1)))
+            results.append(
+                (folder, json.loads((folder.result if folder.result.exists() else folder.failure).read_text()))
+            )
+    return results
+
+
+def records(runs="runs"):
+    found = [json.loads(path.read_text()) for path in Path(runs).rglob("result.json")]
+    return {(record["method"], record["seed"]): record for record in found}
+
+
+def wait_for(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def tagged(tag):
+    """The living processes that were started with CZSL_TEST_TAG set to this."""
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if process.status() != "zombie" and process.environ().get("CZSL_TEST_TAG") == tag:
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
+
+
+def tagged_environment(tag):
+    # Without the second, Ray's workers write their titles over the environment that `tagged` reads.
+    return {**os.environ, "CZSL_TEST_TAG": tag, "SPT_NOENV": "1"}
