@@ -219,7 +219,7 @@ LOSSES = {
 
 def evaluate(scores, pairs, seen, labels):
     """The standard figures, ranking all candidates again for each k and bias. It assumes that no scores tie."""
-    scores, figures = scores.double(), {}
+    figures = {}
     seen_image, true = seen[labels], scores[torch.arange(len(labels)), labels]
     infinity = 2 * float(scores.max() - scores.min()) + 1
     for k in (1, 3, 5):

@@ -41,7 +41,8 @@ def count(number: int, noun: str) -> str:
 
 
 def size(byte_count: float) -> str:
-    return f"{byte_count / 1e9:,.1f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:,.1f} MB"
+    unit, name = (1e9, "GB") if byte_count >= 1e9 else (1e6, "MB") if byte_count >= 1e6 else (1e3, "kB")
+    return f"{byte_count / unit:,.1f} {name}"
 
 
 def explain_os_error(error: OSError) -> str | None:

@@ -48,8 +48,9 @@ class Protocol(Strict):
             return family
         if family in ("torchvision", "timm", "hf") and model:
             return f"{family}:{model}"
-        model = model or family
-        raise ValueError(suggestion(name, ["tiny", f"torchvision:{model}", f"timm:{model}", f"hf:{model}"]).rstrip("."))
+        if not model and family[:3] != "tin":
+            raise ValueError(f"Name its library too: torchvision:{family}, timm:{family} or hf:{family}")
+        raise ValueError(suggestion(name, ["tiny", f"torchvision:{model}", f"timm:{model}", f"hf:{model}"]))
 
     @field_validator("words", mode="before")
     @classmethod

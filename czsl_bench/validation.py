@@ -71,6 +71,5 @@ def validated(model: type[Model], values: Mapping[str, Any], where: str, prefix:
     if error["type"] == "missing":
         raise UserError(f"{where}: '{key}' needs a value.")
     reason = error["msg"].removeprefix("Value error, ")
-    raise UserError(
-        f"{where}: {key} cannot be {error['input']!r}. {reason}." if error["loc"] else f"{where}: {reason}."
-    )
+    reason += "" if reason.endswith((".", "?")) else "."
+    raise UserError(f"{where}: {key} cannot be {error['input']!r}. {reason}" if error["loc"] else f"{where}: {reason}")

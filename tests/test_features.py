@@ -168,7 +168,7 @@ def test_an_interrupted_or_damaged_bank_is_completed(toy, caplog):
         fill("oadis", toy, show=interrupt)
     totals = set()
     path = fill("oadis", toy, show=lambda title, done, total: totals.add(total)).banks["train"].folder / "maps.f16"
-    assert path.read_bytes() == whole and 0 < totals.pop() < 90 and "damaged" not in caplog.text
+    assert path.read_bytes() == whole and 0 < totals.pop() < 90 and "is damaged" not in caplog.text
     path.write_bytes(whole[:50] + b"??" + whole[52:-10])
     fill("oadis", toy)
     assert path.read_bytes() == whole and "damaged in 2 chunks" in caplog.text

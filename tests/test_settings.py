@@ -76,7 +76,7 @@ def test_the_commented_bench_toml_states_the_defaults():
         ("oadis", None, {"train.epochs": True}, "train.epochs cannot be True"),
         ("oadis", None, {"protocol.views": "new"}, "or 'fresh'"),
         ("oadis", None, {"protocol.words": "glove"}, "data fetch glove"),
-        ("oadis", None, {"protocol.backbone": "resnet18"}, "Did you mean 'timm:resnet18'"),
+        ("oadis", None, {"protocol.backbone": "resnet18"}, "torchvision:resnet18, timm:resnet18"),
         ("oadis", None, {"protocol.backbone": "timm:resnet18x"}, "Did you mean"),
         ("csp", None, {}, "needs a backbone with a text side"),
     ],

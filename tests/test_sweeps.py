@@ -153,7 +153,8 @@ def test_tune_sees_val_alone_and_marks_its_rows(own_toy):
 def test_a_suite_from_python(toy):
     suite = write(
         "suite.toml",
-        f'methods = "compcos"\ndatasets = ["{toy}"]\nseeds = 2\n[variants.narrow]\nmethod.hidden = 8\n[variants.usual]\n',
+        f'methods = "compcos"\ndatasets = ["{toy}"]\nseeds = 2\n'
+        "[variants.narrow]\nmethod.hidden = 8\n[variants.usual]\n",
     )
     assert "4 trials, each on 1 core" in invoke("run", "--suite", suite, "--dry-run", *sets(TOY)).stdout
     assert "0 done, 0 running, 0 failed, 4 missing" in invoke("status", "--suite", suite, *sets(TOY)).stdout

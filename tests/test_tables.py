@@ -123,7 +123,9 @@ def test_names_stay_text(nasty):
     assert "\x1b" not in terminal and "[b]" in terminal and max(map(len, terminal.splitlines())) <= 80
     page = MarkdownIt().enable("table").render(invoke("table", "--format", "markdown").stdout)
     assert "<script" not in page and page.count("<td") == 2 * 13 and "<em>" not in page
-    assert list(csv.DictReader(io.StringIO(invoke("table", "--format", "csv").stdout)))[1]["method"] == f"'{NASTY}"
+    assert list(csv.DictReader(io.StringIO(invoke("table", "--format", "csv").stdout)))[1][
+        "method"
+    ] == "'" + NASTY.replace("\x1b", " ")
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")

@@ -92,7 +92,7 @@ def _hf(name: str) -> Backbone:
 def _torchvision(name: str) -> Backbone:
     from torchvision import models
 
-    resnets = models.list_models(models.resnet)
+    resnets = models.list_models(models, include=["resnet*", "resnext*", "wide_resnet*"])
     if name not in resnets:
         raise UserError(
             f"'torchvision:{name}' is not one of torchvision's ResNets. {suggestion(name, resnets)} "

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from czsl_bench.data.tables import as_text
+from czsl_bench.errors import printable
 from czsl_bench.results.sheets import Cell, Line, Sheet
 
 _LATEX = {
@@ -121,7 +122,7 @@ def latex(sheets: Sequence[Sheet]) -> str:
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> Any:
         return (
-            as_text(value)
+            as_text(printable(value))
             if isinstance(value, str)
             else " ".join(map(str, value))
             if isinstance(value, list)

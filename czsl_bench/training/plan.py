@@ -77,7 +77,7 @@ class Plan:
         everything = list(registry.methods().values()) if "all" in self.order.methods else []
         for found in [*everything, *named]:
             rivals = [entry for other in named for entry in other if entry.name == found[0].name]
-            yield list(dict.fromkeys([*found, *rivals]))
+            yield list(dict.fromkeys([*rivals, *found]))
 
     def _items(self, entries: list[list[registry.Entry]]) -> Iterator[Item]:
         loaded = []

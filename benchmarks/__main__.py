@@ -1,0 +1,32 @@
+"""python -m benchmarks LABELS.csv [SECTION...]"""
+
+import argparse
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in a trial; the baselines get it too
+
+
+def main():
+    from benchmarks import coverage, limits, one_core, sweeps
+
+    everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank]
+    everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead]
+    everything += [limits.tables, limits.labels, limits.open_world, coverage.coverage]
+    sections = {section.__name__: section for section in everything}
+    parser = argparse.ArgumentParser(description="Measures what docs/speed.md reports.")
+    parser.add_argument("photos", type=Path, help="a labels CSV")
+    parser.add_argument("sections", nargs="*", help=f"by default all: {', '.join(sections)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - sections.keys():
+        parser.error(f"there is no section {unknown.pop()}")
+    photos = str(arguments.photos.absolute())
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for name in arguments.sections or sections:
+            sections[name](photos)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""What the sections share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from czsl_bench import registry
+from czsl_bench.cards import DatasetCard
+from czsl_bench.config import Config
+from czsl_bench.plugins import Plugin
+from czsl_bench.training.experiment import Blueprint, Vocabulary
+
+BACKBONE = "timm:resnet18.a1_in1k"
+PHOTO_SETTINGS = {"protocol.backbone": BACKBONE, "protocol.words": "random"}  # which words it is costs nothing
+
+
+def timed(work, repeats=1):
+    """The median wall-clock seconds."""
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return float(np.median(seconds))
+
+
+def report(work, result):
+    print(f"{work}: {result}", flush=True)
+
+
+def report_ratio(work, baseline, ours, target):
+    report(work, f"baseline {baseline:.4g} s, ours {ours:.4g} s, {baseline / ours:.4g}x (target {target}x)")
+
+
+def command(*arguments, settings=None):
+    line = [sys.executable, "-m", "czsl_bench", *map(str, arguments)]
+    line += [part for key, value in (settings or {}).items() for part in ("--set", f"{key}={value}")]
+    subprocess.run(line, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def sweep(runs, method, dataset, seeds, settings, *options):
+    """The whole command's seconds, and its records with the moments at which they were written."""
+    arguments = ["run", "--method", method, "--dataset", dataset, "--seeds", seeds, *options]
+    seconds = timed(lambda: command(*arguments, settings={**settings, "paths.runs": runs}))
+    return seconds, [
+        json.loads(path.read_text()) | {"at": path.stat().st_mtime} for path in Path(runs).rglob("result.json")
+    ]
+
+
+def peak_memory():
+    """Of this program. getrusage would count the process that started it too."""
+    status = Path(f"/proc/{os.getpid()}/status").read_text()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+
+def made_up_vocabulary(attrs, objs, seen, unseen):
+    generator = np.random.default_rng(0)
+    codes = generator.permutation(attrs * objs)
+    pairs = [np.stack(np.divmod(np.sort(some), objs), 1) for some in (codes[:seen], codes[seen : seen + unseen])]
+    names = [tuple(map(str, range(count))) for count in (attrs, objs)]
+    vectors = generator.normal(0, 0.4, (attrs + objs, 300)).astype(np.float32)
+    return Vocabulary(*names, vectors, pairs[0], np.full(seen, 24), pairs[1], 512)
+
+
+def blueprint(method, vocabulary, settings=None):
+    """At the MIT-States preset."""
+    entry = registry.methods()[method][0]
+    plugin, card = Plugin.read(entry), registry.method_card(entry)
+    return Blueprint(
+        plugin,
+        Config.load(settings).resolve(method, card, plugin.load().Config, "mit-states", DatasetCard()),
+        vocabulary,
+    )

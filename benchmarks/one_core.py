@@ -1,0 +1,108 @@
+"""Our fast paths beside their baselines, each on one thread."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks import literal
+from benchmarks.baseline import Baseline
+from benchmarks.common import PHOTO_SETTINGS, blueprint, made_up_vocabulary, report, report_ratio, timed
+from czsl_bench.api import Batch
+from czsl_bench.data.dataset import ImageSet
+from czsl_bench.evaluation.metrics import metrics as all_metrics
+from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.machine import usable_cores
+from czsl_bench.training.loop import Trainer, make_optimizer
+from czsl_bench.training.plan import Plan
+from czsl_bench.training.ranks import Allotment, Rank, prepared_process
+from czsl_bench.training.suites import make_order
+
+
+def on_photos(method, photos, preset):
+    plan = Plan(make_order([method], [photos], {**PHOTO_SETTINGS, "preset": preset}, 1))
+    plan.planner.fill_banks([plan.items[0].experiment], lambda *_: None)
+    return plan.items[0].experiment, plan.planner
+
+
+def epochs(photos):
+    cases = [
+        ("oadis", "ut-zappos", 25),
+        ("oadis", "mit-states", 12),
+        ("compcos", "mit-states", 400),
+        ("labelembed-plus", "mit-states", 400),
+    ]
+    for method, preset, target in cases:
+        experiment, _ = on_photos(method, photos, preset)
+        with prepared_process(Allotment()):
+            baseline = Baseline(experiment).epoch_seconds()
+            with Trainer(experiment, 0, Rank(Allotment())) as trainer:
+                ours = timed(functools.partial(trainer.train_epoch, 1), 1 if method == "oadis" else 9)
+        report_ratio(f"A warm {method} epoch, {preset} settings", baseline, ours, target)
+
+
+def _step(losses, batch, optimizer):
+    optimizer.zero_grad()
+    sum(losses(batch).values()).backward()
+    optimizer.step()
+
+
+def steps(_):
+    for name, target, repeats in (("graphemb", 1.5, 7), ("attrop", 5, 3), ("symnet", 2, 1), ("tmn", 10, 1)):
+        plan = blueprint(name, made_up_vocabulary(115, 245, 1262, 700))
+        learner, size, seconds = plan.build(0, torch.device("cpu")), plan.settings.train.batch_size, []
+        pair = torch.randint(1262, (size,))
+        batch = Batch(torch.rand(size, 512), *learner.method.seen[pair].T, pair, torch.arange(size))
+        plain = (torch.optim.SGD if name == "symnet" else torch.optim.Adam)(learner.parameters(), lr=1e-4)
+        forms = [
+            (functools.partial(literal.LOSSES[name], learner.method), plain),
+            (learner, make_optimizer(learner, plan.settings.train)),
+        ]
+        with prepared_process(Allotment()):
+            for losses, optimizer in forms:
+                _step(losses, Batch(*(column[:8] for column in batch[:5])), optimizer)
+                seconds.append(timed(functools.partial(_step, losses, batch, optimizer), repeats))
+        report_ratio(f"A {name} step at MIT-States' vocabulary", *seconds, target)
+
+
+def metrics(_):
+    torch.set_num_threads(1)
+    vocabulary, generator = made_up_vocabulary(115, 245, 1262, 400), np.random.default_rng(0)
+    pairs, labels = np.concatenate([vocabulary.seen, vocabulary.unseen]), generator.integers(862, 1662, 12_995)
+    scores = generator.normal(size=(len(labels), len(pairs))).astype(np.float32)
+    scores[np.arange(len(labels)), labels] += 2.5
+    arrays = scores, pairs, np.arange(len(pairs)) < 1262, labels
+    baseline = timed(lambda: literal.evaluate(*map(torch.from_numpy, arrays)))
+    report_ratio(
+        "All metrics at MIT-States' test size",
+        baseline,
+        timed(lambda: all_metrics(ScoreFile(*arrays).summary()), 5),
+        100,
+    )
+    report("One top-5 pass over those scores", f"{timed(lambda: torch.from_numpy(scores).topk(5), 5):.3g} s")
+    report("One plain maximum over those scores", f"{timed(lambda: torch.from_numpy(scores).amax(1), 5):.3g} s")
+
+
+def bank(photos):
+    experiment, planner = on_photos("compcos", photos, "mit-states")
+    extractor, images, cores = (
+        planner.extractor(experiment.settings.protocol),
+        experiment.dataset.images("train"),
+        usable_cores(),
+    )
+    some = ImageSet("some", images.paths[: 12 * cores], images.keys[: 12 * cores])
+    torch.set_num_threads(cores)
+    pixels = torch.rand(16, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+    with torch.inference_mode(), tempfile.TemporaryDirectory() as cache:
+        bare = 16 / timed(lambda: extractor.backbone.extract(pixels), 9)
+        ours = (
+            16
+            * len(some.paths)
+            / timed(lambda: extractor.fill(extractor.bank(Path(cache), some, 16), some, 16, ["maps"], lambda *_: None))
+        )
+    report(
+        f"Building the bank on {cores} cores",
+        f"bare backbone {bare:.1f} views/s, ours {ours:.1f}, {ours / bare:.2f} (target 0.85)",
+    )
