@@ -2,11 +2,8 @@
 
 import argparse
 import contextlib
-import os
 import tempfile
 from pathlib import Path
-
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as in a trial; the baselines get it too
 
 
 def main():

@@ -12,7 +12,7 @@ SEED_SPREADS = 0.06, 0.12  # of the skill; they move AUC by about 1 and 2 points
 
 
 def _experiment(generator, seeds):
-    """New test images, and some seeds of two methods. An image has a difficulty for all, for a method and for a seed."""
+    """New test images, and seeds of two methods. An image has a difficulty for all, for a method and for a seed."""
     common = generator.normal(size=(2, IMAGES))
     hopeless, sides = generator.random((2, IMAGES)), []
     for skill, spread in zip(SKILLS, SEED_SPREADS, strict=True):

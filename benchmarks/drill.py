@@ -57,7 +57,7 @@ class Sweep:
             assert self.driver.wait(60) != 0
             ended = time.monotonic()
             while survivors := [process for process in family if _alive(process)]:
-                assert time.monotonic() - ended < 30, [process.cmdline() for process in survivors]
+                assert time.monotonic() - ended < 30, [process.name() for process in survivors]
                 time.sleep(0.05)
             return time.monotonic() - ended
         forked = [process for process in family if _alive(process) and "forkserver" in " ".join(process.cmdline())]

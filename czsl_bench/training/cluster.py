@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from czsl_bench import __version__
 from czsl_bench.errors import UserError
+from czsl_bench.training import reaper
 from czsl_bench.training.resources import Node
 
 _QUIET = {
@@ -37,16 +38,14 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # puts every listener on loopback
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # else Ray writes one into the user's home
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors
     import ray
 
     on_termination = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if address is None:
             parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
-            scratch = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="czsl", dir=parent, ignore_cleanup_errors=True)
-            )
+            scratch = tempfile.mkdtemp(prefix="czsl", dir=parent)
+            stack.enter_context(reaper.watching(scratch))
             stack.callback(ray.shutdown)
             _start(local, scratch)
         else:

@@ -94,8 +94,8 @@ def keep_freed_memory() -> None:
     if mallopt and sys.platform == "linux":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 512 << 20)
-        mallopt(top_pad, 64 << 20)
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(top_pad, 16 << 20)
 
 
 @contextmanager
