@@ -2,13 +2,18 @@
 
 import argparse
 import contextlib
+import os
+import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import coverage, limits, one_core, sweeps
+from czsl_bench.training.cluster import HUGE_PAGES
+
 
 def main():
-    from benchmarks import coverage, limits, one_core, sweeps
-
+    if HUGE_PAGES[0] not in os.environ:  # start again as a trial starts, so that the baselines gain from it too
+        os.execve(sys.executable, sys.orig_argv, os.environ | dict([HUGE_PAGES]))
     everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank]
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead]
     everything += [limits.tables, limits.labels, limits.open_world, coverage.coverage]

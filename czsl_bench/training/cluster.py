@@ -25,6 +25,8 @@ _QUIET = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
 }
+# Each step faults its large tensors in anew, which huge pages make cheap. glibc reads this as a process starts.
+HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
 _OBJECT_STORE_BYTES = 1_000_000_000  # it holds labels and settings, never features
 _LONGEST_TEMP_PATH = 24  # Ray's socket paths add about 80 characters, and may have 107
 _SECONDS_TO_ANSWER = 60
@@ -38,6 +40,7 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # puts every listener on loopback
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # else Ray writes one into the user's home
+        os.environ.setdefault(*HUGE_PAGES)
     import ray
 
     on_termination = signal.getsignal(signal.SIGTERM)
