@@ -1,5 +1,6 @@
 """How much memory a trial will take, found before it starts from two very small batches."""
 
+import logging
 import multiprocessing
 import warnings
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from torch import Tensor
 from czsl_bench.api import Batch, Partner
 from czsl_bench.training.experiment import Blueprint, Learner
 
+log = logging.getLogger(__name__)
 PROCESS_BYTES = 700_000_000  # Python, torch and Ray, before any model
 _COPIES_OF_WEIGHTS = 6  # themselves, the gradient, two moments, the best so far, and a checkpoint being written
 _ROOM_FOR_BACKWARD = 1.3
 _SMALL_BATCHES = (4, 8)
+_SECONDS_OF_SILENCE = 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ def footprint(blueprint: Blueprint, map_shape: tuple[int, ...], processes: int, 
         child.start()
     sender.close()
     try:
+        if not answers.poll(_SECONDS_OF_SILENCE):
+            log.info(f"Measuring the memory that {blueprint.plugin.name} needs.")
         answer: Footprint = answers.recv()
     except EOFError:
         answer = Footprint()
