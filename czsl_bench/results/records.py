@@ -1,8 +1,10 @@
 """What a run leaves behind. docs/records.md describes the format."""
 
+import gc
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, TypeVar
@@ -198,6 +200,18 @@ def folders_under(runs: Path) -> Iterator[tuple[Path, list[str]]]:
         yield Path(folder), files
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Records are many small objects with no cycles. Searching them for garbage would take most of the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 @dataclass
 class Archive:
     """Every run under one folder."""
@@ -207,6 +221,7 @@ class Archive:
     problems: list[str] = field(default_factory=list)
 
     @classmethod
+    @_without_collection()
     def read(cls, runs: Path) -> "Archive":
         archive = cls()
         for folder, files in folders_under(runs):
