@@ -39,6 +39,7 @@ def metadata():
         lambda text: "My photos, 2026\n,,,\n\n" + text.replace("\n", "\n\n,,,\n"),
         lambda text: text.replace("image,attr,obj,set", " Image ,ATTR, Obj,Set").replace(",", " , "),
         lambda text: re.sub(",.*", lambda cells: cells[0].upper().replace(" ", "\xa0 "), text),
+        lambda text: text.replace(",red,", ",red\0,", 1).replace(",red,", ",\u200bred,", 1),
         lambda text: text.replace("/", "\\").replace("images", ".\\images"),
         lambda text: "".join(f'{number},{line},"a, b"\n' for number, line in enumerate(text.splitlines())),
         lambda text: text.replace(",val", ",Validation") + text.splitlines()[0],

@@ -16,12 +16,13 @@ MAX_ROWS = 5_000_000
 MAX_BYTES = 1_000_000_000
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED_FOR_HEADER = 50
+_INVISIBLE = re.compile("[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # as exports and pasted text leave them
 _FORMULA = re.compile(r"'*\s*(?![-+]?\d*\.?\d+$)[-+=@]")
 
 
 def tidy(name: str) -> str:
-    """One spelling for a name, whatever its letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFC", name).lower().split())
+    """One spelling for a name, whatever its letter case, spacing and invisible marks."""
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).lower().split())
 
 
 def as_text(cell: str) -> str:
