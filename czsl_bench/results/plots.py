@@ -35,14 +35,6 @@ def _rows(ranking: Ranking) -> list[tuple[Row, str, str]]:
     return [(row, textwrap.fill(printable(row.name), 30), f"C{index}") for index, row in enumerate(rows)]
 
 
-def _legend(axes: Axes, labels: list[str]) -> None:
-    handles = [line for line in axes.lines if line.get_gid() == "named"]
-    for line in handles:
-        line.set_gid("")
-    if handles:
-        axes.legend(handles, labels, frameon=False, fontsize=8)
-
-
 def seed_dots(axes: Axes, ranking: Ranking) -> None:
     rows = _rows(ranking)
     for place, (row, _, colour) in enumerate(rows):
@@ -57,9 +49,12 @@ def seed_dots(axes: Axes, ranking: Ranking) -> None:
 
 
 def seen_unseen(axes: Axes, ranking: Ranking) -> None:
-    for row, _, colour in _rows(ranking):
-        for index, record in enumerate(row.records.values()):
-            axes.plot(*np.array(record.details.curve).T, color=colour, alpha=0.6, lw=1, gid=None if index else "named")
+    handles, labels = [], []
+    for row, label, colour in _rows(ranking):
+        for record in row.records.values():
+            (line,) = axes.plot(*np.array(record.details.curve).T, color=colour, alpha=0.6, lw=1)
+        handles.append(line)
+        labels.append(label)
     axes.set(
         xlim=0,
         ylim=0,
@@ -67,19 +62,17 @@ def seen_unseen(axes: Axes, ranking: Ranking) -> None:
         ylabel="Seen accuracy",
         title=f"Test, top {ranking.run.k}, as the bias grows",
     )
-    _legend(axes, [label for _, label, _ in _rows(ranking)])
+    if handles:
+        axes.legend(handles, labels, frameon=False, fontsize=8)
 
 
 def learning(axes: Axes, ranking: Ranking) -> None:
-    labels = []
-    for row, label, colour in _rows(ranking):
+    for row, _, colour in _rows(ranking):  # its colours are named by the plot beside it
         curves = [[(e.epoch, e.val_auc) for e in r.val_curve if e.val_auc is not None] for r in row.records.values()]
-        for index, points in enumerate(filter(None, curves)):
-            axes.plot(*np.array(points).T, ".-", color=colour, alpha=0.6, lw=1, ms=3, gid=None if index else "named")
-            labels += [] if index else [label]
+        for points in filter(None, curves):
+            axes.plot(*np.array(points).T, ".-", color=colour, alpha=0.6, lw=1, ms=3)
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.set(xlabel="Epoch", ylabel=f"Val AUC@{ranking.run.k}", title="Learning curves")
-    _legend(axes, labels)
 
 
 def _bytes(figure: Figure, kind: str) -> bytes:
