@@ -47,7 +47,7 @@ def oadis(method, batch):
     config, encoder = method.config, method.encoder
 
     def encode(x):
-        f = F.conv2d(x.contiguous(), encoder.convolution.weight[:, :, None, None])
+        f = F.conv2d(x.contiguous(), encoder.convolution.weight)
         f = F.batch_norm(f, None, None, encoder.norm.weight, encoder.norm.bias, training=True).relu()
         return F.dropout2d(f, config.channel_dropout).flatten(2)
 

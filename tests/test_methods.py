@@ -86,7 +86,7 @@ def test_scores(name, config):
     a, o = pairs.T
 
     def oadis():
-        maps = method.encoder.norm(torch.einsum("bchw,nc->bnhw", x, method.encoder.convolution.weight).flatten(2))
+        maps = method.encoder.norm(torch.einsum("bchw,ncij->bnhw", x, method.encoder.convolution.weight).flatten(2))
         return literal.cos(method.image_embedder(maps.relu().mean(2)), literal.oadis_composer(method, pairs))
 
     def symnet():

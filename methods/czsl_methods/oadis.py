@@ -46,17 +46,17 @@ class Composer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """[B, C, H, W] to [B, positions, n]. With channels last, the 1 x 1 convolution is one matrix product."""
+    """[B, C, H, W] to [B, positions, n]. The maps come with channels last, so no step here copies them."""
 
     def __init__(self, feature_dim: int, channels: int, dropout: float) -> None:
         super().__init__()
-        self.convolution = nn.Linear(feature_dim, channels, bias=False)
+        self.convolution = nn.Conv2d(feature_dim, channels, 1, bias=False)
         self.norm = nn.BatchNorm1d(channels)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, maps: Tensor) -> Tensor:
-        positions = maps.flatten(2).transpose(1, 2)
-        f = self.norm(self.convolution(positions.flatten(0, 1))).relu_().unflatten(0, positions.shape[:2])
+        positions = self.convolution(maps).flatten(2).transpose(1, 2)
+        f = self.norm(positions.flatten(0, 1)).relu_().unflatten(0, positions.shape[:2])
         return f * self.dropout(f.new_ones(len(f), 1, f.shape[2])) if self.training else f
 
 
