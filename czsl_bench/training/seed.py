@@ -5,9 +5,11 @@ import platform
 import resource
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,6 +77,8 @@ def _set_aside_if_damaged(folder: SeedFolder) -> str | None:
 
 def _train(experiment: Experiment, job: SeedJob, allotment: Allotment) -> None:
     started, folder = time.perf_counter(), job.folder
+    with suppress(OSError):  # Linux forgets the peak memory of this worker's earlier trials
+        Path("/proc/self/clear_refs").write_text("5")
     rank = Rank(allotment, experiment.settings.train.precision)
     with Trainer(experiment, job.seed, rank) as trainer:
         if folder.checkpoint.exists():
