@@ -201,7 +201,8 @@ def test_welch_and_holm_against_scipy():
         adjusted[p.argsort()] = np.maximum.accumulate(np.sort(p) * [4, 3, 2, 1, 1])
         assert tied_with_best([Seeds(list(row)) for row in rows]) == list(adjusted > 0.05)
     assert welch_p(Seeds([1, 2, 4]), Seeds([9], exact=True)) == pytest.approx(stats.ttest_1samp([1, 2, 4], 9).pvalue)
-    assert tied_with_best([Seeds([1]), Seeds([9, 8])]) == [True, True]
+    assert tied_with_best([Seeds([1]), Seeds([9, 8]), Seeds([9, 7])]) == [False, True, True]
+    assert tied_with_best([Seeds([1]), Seeds([9]), Seeds([9]), Seeds([8, 7])]) == [False, True, True, False]
 
 
 def test_the_interval_against_delong_and_welch():

@@ -43,11 +43,13 @@ def _spread(sides: Sequence[Seeds], known_variance: float = 0.0) -> tuple[float,
     return math.sqrt(variance), variance**2 / uncertainty if uncertainty else math.inf
 
 
-def welch_p(first: Seeds, second: Seeds) -> float:
-    """Two-sided. It is 1 where a lone seed leaves nothing to test with."""
+def welch_p(first: Seeds, second: Seeds) -> float | None:
+    """Two-sided. None where a lone seed leaves nothing to test with."""
     spread, difference = _spread((first, second)), abs(first.mean - second.mean)
-    if spread is None or not difference:
+    if not difference:
         return 1.0
+    if spread is None:
+        return None
     error, freedom = spread
     return float(2 * stdtr(freedom, -difference / error)) if error else 0.0
 
@@ -55,8 +57,9 @@ def welch_p(first: Seeds, second: Seeds) -> float:
 def tied_with_best(rows: Sequence[Seeds]) -> list[bool]:
     """True for the best mean, and for each row that Welch's test with Holm's correction cannot tell from it."""
     best = max(range(len(rows)), key=lambda row: rows[row].mean)
-    rivals = sorted((welch_p(rows[best], rows[row]), row) for row in range(len(rows)) if row != best)
-    tied = [True] * len(rows)
+    tests = [welch_p(rows[best], row) for row in rows]
+    rivals = sorted((p, row) for row, p in enumerate(tests) if p is not None and row != best)
+    tied = [p is not None for p in tests]  # an untested row in bold would pass for a tie
     for place, (p, row) in enumerate(rivals):
         if p > ALPHA / (len(rivals) - place):
             break

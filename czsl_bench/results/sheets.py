@@ -135,7 +135,7 @@ def make_sheet(ranking: Ranking, column_names: Sequence[str] = (), published: bo
     ]
     notes = [HOW_TO_READ, *dict.fromkeys(f"{sign} {meaning}" for own in remarks for sign, meaning in own)]
     if len(rows) > 1 and any(len(row.records) == 1 and row.run.marks.trained for row in rows):
-        notes.append("A row with one seed cannot be tested, so its bold shows nothing.")
+        notes.append("With one seed there is no test: its bold marks only the best mean, not a real difference.")
     notes += _schedules(rows)
     if ranking.differences:
         notes.append(f"Ranked apart from this dataset's other runs by: {', '.join(ranking.differences)}.")
