@@ -17,6 +17,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.files import digest
 from czsl_bench.settings import Train
 from czsl_bench.training import checkpoints
+from czsl_bench.training.allocator import return_freed_memory
 from czsl_bench.training.experiment import Experiment, Learner, seed_everything
 from czsl_bench.training.feed import Feed, open_store
 from czsl_bench.training.judge import Judge
@@ -54,6 +55,8 @@ class Trainer:
         self.experiment, self.seed, self.rank, self.train = experiment, seed, rank, experiment.settings.train
         self.pool = ThreadPoolExecutor(self.train.workers or rank.allotment.threads)
         self.learner = experiment.blueprint.build(seed, rank.device)
+        if self.learner.needs.text:
+            return_freed_memory()
         if rank.count > 1 and rank.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(self.learner)
         self.judge = Judge(experiment, self.learner, rank, self.pool)

@@ -1,6 +1,5 @@
 """One seed's processes: starting them, joining them through Accelerate, and telling a bug from a loss."""
 
-import ctypes
 import multiprocessing
 import os
 import sys
@@ -19,6 +18,8 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import distributed
+
+from czsl_bench.training.allocator import keep_freed_memory
 
 Item = TypeVar("Item")
 # What a launcher above us, such as Slurm's or MPI's, may have set, and Accelerate would obey.
@@ -86,16 +87,6 @@ class Rank:
 
 def _uses_gpu(allotment: Allotment) -> bool:
     return allotment.gpus > 0 and torch.cuda.is_available()
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large tensors back to the system, which then faults every page in again at the next step."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and sys.platform == "linux":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 256 << 20)
-        mallopt(top_pad, 16 << 20)
 
 
 @contextmanager
