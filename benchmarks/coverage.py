@@ -8,7 +8,7 @@ from czsl_bench.evaluation.statistics import difference
 
 IMAGES, EXPERIMENTS, RESAMPLES = 700, 400, 60
 SKILLS = 1.3, 1.15
-SEED_SPREADS = 0.06, 0.12  # of the skill; they move AUC by about 1 and 2 points
+SEED_SPREADS = 0.06, 0.12  # of the skill; they move AUC by about 2 and 3 points
 
 
 def _experiment(generator, seeds):
