@@ -13,19 +13,18 @@ WIDTH = 80
 _NAME_WIDTH = 22
 
 
-def _bands(sheet: Sheet, room: int, star: str) -> Iterator[list[int]]:
-    """Columns that do not fit go on in another table below, so that no figure is ever cut."""
-    band: list[int] = []
+def _bands(sheet: Sheet, room: int, star: str) -> Iterator[dict[int, int]]:
+    """Widths by column. Those that do not fit go on in another table below, so that no figure is ever cut."""
+    band: dict[int, int] = {}
     used = 0
     for index, column in enumerate(sheet.columns):
-        width = 1 + max(
-            len(column.heading), *(len(_cell(line, index, star)) for line in [*sheet.lines, *sheet.published])
-        )
-        if band and used + width > room:
+        cells = (len(_cell(line, index, star)) for line in [*sheet.lines, *sheet.published])
+        width = max(len(column.group), len(column.heading), *cells)
+        if band and used + 1 + width > room:
             yield band
-            band, used = [], 0
-        band.append(index)
-        used += width
+            band, used = {}, 0
+        band[index] = width
+        used += 1 + width
     yield band
 
 
@@ -45,9 +44,10 @@ def show(sheets: Sequence[Sheet], console: Console) -> None:
         for band in _bands(sheet, width - name_width - n_width - 1, star):
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
             table.add_column("Method", width=name_width, overflow="fold")
-            table.add_column("n", justify="right")
-            for index in band:
-                table.add_column(f"{sheet.columns[index].group}\n{sheet.columns[index].heading}", justify="right")
+            table.add_column("n", justify="right", width=n_width)
+            for index, figure_width in band.items():  # given, or rich would measure every cell again
+                column = sheet.columns[index]
+                table.add_column(f"{column.group}\n{column.heading}", justify="right", width=figure_width)
             for line in [*sheet.lines, *sheet.published]:
                 if sheet.published and line is sheet.published[0]:
                     table.add_row()
