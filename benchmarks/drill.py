@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 VICTIMS = ["SIGKILL", "SIGTERM", "SIGINT", "trial", "rank"]  # the signals go to the driver
+ORDERLY = ["SIGTERM", "SIGINT"]
 
 
 class Sweep:
@@ -82,7 +83,8 @@ def _alive(process):
 
 
 def run(folder, kills, seed, prefix=()):
-    chance, epochs = random.Random(seed), 2 + 2 * len(kills)
+    # Ranks train on for the seconds that an orderly stop takes, and the later kills need epochs too.
+    chance, epochs = random.Random(seed), 4 + sum(10 if victim in ORDERLY else 2 for victim in kills[:-1])
     unbroken, broken = (Sweep(folder, runs, epochs, prefix) for runs in ("unbroken", "broken"))
     try:
         unbroken.start()
@@ -100,6 +102,9 @@ def run(folder, kills, seed, prefix=()):
         for sweep in (unbroken, broken):
             if sweep.driver:
                 sweep.driver.kill()
+    log = (folder / "log").read_text()
+    assert "Traceback" not in log and "raylet" not in log, log
+    assert log.count("Stopped.") == sum(victim in ORDERLY for victim in kills), log
     identical = figures == expected and len(figures) == 2
     return {"kills": len(outlived), "resumed": resumed, "identical": identical, "seconds outlived": max(outlived)}
 

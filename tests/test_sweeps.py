@@ -114,8 +114,8 @@ def test_failures_harm_only_themselves(toy):
 
 @needs_offline
 def test_a_short_drill(tmp_path):
-    report = drill.run(tmp_path, kills=["rank", "SIGKILL", "SIGINT"], seed=0, prefix=[str(OFFLINE)])
-    assert report["identical"] and report["resumed"] and report["kills"] == 3
+    report = drill.run(tmp_path, kills=["trial", "rank", "SIGKILL", "SIGINT"], seed=0, prefix=[str(OFFLINE)])
+    assert report["identical"] and report["resumed"] and report["kills"] == 4
 
 
 @needs_offline

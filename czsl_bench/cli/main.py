@@ -10,6 +10,8 @@ from czsl_bench import __version__
 from czsl_bench.cli import data, methods, models, results, training
 from czsl_bench.errors import UserError, explain_os_error, printable, suggestion
 
+_ENDINGS = signal.SIGINT, signal.SIGTERM
+
 
 class Commands(click.Group):
     def resolve_command(
@@ -41,32 +43,34 @@ for module in (training, results, methods, data, models):
         cli.add_command(command)
 
 
-def _stop(number: int, _: object) -> None:
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, signal.SIG_DFL)  # a second one ends us at once
-    raise Interrupted(number)
-
-
 class Interrupted(BaseException):
     """Not a KeyboardInterrupt, which libraries catch and go on from."""
 
 
 def guarded(work: Callable[[], object], tell: Callable[[str], None]) -> int:
     """Turns signals and users' mistakes into a message and an exit status."""
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, _stop)
+    received: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        for ending in _ENDINGS:
+            signal.signal(ending, signal.SIG_DFL)  # a second one ends us at once
+        raise Interrupted
+
+    for ending in _ENDINGS:
+        signal.signal(ending, stop)
     try:
         work()
-    except Interrupted as stop:
-        tell("Stopped. The same command goes on from here.")
-        return 128 + int(stop.args[0])
-    except UserError as error:
-        tell(f"Error: {error}")
-        return 2
-    except OSError as error:
-        if not (message := explain_os_error(error)):
+    except (Interrupted, Exception) as error:
+        if received:  # whatever the error: Ray's compiled code turns ours into a SystemError
+            tell("Stopped. The same command goes on from here.")
+            return 128 + received[0]
+        if isinstance(error, UserError):
+            tell(f"Error: {error}")
+        elif isinstance(error, OSError) and (message := explain_os_error(error)):
+            tell(f"Error: {message}")
+        else:
             raise
-        tell(f"Error: {message}")
         return 2
     return 0
 

@@ -42,7 +42,10 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # else Ray writes one into the user's home
         os.environ.setdefault(*HUGE_PAGES)
     import ray
+    from ray._private import worker
 
+    # Whatever log_to_driver says, this prints each lost worker to standard output, where our results go.
+    worker.print_to_stdstream = lambda *_, **__: None
     on_termination = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if address is None:
