@@ -65,7 +65,7 @@ class Ranking:
         protocol = self.run.settings.protocol
         if self.run.marks.imported:
             return f"{protocol.world} world, scores from other programs"
-        views = {0: "no augmentation", 1: "1 view"}.get(protocol.views, f"{protocol.views} views")
+        views = {"0": "no augmentation", "1": "1 view"}.get(str(protocol.views), f"{protocol.views} views")
         backbone = ("fine-tuned " if protocol.finetune else "") + protocol.backbone
         precision = " in bfloat16" if protocol.backbone_precision == "bf16" else ""
         words = " + ".join(protocol.words)
