@@ -50,10 +50,12 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
         overrides: dict[str, Any],
         **rest: Any,
     ) -> None:
-        from czsl_bench.reporting.selection import finished_seeds
+        from czsl_bench.records.layout import SeedFolder
+        from czsl_bench.records.selection import select
 
         paths = options.paths(overrides)
-        seeds = finished_seeds(paths.runs, run, options.dataset_name(dataset), seed)
+        selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True)
+        seeds = [(SeedFolder(file.parent), record) for file, record in selection.finished()]
         from czsl_bench.inference.restore import PathOverrides
         from czsl_bench.sweeps.planner import Planner
 

@@ -118,11 +118,13 @@ def reproduce(
     """
     from czsl_bench.console import say, stdout_to_stderr
     from czsl_bench.launch.process import refuse_launcher
-    from czsl_bench.records.rows import find_row, title
+    from czsl_bench.records.rows import title
+    from czsl_bench.records.selection import select
 
     refuse_launcher("reproduce")
     runs = options.paths(overrides).runs
-    row, seed = find_row(runs, run, options.dataset_name(dataset), seed)
+    selection = select(runs, run, options.dataset_name(dataset), seed, trained=True)
+    row = selection.row
     if output and (
         output.resolve().is_relative_to(runs.resolve())
         or any(file.resolve().is_relative_to(output.resolve()) for file in row.files)
@@ -130,7 +132,7 @@ def reproduce(
         raise UserError(f"{output} would mix the new seeds with the original ones. Give --output a folder of its own.")
     from czsl_bench.sweeps import reproduction
 
-    original, pairs = reproduction.Original.of(row, seed), []
+    original, pairs = reproduction.Original.of(selection), []
     folder = output or Path(tempfile.mkdtemp(prefix="czsl-reproduce-"))
     try:
         with stdout_to_stderr():
@@ -198,13 +200,16 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
     """
     from czsl_bench.console import say
     from czsl_bench.records.removal import Removal
-    from czsl_bench.records.rows import find_row
+    from czsl_bench.records.selection import select
 
-    removal = Removal.of(*find_row(options.paths(overrides).runs, run, options.dataset_name(dataset), seed))
+    runs = options.paths(overrides).runs
+    removal = Removal.of(select(runs, run, options.dataset_name(dataset), seed), runs)
     removal.require_idle()
+    for path in removal.left:
+        say(f"{path} lies behind a link, so it stays.")
+    paths = "\n".join(printable(f"  {path}") for path in removal.paths)
     if not yes:
-        say(f"{removal.title}: {count(removal.finished_seeds, 'finished seed')}, {size(removal.bytes)}, in")
-        say("\n".join(f"  {path}" for path in removal.paths))
+        say(f"{removal.title}: {count(removal.finished_seeds, 'finished seed')}, {size(removal.bytes)}, in\n{paths}")
         try:
             yes = click.confirm("Delete it for good?", err=True)
         except click.Abort:
@@ -213,7 +218,7 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
         say("Nothing was removed.")
         raise click.exceptions.Exit(1)
     removal.carry_out()
-    click.echo(printable(f"Removed {removal.title}."))
+    click.echo(f"Removed {printable(removal.title)}:\n{paths}")
 
 
 COMMANDS = [status, reproduce, remove]

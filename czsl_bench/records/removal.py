@@ -9,9 +9,32 @@ from pathlib import Path
 from filelock import Timeout
 
 from czsl_bench.errors import UserError
-from czsl_bench.records.formats import RESULT
+from czsl_bench.records.formats import FAILURE, RESULT
 from czsl_bench.records.layout import PLAN, SeedFolder
-from czsl_bench.records.rows import RowFiles, rows_under, title
+from czsl_bench.records.rows import rows_under, title
+from czsl_bench.records.selection import Selection
+
+
+def _paths_of(selection: Selection) -> Iterator[Path]:
+    """A folder goes whole only if it has a name that we gave it. From any other, just the record goes."""
+    row, seed, named = selection.row, selection.seed, selection.path
+    if named and not row.files:  # the folder of a seed that has no record yet
+        yield named
+    for file, run in row.files.items():
+        folder = file.parent if file.name == PLAN else file.parent.parent
+        is_the_rows = folder.name.endswith(f"-{row.identity}") and len(rows_under(folder, [])) == 1
+        if named and file.name not in (PLAN, RESULT, FAILURE):
+            yield file
+        elif named in (file, file.parent) and file.name != PLAN:
+            yield file.parent if file.parent.name.startswith("seed-") else file
+        elif is_the_rows:
+            yield folder if seed is None else folder / f"seed-{seed}"
+        elif seed is None or (seed == run.seed and file.name != PLAN):
+            yield file.parent if file.parent.name == f"seed-{run.seed}" else file
+
+
+def _link_above(path: Path, root: Path) -> Path | None:
+    return next((folder for folder in path.parents if root in folder.parents and folder.is_symlink()), None)
 
 
 @dataclass(frozen=True)
@@ -19,33 +42,45 @@ class Removal:
     title: str
     paths: list[Path]
     finished_seeds: int
+    left: list[Path]  # copies that lie behind a link, and so may be someone else's
 
     @classmethod
-    def of(cls, row: RowFiles, seed: int | None) -> "Removal":
-        """A folder goes whole only if it has the name that we gave it. From any other, just the record goes."""
-        paths = set()
-        for file, run in row.files.items():
-            folder = file.parent if file.name == PLAN else file.parent.parent
-            if folder.name.endswith(f"-{run.identity()}") and len(rows_under(folder, [])) == 1:
-                paths.add(folder if seed is None else folder / f"seed-{seed}")
-            elif seed is None or (seed == run.seed and file.name != PLAN):
-                paths.add(file.parent if file.parent.name == f"seed-{run.seed}" else file)
-        if not (present := sorted(path for path in paths if path.exists())):
+    def of(cls, selection: Selection, runs: Path) -> "Removal":
+        row, seed, root = selection.row, selection.seed, runs.absolute()
+        if selection.path and not selection.path.is_relative_to(root):
+            root = selection.path.parent
+        found = sorted({path for path in _paths_of(selection) if path.exists()})
+        if not found:
             raise UserError(f"{title(row.run)} has no seed {seed}. `czsl-bench status` shows its seeds.")
-        finished = [number for number in row.seed_files(RESULT) if seed in (None, number)]
-        return cls(title(row.run) + ("" if seed is None else f", seed {seed}"), present, len(finished))
+        left = [path for path in found if _link_above(path, root)]
+        if left == found:
+            raise UserError(
+                f"{left[0]} lies behind the link {_link_above(left[0], root)}, and `remove` follows no link. "
+                f"If it is yours to delete, give its real path: {left[0].resolve()}"
+            )
+        paths = [path for path in found if path not in left]
+        finished = {
+            run.seed
+            for file, run in row.files.items()
+            if file.name == RESULT and any(file.is_relative_to(path) for path in paths)
+        }
+        return cls(title(row.run) + ("" if seed is None else f", seed {seed}"), paths, len(finished), left)
 
     @property
     def bytes(self) -> int:
         files = [file for path in self.paths if not path.is_symlink() for file in (path, *path.rglob("*"))]
         return sum(file.lstat().st_size for file in files if file.is_file())
 
+    @property
+    def _folders(self) -> list[Path]:
+        return [path for path in self.paths if path.is_dir() and not path.is_symlink()]
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with ExitStack() as locks:
-            for folder in [folder for path in self.paths for folder in (path, *path.glob("seed-*"))]:
+            for folder in [folder for path in self._folders for folder in (path, *path.glob("seed-*"))]:
                 try:
-                    if folder.name.startswith("seed-") and folder.is_dir():
+                    if folder.name.startswith("seed-") and folder.is_dir() and not folder.is_symlink():
                         locks.enter_context(SeedFolder(folder).lock().acquire(timeout=0))
                 except Timeout:
                     raise UserError(

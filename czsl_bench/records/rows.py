@@ -1,19 +1,17 @@
-"""The rows under a runs folder, finished or not: which one a user means, and what sets them apart."""
+"""The rows under a runs folder, finished or not, and what sets them apart."""
 
 import json
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from czsl_bench.errors import UserError, suggestion
+from czsl_bench.errors import UserError
 from czsl_bench.records.formats import FAILURE, RESULT, Run, read_run
 from czsl_bench.records.layout import PLAN
 from czsl_bench.records.scanning import folders_under
 
-_SHORTEST_ID = 4
 _SHOWN_DIGITS = 8
 
 
@@ -21,6 +19,14 @@ _SHOWN_DIGITS = 8
 class RowFiles:
     run: Run
     files: dict[Path, Run] = field(default_factory=dict)  # its plans, records and failures, copies included
+
+    @property
+    def identity(self) -> str:
+        return self.run.identity()
+
+    @property
+    def names(self) -> list[str]:
+        return names_of(self.files.values())
 
     def seed_files(self, name: str) -> dict[int, Path]:
         """The first file of this name for each seed."""
@@ -65,50 +71,15 @@ def _assignment(key: str, value: Any, run: Run, peers: list[Run]) -> str:
     return f"{'protocol.' if key in protocol else ''}{key}={shown}"
 
 
-def find_row(runs: Path, wanted: str, dataset: str | None, seed: int | None) -> tuple[RowFiles, int | None]:
-    """By method, variant, id, or the path of its folder, a seed's folder or a record. The last two give a seed."""
-    everything = [row for row in rows_under(runs, []) if dataset in (None, row.run.dataset)]
-    found = [row for row in everything if wanted in _names(row.run)]
-    if not found and len(wanted) >= _SHORTEST_ID:
-        found = [row for row in everything if row.run.identity().startswith(wanted)]
-    if not found and wanted and (path := Path(wanted).expanduser().absolute()).exists():
-        found, own_seed = _at(path)
-        if seed is not None and own_seed not in (None, seed):
-            raise UserError(f"{wanted} is seed {own_seed}, not {seed}. Leave --seed out.")
-        seed = seed if own_seed is None else own_seed
-    if not found:
-        methods = {row.run.method for row in everything}
-        hint = suggestion(wanted, methods) if methods else f"There are none under {runs}: set paths.runs."
-        raise UserError(f"There is no run '{wanted}'{f' on {dataset}' if dataset else ''}. {hint}")
-    if len(found) > 1:
-        apart = differences(row.run for row in found)
-        lines = "".join(f"\n  {row.run.identity()}  {title(row.run)}  {apart[row.run.identity()]}" for row in found)
-        raise UserError(f"'{wanted}' fits several rows. Give --dataset, or one of these ids in its place:{lines}")
-    return found[0], seed
+def names_of(runs: Iterable[Run]) -> list[str]:
+    """What a user may call the row of these seeds, beside its id."""
+    names = []
+    for run in {run.variant: run for run in runs}.values():
+        names += [run.method, f"{run.method}-{run.identity()}"]
+        if run.variant:
+            names += [run.variant, f"{run.method} ({run.variant})"]
+    return names
 
 
 def title(run: Run) -> str:
     return f"{run.method}{f' ({run.variant})' if run.variant else ''} on {run.dataset}"
-
-
-def _names(run: Run) -> Iterator[str]:
-    yield from (run.method, f"{run.method}-{run.identity()}")
-    yield from (run.variant, f"{run.method} ({run.variant})") if run.variant else ()
-
-
-def _at(path: Path) -> tuple[list[RowFiles], int | None]:
-    if path.is_file() and path.name == PLAN:
-        path = path.parent
-    if path.is_file():
-        if path.suffix != ".json":
-            raise UserError(f"{path} is not a record. Give a result.json, a run's folder, or a method, variant or id.")
-        run = read_run(Run, path)
-        return [RowFiles(run, {path: run})], run.seed
-    rows = rows_under(path, [])
-    if own := [
-        run.seed for row in rows for file, run in row.files.items() if file.parent == path and file.name != PLAN
-    ]:
-        return rows, own[0]
-    if not rows and (unfinished := re.fullmatch(r"seed-(\d+)", path.name)):
-        return rows_under(path.parent, []), int(unfinished[1])
-    return rows, None

@@ -9,8 +9,8 @@ from pathlib import Path
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.records.formats import Run
 from czsl_bench.records.scanning import StoredRuns
-from czsl_bench.reporting.rows import FIGURES as FIGURES
-from czsl_bench.reporting.rows import Row, as_typed, called, differing, grouped, in_order_of_use, rows_of, tell_apart
+from czsl_bench.records.selection import called
+from czsl_bench.reporting.rows import Row, as_typed, differing, grouped, in_order_of_use, rows_of, tell_apart
 
 
 @dataclass(eq=False)

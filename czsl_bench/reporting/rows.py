@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from czsl_bench.evaluation.metrics import KEYS, VAL_BIAS_KEYS
 from czsl_bench.evaluation.statistics import Seeds
 from czsl_bench.records.formats import Marks, Record, Run
+from czsl_bench.records.rows import names_of
 from czsl_bench.records.scanning import StoredRuns
 
 FIGURES = (*(f"{part}_{key}" for part in ("val", "test") for key in KEYS), *(f"test_{key}" for key in VAL_BIAS_KEYS))
@@ -20,7 +21,6 @@ COSTS: dict[str, Callable[[Record], Any]] = {
     "memory": lambda record: record.hardware.get("peak_memory"),
     "gpu_memory": lambda record: record.hardware.get("peak_gpu_memory") or None,
 }
-_SHORTEST_ID = 4
 _LATE = 0.9  # of the epochs
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -70,6 +70,10 @@ class Row:
     @property
     def name(self) -> str:
         return self.named(self.run.method, self.distinct)
+
+    @property
+    def names(self) -> list[str]:
+        return [*names_of(self.runs), self.name]
 
     def named(self, method: str, keys: Iterable[str]) -> str:
         differences = self.variant or ", ".join(map(self._choice, keys))
@@ -185,13 +189,3 @@ def tell_apart(rows: Iterable[Row]) -> None:
         variants = [next(iter(row.variants), "") for row in namesakes]
         for row, variant in zip(namesakes, variants, strict=True):
             row.distinct, row.variant = distinct, variant if variants.count(variant) == 1 else ""
-
-
-def called(rows: Sequence[Row], wanted: str) -> list[Row]:
-    """The rows that go by a method's name, a variant, a row's name, or an id or its start."""
-    names = [(row, [row.run.method, *row.variants, row.name, f"{row.run.method}-{row.identity}"]) for row in rows]
-    return (
-        [row for row, own in names if wanted in own]
-        or [row for row, own in names if wanted.lower() in map(str.lower, own)]
-        or [row for row in rows if len(wanted) >= _SHORTEST_ID and row.identity.startswith(wanted)]
-    )

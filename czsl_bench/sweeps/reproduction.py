@@ -17,9 +17,9 @@ from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.ledger import changed_files
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.records.formats import FAILURE, Record, read_run
-from czsl_bench.records.layout import PLAN, Origin, StoredRow
-from czsl_bench.records.rows import RowFiles, title
+from czsl_bench.records.formats import Record, read_run
+from czsl_bench.records.layout import Origin, StoredRow
+from czsl_bench.records.selection import Selection
 from czsl_bench.records.sources import has_code_of, kept_plugin, named_plugin, reads_of
 from czsl_bench.sweeps.in_process import InProcessSeed
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment, SweepSpec
@@ -34,26 +34,18 @@ class Original:
     row: StoredRow
 
     @classmethod
-    def of(cls, row: RowFiles, seed: int | None) -> "Original":
-        files = {
-            run.seed: path
-            for path, run in row.files.items()
-            if path.name not in (PLAN, FAILURE) and seed in (None, run.seed)
-        }
-        if not files:
-            raise UserError(
-                f"{title(row.run)} has no finished seed{'' if seed is None else f' {seed}'} to compare with."
-            )
-        records = [read_run(Record, files[number]) for number in sorted(files)]
+    def of(cls, selection: Selection) -> "Original":
+        finished = selection.finished()
+        records = [record for _, record in finished]
         if records[0].marks.imported:
-            raise UserError(f"{row.run.method} was imported as scores, so there is nothing to train again.")
+            raise UserError(f"{records[0].method} was imported as scores, so there is nothing to train again.")
         if records[0].marks.rescored:
             raise UserError(
                 "This row was rescored. Reproduce the one that was trained, with --output, and rescore that."
             )
-        first, folder = records[0], files[records[0].seed].parent
+        first, folder = records[0], finished[0][0].parent
         # A record that was copied out alone has no row's folder above it.
-        return cls(records, StoredRow(first, folder.parent if folder.name == f"seed-{first.seed}" else folder))
+        return cls(records, StoredRow(first, folder.parent if folder.name.startswith("seed-") else folder))
 
 
 class Reproduction(Plan):

@@ -8,7 +8,7 @@ from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.precedence import Config
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.reporting.leaderboard import FIGURES
+from czsl_bench.reporting.rows import FIGURES
 from czsl_bench.sweeps.suites import make_sweep_spec
 from support import ROOT, SEVEN, SHARED, needs_shared
 

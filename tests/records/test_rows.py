@@ -83,6 +83,53 @@ def test_remove_asks_and_takes_only_what_was_named(toy):
     assert list(row.parent.iterdir()) == []
 
 
+@pytest.mark.parametrize("named", ["seed-0.bak", "seed-7", "seed-0.bak/result.json", "seed-0/copy.json"])
+def test_remove_leaves_the_seed_whose_copy_was_named(toy, named):
+    ((folder, _),) = train("compcos", toy, SHORT)
+    row, before = folder.path.parent, everything_in("runs")
+    if named.startswith("seed-0/"):
+        copy = shutil.copy(folder.result, row / named)
+    else:
+        copy = shutil.copytree(folder.path, row / named.partition("/")[0])
+    assert invoke("remove", row / named, "--yes").stdout.splitlines()[1:] == [f"  {copy}"]
+    assert everything_in("runs") == before
+
+
+@pytest.mark.parametrize("linked", ["theirs", "theirs/toy", "theirs/toy/*", "theirs/toy/*/seed-0"])
+def test_remove_follows_no_link(toy, linked):
+    ((folder, _),) = train("compcos", toy, SHORT)
+    before = everything_in(shutil.copytree("runs", "theirs"))
+    target = next(Path().glob(linked))
+    (link := Path("runs", "colleague", target.name)).parent.mkdir()
+    link.symlink_to(target.absolute())
+    invoke("remove", "compcos", "--yes")
+    assert not folder.path.exists() and everything_in("theirs") == before
+    if link.is_symlink():
+        with pytest.raises(UserError, match="follows no link"):
+            invoke("remove", "compcos", "--yes")
+    assert everything_in("theirs") == before
+
+
+def test_a_runs_folder_may_itself_be_a_link(toy):
+    Path("scratch").mkdir(), Path("runs").symlink_to("scratch")
+    train("compcos", toy, SHORT)
+    invoke("remove", "compcos", "--yes")
+    assert records("scratch") == {}
+
+
+@pytest.mark.parametrize(
+    "command", [["export", "--output", "a.npz"], ["predict", "."], ["rescore"], ["inspect"], ["reproduce"], ["remove"]]
+)
+def test_run_has_one_meaning_for_all_commands(toy, command):
+    (first, _), _ = train("compcos", toy, SHORT, seeds=2)
+    with pytest.raises(UserError, match="is seed 0, not 1"):
+        invoke(command[0], first.path, *command[1:], "--seed", 1)
+    with pytest.raises(UserError, match=r"no run .* on other"):
+        invoke(command[0], first.path, *command[1:], "--dataset", "other")
+    with pytest.raises(UserError, match="is one seed"):
+        invoke("compare", first.path, "all")
+
+
 def reproduced(*arguments):
     found = json.loads(invoke("reproduce", *arguments, "--json").stdout)
     gaps = [abs(gap) for seed in found["seeds"] for gap in seed["difference"].values()]
