@@ -15,7 +15,7 @@ from czsl_bench.data.standard import LISTS, METADATA, read_pairs
 
 def write(lists, root, train_images=12_000, test_images=3_000):
     generator, rows = np.random.default_rng(0), []
-    seen, heldout = (read_pairs(lists / f"{name}_pairs.txt") for name in ("train", "heldout"))
+    seen, heldout = (list(read_pairs(lists / f"{name}_pairs.txt")) for name in ("train", "heldout"))
     (root / "images").mkdir(parents=True)
     (root / LISTS).mkdir()
     parts = {"train": seen, "val": seen[0::5] + heldout[0::2], "test": seen[1::5] + heldout[1::2]}

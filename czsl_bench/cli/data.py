@@ -51,8 +51,7 @@ def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
     from czsl_bench.data import sources, verify
 
     location, loaded = sources.load_dataset(sources.locate(dataset, options.paths(overrides)))
-    warnings = verify.quick_checks(loaded, location.card)
-    verify.decode_all(loaded)
+    warnings = verify.checks(loaded, location.card, decode=True)
     counts, version = loaded.split.counts(), verify.version(loaded, location.card)
     published = location.card.other_versions.get(version or "", location.card.counts)
     for warning in warnings:

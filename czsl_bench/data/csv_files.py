@@ -160,9 +160,9 @@ def _rows(
         cells = cells[:width] + [""] * (width - len(cells))
         for column in needed:
             if not cells[column]:
-                raise UserError(
-                    f"{path}, line {line}: '{table.header[column]}' is empty. Fill it in or remove the row."
-                )
+                name = table.header[column]
+                partial = " Partial labels are not supported." if tidy(name) in ("attr", "obj") else ""
+                raise UserError(f"{path}, line {line}: '{name}' is empty.{partial} Fill it in or remove the row.")
             if "\n" in cells[column] and separator in cells[column]:
                 raise UserError(f"{path}, line {line}: a cell runs over several rows. Close its quote.")
         yield line, cells

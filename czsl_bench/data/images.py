@@ -2,8 +2,10 @@
 
 import io
 import logging
+import os
 import re
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +32,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_NEARLY_BLACK = 1 / 16  # of white
-_OVERSHOOT = 0.05  # of white: what resampling leaves below black and above white
+_BRIGHTEST_OF_THE_DIM = 267  # of 65,535, which rounds to 1 of 255. Fingerprints depend on it
 # Pillow's own limit is below a phone camera's 200 million pixels; ours is checked before any decoding.
 Image.MAX_IMAGE_PIXELS = None
 log = logging.getLogger(__name__)
@@ -95,15 +96,9 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _to_rgb(image: Image.Image, path: Path) -> Image.Image:
-    high_bytes_only = re.search(r"RGBA?;16[BLN]", str(getattr(image, "tile", ())[:1]))
     image.load()
     if image.mode.startswith(("I", "F")):
         image = _grey_to_8_bits(image, path)
-    elif high_bytes_only and np.asarray(image).max() < 256 * _NEARLY_BLACK:
-        raise UserError(
-            f"Cannot read the image {path}: it is black on the scale of its 16 bits, so it may use only 8 to 12 of "
-            "them. Save it with 8 bits."
-        )
     if image.has_transparency_data:  # what lies under a clear pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -111,15 +106,15 @@ def _to_rgb(image: Image.Image, path: Path) -> Image.Image:
 
 def _grey_to_8_bits(image: Image.Image, path: Path) -> Image.Image:
     """Pillow would clip at 255, not scale."""
+    # Pillow gives a PGM of over 8 bits as 32-bit integers, which it has scaled to 16.
+    if not (image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")):
+        raise UserError(
+            f"Cannot read the image {path}: floats, and signed or 32-bit integers, do not say which value is white. "
+            "Save it with 8 or 16 bits."
+        )
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    if tags.get(ExifTags.Base.BitsPerSample) == (12,):
-        white = 4095
-    elif image.format == "PPM" and image.mode == "I":  # Pillow has scaled it by the white that the file states
-        white = 65535
-    else:
-        white = _white(values, path)
-    scaled = values.clip(0, white) / (white / 255)
-    grey = (scaled if white == 255 else np.rint(scaled)).astype(np.uint8)  # as Pillow converts floats up to 255
+    white = 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
+    grey = np.rint(values / (white / 255)).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
         grey = 255 - grey
     if "transparency" in image.info:
@@ -127,14 +122,17 @@ def _grey_to_8_bits(image: Image.Image, path: Path) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _white(values: np.ndarray, path: Path) -> int:
-    """Floats and wide integers do not say which value is white. It is the usual one that fits and leaves a picture."""
-    low, high = float(values.min()), float(values.max())
-    for white in (1, 255, 65535):
-        fits = low >= -_OVERSHOOT * white and high <= (1 + _OVERSHOOT) * white
-        if fits and (high > _NEARLY_BLACK * white or low == high == 0):
-            return white
-    raise UserError(
-        f"Cannot read the image {path}: its values run from {low:g} to {high:g}, so its range is ambiguous: white is "
-        "not clearly 1, 255 or 65,535. Save it with 8 bits."
-    )
+def is_dim(content: bytes) -> bool:
+    """Whether it is 16-bit grey that comes out black, as 8-bit values saved in 16 bits do."""
+    with suppress(*_PILLOW_ERRORS), Image.open(io.BytesIO(content), formats=("PNG", "TIFF")) as image:
+        if image.mode.startswith("I;16") and image.width * image.height <= MAX_PIXELS:
+            return bool(0 < np.asarray(image).max() <= _BRIGHTEST_OF_THE_DIM)
+    return False
+
+
+def pixel_key(path: Path) -> int:
+    """The same for files that differ only in their format or their tags."""
+    if not os.path.isfile(path):  # a pipe or a device would be read for ever
+        raise UserError(f"There is no image file {path}.")
+    image = read_image(path)
+    return content_key(struct.pack("<II", *image.size) + image.tobytes())

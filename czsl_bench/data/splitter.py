@@ -15,9 +15,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from czsl_bench.data.csv_files import as_text, tidy
-from czsl_bench.data.dataset import file_key
 from czsl_bench.data.labels import ALIASES, read_image_rows, tidy_path
 from czsl_bench.data.split import NamedPair
+from czsl_bench.data.twins import pixel_keys
 from czsl_bench.errors import UserError, count, some
 from czsl_bench.files import digest, write_atomically
 
@@ -119,10 +119,10 @@ def assign(labels: Sequence[NamedPair], units: Sequence[str], shares: Shares, se
 
 
 def _identities(source: Path, images: Sequence[str]) -> list[int | str]:
-    """Each image's content, or its name if it is missing."""
-    keys = [file_key(source.parent / name) for name in images]
+    """Each image's pixels, or its name if it cannot be read."""
+    keys = [key if isinstance(key, int) else None for key in pixel_keys([source.parent / name for name in images])]
     missing = sorted({name for name, key in zip(images, keys, strict=True) if key is None})
-    if all(key is None for key in keys):
+    if not any(os.path.isfile(source.parent / name) for name in images):
         raise UserError(
             f"None of the images of {source} is there: {some(missing, 3)}. "
             f"Write their paths relative to {source.parent.resolve()}, or move the file."
@@ -130,7 +130,7 @@ def _identities(source: Path, images: Sequence[str]) -> list[int | str]:
     if missing:
         log.warning(
             f"{count(len(missing), 'image')} missing or unreadable under {source.parent.resolve()}: {some(missing)}. "
-            "The rows are kept, but the split cannot be used until the files are there."
+            "The rows are kept, but the split cannot be used until the files are there and can be read."
         )
     return [key or name for name, key in zip(images, keys, strict=True)]
 

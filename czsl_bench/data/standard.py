@@ -1,12 +1,14 @@
 """The layout in which the published datasets circulate: three pair lists and a metadata file."""
 
 import functools
+import itertools
 import logging
 import os
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,8 @@ METADATA = f"metadata_{LISTS}.t7"
 PAIR_LISTS = {part: f"{LISTS}/{part}_pairs.txt" for part in PARTS}
 DERIVED = f"{LISTS}/DERIVED.txt"  # names the lists that `data fetch` made from the metadata's rows
 IMAGE_FOLDERS = ("images", "_images")
+_IN_ARCHIVES = ("", "ut-zap50k-images/", "release_dataset/images/")  # above the published datasets' images
 _LEVELS_SEARCHED = 4
-_TITLE_LINES = 2
 _HEADERS = {(attr, obj) for attr in ("attr", "attribute") for obj in ("obj", "object")}
 log = logging.getLogger(__name__)
 
@@ -45,42 +47,30 @@ def folders_under(tree: Path) -> Iterator[Path]:
     yield from level
 
 
-def read_pairs(path: Path) -> list[NamedPair]:
+def read_pairs(path: Path) -> dict[NamedPair, int]:
+    """Each pair with its line. Any other line is a header, a comment, or a title that stands apart above the pairs."""
     # A spreadsheet leaves separators after a row's last cell, quotes for an empty row, and perhaps a `sep=` line.
-    lines = [
-        (number, line.rstrip(",;\t "))
+    lines = {
+        number: line.rstrip(",;\t ")
         for number, line in enumerate(read_limited(path).split("\n"), start=1)
-        if line.strip(',;\t "') and not line.startswith("sep=")
-    ]
+        if line.strip(',;\t "') and not line.startswith(("sep=", "#"))
+    }
     # Names may hold spaces only where most lines have some other separator.
-    separator = next((mark for mark in "+\t;," if sum(mark in line for _, line in lines) > len(lines) / 2), None)
-    pairs: list[NamedPair] = []
-    title: tuple[int, str] | None = None
-    has_header = False
-    for number, line in lines:
-        names = tuple(tidy(name.strip().strip('"')) for name in line.split(separator) if name.strip())
-        if names in _HEADERS:
-            if not has_header and len(pairs) > _TITLE_LINES:
-                raise UserError(f"{path}, line {number}: a header stands below {len(pairs)} pairs. Remove it.")
-            # What stands above the first header is a title. Files that were joined repeat the header.
-            pairs, title, has_header = pairs if has_header else [], None, True
-        elif title and title[0] == number - 1 and len(names) == 2:
-            raise _not_a_pair(path, *title)
-        elif len(names) == 2 and not line.startswith("#"):
-            pairs.append((names[0], names[1]))
-        elif (pairs or has_header) and not line.startswith("#"):
-            raise _not_a_pair(path, number, line)
-        elif not line.startswith("#"):
-            title = number, line
-    if not pairs:
+    separator = next((mark for mark in "+\t;," if sum(mark in line for line in lines.values()) > len(lines) / 2), None)
+    cells = {
+        number: tuple(tidy(name.strip().strip('"')) for name in line.split(separator) if name.strip())
+        for number, line in lines.items()
+    }
+    numbers = dict.fromkeys(number for number, names in cells.items() if len(names) == 2 and names not in _HEADERS)
+    if not numbers:
         raise UserError(f"{path} lists no pair. Write one a line, as 'attr obj' or 'attr+obj'.")
-    return pairs
-
-
-def _not_a_pair(path: Path, number: int, line: str) -> UserError:
-    return UserError(
-        f"{path}, line {number}: '{line}' is not a pair. Write 'attr obj' or 'attr+obj'; start a title with #."
-    )
+    for number, names in cells.items():
+        if len(names) != 2 and number + 1 >= next(iter(numbers)):
+            raise UserError(
+                f"{path}, line {number}: '{lines[number]}' is not a pair. Write 'attr obj' or 'attr+obj'; "
+                "start a title with #."
+            )
+    return {(cells[number][0], cells[number][1]): number for number in numbers}
 
 
 class _NumpyType:
@@ -133,12 +123,26 @@ def _unpacked_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def read_lists(root: Path) -> dict[str, list[NamedPair]]:
+def read_lists(root: Path) -> dict[str, dict[NamedPair, int]]:
     return {part: read_pairs(root / name) for part, name in PAIR_LISTS.items()}
 
 
+def _refuse_titles(root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, Mapping[NamedPair, int]]) -> None:
+    """A title of two words looks like a pair, but for words that no image and no other pair has."""
+    uses = Counter(word for pair in set().union(*pairs.values()) for word in enumerate(pair))
+    known = {word for word, pairs_with_it in uses.items() if pairs_with_it > 1}
+    known |= {(side, tidy(name)) for side, key in enumerate(("attr", "obj")) for name in {row[key] for row in rows}}
+    for part, lines in pairs.items():
+        for place, (pair, line) in enumerate(lines.items()):
+            if len(set(enumerate(pair)) - known) >= (2 if place else 1):
+                raise UserError(
+                    f"{root / PAIR_LISTS[part]}, line {line}: '{' '.join(pair)}' has a word that no image and no other "
+                    "pair has. Start a title with #." + ("" if place else " If it is a pair, move it down a line.")
+                )
+
+
 def used_rows(
-    root: Path, rows: list[dict[str, Any]], pairs: dict[str, list[NamedPair]]
+    root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, Collection[NamedPair]]
 ) -> Iterator[tuple[dict[str, Any], NamedPair, int]]:
     """The rows that belong to the split, each with its pair and its index in PARTS."""
     listed = {pair for part in PARTS for pair in pairs[part]}
@@ -161,6 +165,7 @@ def read_standard(root: Path) -> Split:
             "so there may be fewer candidates than in the published split. `data fetch --from` takes the real lists."
         )
     pairs, rows = read_lists(root), read_metadata(root / METADATA)
+    _refuse_titles(root, rows, pairs)
     images, labels, parts = [], [], []
     for row, pair, part in used_rows(root, rows, pairs):
         images.append(locate(root, row))
@@ -180,5 +185,9 @@ def image_forms(row: dict[str, Any]) -> list[str]:
 
 
 def locate(root: Path, row: dict[str, Any]) -> str:
+    """Users also unpack an archive as it is, into either folder."""
     forms = image_forms(row)
-    return next((form for form in forms if (root / form).exists()), forms[0])
+    unpacked = (
+        f"{top}/{inside}{form.partition('/')[2]}" for inside in _IN_ARCHIVES for top in IMAGE_FOLDERS for form in forms
+    )
+    return next((form for form in itertools.chain(forms, unpacked) if (root / form).exists()), forms[0])

@@ -1,19 +1,16 @@
 """What can be wrong with a split. A fault refuses the dataset; a doubt is a warning."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.data.csv_files import tidy
 from czsl_bench.data.dataset import Dataset
-from czsl_bench.data.images import read_image
 from czsl_bench.data.sources import agrees
 from czsl_bench.data.split import PARTS, Split
+from czsl_bench.data.twins import decoded_keys
 from czsl_bench.errors import UserError, closest, count, some
-from czsl_bench.system import usable_cores
 
 _LIKE_A_MISSING_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none"}
 
@@ -27,10 +24,10 @@ def version(dataset: Dataset, card: DatasetCard) -> str | None:
     )
 
 
-def quick_checks(dataset: Dataset, card: DatasetCard) -> list[str]:
-    """The warnings. Raises on any fault that shows without decoding an image."""
+def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[str]:
+    """The warnings. Raises on any fault. Without `decode`, images are known by their bytes alone."""
     split, known_version = dataset.split, version(dataset, card)
-    faults, warnings = list(_part_faults(split)), []
+    faults, warnings = list(_partial_labels(split)) or list(_part_faults(split)), []
     shared = _in_two_parts(np.unique(split.images.astype(str), return_inverse=True)[1], split.parts)
     if shared.any():
         names = sorted(set(split.images[shared]))
@@ -46,8 +43,14 @@ def quick_checks(dataset: Dataset, card: DatasetCard) -> list[str]:
         warnings.append("The counts are not the published ones, so figures cannot be set beside published figures.")
     elif card.counts and known_version != "published":
         warnings.append(f"This is the {known_version} version, whose figures differ from those of the current one.")
-    if copies := sorted(set(split.images[_in_two_parts(dataset.keys, split.parts) & ~shared])):
-        warnings.append(f"{count(len(copies), 'file')} with identical bytes in two splits: {some(copies)}.")
+    keys, content = (decoded_keys(dataset), "pixels") if decode else (dataset.keys, "bytes")
+    if copies := sorted(set(split.images[_in_two_parts(keys, split.parts) & ~shared])):
+        warnings.append(f"{count(len(copies), 'file')} with identical {content} in two splits: {some(copies)}.")
+    if dataset.dim:
+        warnings.append(
+            f"{count(len(dataset.dim), 'image')} black on the scale of 16 bits, where white is 65,535: "
+            f"{some(dataset.dim)}. If they hold 8-bit values, save them with 8 bits."
+        )
     return [*warnings, *_doubts(split), *_idle_aliases(dataset, card)]
 
 
@@ -66,6 +69,19 @@ def _in_two_parts(identities: np.ndarray, parts: np.ndarray) -> np.ndarray:
 
 def _pairs(split: Split, codes: np.ndarray) -> str:
     return some(" ".join(pair) for pair in split.names(codes))
+
+
+def _partial_labels(split: Split) -> Iterator[str]:
+    """A name such as NA that val and test never have is a missing label."""
+    pairs, train = split.decode(split.labels), split.rows("train")
+    for side, (kind, names) in enumerate((("attribute", split.attrs), ("object", split.objs))):
+        for index in np.setdiff1d(pairs[train, side], np.delete(pairs[:, side], train)):
+            if names[index] in _LIKE_A_MISSING_VALUE:
+                images = count(int((pairs[:, side] == index).sum()), "training image")
+                yield (
+                    f"The {kind} is '{names[index]}' for {images}. Partial labels are not supported: give each image "
+                    "both labels, or remove those rows."
+                )
 
 
 def _part_faults(split: Split) -> Iterator[str]:
@@ -102,21 +118,3 @@ def _doubts(split: Split) -> Iterator[str]:
     rows, repeats = np.unique(np.strings.add(split.parts.astype(str), split.images.astype(str)), return_counts=True)
     if repeated := [row[1:] for row in rows[repeats > 1]]:
         yield f"{count(len(repeated), 'image')} listed more than once in one split: {some(repeated)}."
-
-
-def decode_all(dataset: Dataset) -> None:
-    def fault(path: Path) -> str | None:
-        try:
-            read_image(path)
-        except UserError as error:
-            return str(error)
-        return None
-
-    paths = [dataset.split.folder / image for image in sorted(set(dataset.split.images))]
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        faults = [text for text in pool.map(fault, paths) if text]
-    if faults:
-        shown = "\n".join(f"- {text}" for text in faults[:50])
-        raise UserError(
-            f"The dataset {dataset.name} is refused: {count(len(faults), 'image')} cannot be used.\n{shown}"
-        )

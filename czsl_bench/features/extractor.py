@@ -37,9 +37,8 @@ class Extractor:
 
     def bank(self, cache: Path, images: ImageSet, view_count: int) -> Bank:
         """While the result lives, `cache --remove` leaves the bank alone."""
-        key = digest(
-            FORMAT, images.keys.tobytes(), self.name, self.weights, self.image_size, self.precision, view_count
-        )
+        transform = self.name, self.weights, self.image_size, self.precision, view_count
+        key = digest(FORMAT, images.keys.tobytes(), *transform, *images.reading)
         folder = cache / "banks" / key
         bank = self._banks.setdefault(folder, Bank(folder, len(images.paths), max(view_count, 1), self.shapes))
         if folder.exists():

@@ -44,7 +44,7 @@ class Planner:
 
     def _dataset(self, wanted: str) -> tuple[sources.Location, Dataset]:
         location, dataset = sources.load_dataset(sources.locate(wanted, self.paths))
-        for warning in verify.quick_checks(dataset, location.card):
+        for warning in verify.checks(dataset, location.card):
             log.warning(f"{dataset.name}: {warning}")
         return location, dataset
 

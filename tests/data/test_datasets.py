@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import os
 import pickle
@@ -11,13 +12,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from czsl_bench.config.settings import Paths
 from czsl_bench.data import csv_files, sources, splitter, standard
 from czsl_bench.data.labels import read_labels
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
-from support import SHARED, invoke, needs_shared, toy_rows, write, write_standard
+from czsl_bench.sweeps.planner import Planner
+from support import SHARED, invoke, needs_shared, plan, toy_rows, write, write_standard
 
 
 def verified(dataset):
@@ -96,7 +99,7 @@ def test_warnings(own_toy):
     }
     lists["val"].append(("pink", "cat"))
     assert verified(write_standard(folder, rows, lists))["warnings"] == [
-        "2 files with identical bytes in two splits: images/red dog/0.png, images/red dog/4.png.",
+        "2 files with identical pixels in two splits: images/red dog/0.png, images/red dog/4.png.",
         "1 val pair without images: pink cat.",
         "1 attribute never trained: pink.",
         "1 unseen pair shared by val and test: red cat.",
@@ -160,7 +163,7 @@ def test_a_dataset_from_a_package(own_toy, tmp_path, monkeypatch):
     ],
 )
 def test_pair_lists_as_people_save_them(text):
-    assert standard.read_pairs(write("pairs.txt", text)) == [("old", "car"), ("new", "bus")]
+    assert list(standard.read_pairs(write("pairs.txt", text))) == [("old", "car"), ("new", "bus")]
 
 
 def test_a_line_that_is_no_pair_is_refused():
@@ -169,9 +172,71 @@ def test_a_line_that_is_no_pair_is_refused():
             standard.read_pairs(write("pairs.txt", text))
 
 
-def test_pairs_above_a_header_do_not_vanish():
-    with pytest.raises(UserError, match="line 4: a header stands below 3 pairs"):
-        standard.read_pairs(write("pairs.txt", "aged car\naged cup\naged hat\nattr obj\nnew bus\n"))
+@pytest.mark.parametrize("above", [1, 2, 3])
+def test_pairs_above_a_header_do_not_vanish(own_toy, above):
+    clean, folder = verified(own_toy), write_standard(own_toy.parent, metadata())
+    lines = (path := folder / standard.PAIR_LISTS["train"]).read_text().splitlines()
+    write(path, "\n".join([*lines[:above], "attr+obj", *lines[above:]]))
+    assert verified(folder) == clean
+
+
+@pytest.mark.parametrize(
+    ("title", "line"), [("Train+pairs", 1), ("Red+pairs\n", 1), ("Train+pairs\nattr+obj", 1), ("Some+more", 4)]
+)
+def test_a_title_of_two_words_is_no_pair(own_toy, title, line):
+    folder = write_standard(own_toy.parent, metadata())
+    lines = (path := folder / standard.PAIR_LISTS["train"]).read_text().splitlines()
+    write(path, "\n".join([*lines[: line - 1], title, *lines[line - 1 :]]))
+    with pytest.raises(UserError, match=f"train_pairs.txt, line {line}: .* Start a title with #"):
+        verified(folder)
+
+
+@pytest.mark.parametrize("place", ["images", "images/ut-zap50k-images", "_images/ut-zap50k-images"])
+def test_an_archive_that_was_unpacked_as_it_is(own_toy, place):
+    clean, root = verified(own_toy), own_toy.parent
+    (root / "images").rename("Shoes")
+    (root / place).mkdir(parents=True)
+    Path("Shoes").rename(root / place / "Shoes")
+    rows = [
+        row | {"image": f"renamed/{number}.png", "_image": f"Shoes/{row['image']}"}
+        for number, row in enumerate(metadata())
+    ]
+    assert verified(write_standard(root, rows)) == clean
+
+
+@pytest.mark.parametrize("missing", ["NA", "n/a", ""])
+def test_partial_labels_are_refused_as_such(own_toy, missing):
+    write(own_toy, own_toy.read_text().replace(",red,dog,train", f",{missing},dog,train"))
+    with pytest.raises(UserError, match="Partial labels are not supported"):
+        verified(own_toy)
+
+
+def test_equal_pixels_count_as_equal_bytes_do(own_toy):
+    lines = own_toy.read_text().splitlines()
+    for image, *_ in toy_rows():
+        Image.open(own_toy.parent / image).save((own_toy.parent / image).with_suffix(".bmp"))
+    twins = [line.replace(".png", ".bmp") for line in lines[1:]]
+    both = write(own_toy.with_name("both.csv"), "\n".join(lines + twins))
+    invoke("data", "split", both, "--output", made := own_toy.with_name("made.csv"))
+    with made.open() as file:
+        parts = {row["image"]: row["set"] for row in csv.DictReader(file)}
+    assert all(part == parts[image.replace(".png", ".bmp")] for image, part in parts.items())
+    write(own_toy, "\n".join([*lines, "images/red dog/4.bmp,red,dog,train"]))
+    assert "2 files with identical pixels in two splits" in verified(own_toy)["warnings"][0]
+
+
+def test_a_dim_image_of_16_bits_is_named_and_gives_another_fingerprint_and_bank(own_toy):
+    def with_brightest(value):
+        Image.fromarray(np.full((8, 8), value, "u2")).save(own_toy.parent / "images/red dog/0.png")
+        experiment = plan("compcos", own_toy).experiments[0].experiment
+        return experiment.dataset, dataclasses.replace(experiment.dataset, dim=()), experiment
+
+    dataset, as_released, _ = with_brightest(5000)
+    assert dataset.fingerprint == as_released.fingerprint
+    dataset, as_released, experiment = with_brightest(250)
+    assert dataset.fingerprint != as_released.fingerprint
+    assert Planner(Paths()).banks(as_released, experiment.model_spec)["train"] != experiment.banks["train"]
+    assert "1 image black on the scale of 16 bits" in verified(own_toy)["warnings"][0]
 
 
 def test_metadata_with_numpys_strings(own_toy):

@@ -56,26 +56,27 @@ GREY = np.arange(256).reshape(16, 16)
 @pytest.mark.parametrize(
     ("values", "name", "options"),
     [
-        *(((GREY * white / 255).astype("f4"), "a.tif", {}) for white in (1, 255, 65535)),
-        (np.where(GREY == 255, 1.02, GREY / 255).astype("f4"), "a.tif", {}),
-        *(((GREY * step).astype(kind), "a.tif", {}) for step in (1, 257) for kind in ("i4", "u2")),
-        (GREY.astype("u2"), "a.png", {}),
+        *(((GREY * 257).astype("u2"), name, {}) for name in ("a.tif", "a.png")),
         ((GREY * 257).astype("i4"), "a.pgm", {}),
         (((255 - GREY) * 257).astype("u2"), "a.tif", {"tiffinfo": {262: 0}}),
         (np.where(GREY == 255, 7, GREY * 257).astype("u2"), "a.png", {"transparency": 7}),
     ],
 )
-def test_floats_and_wide_integers_give_the_picture(values, name, options):
+def test_grey_in_16_bits_gives_the_picture(values, name, options):
     Image.fromarray(values).save(name, **options)
     assert np.array_equal(read_image(Path(name)), np.dstack([GREY] * 3))
 
 
-@pytest.mark.parametrize(
-    "values", [GREY / 127.5 - 1, GREY / 50, GREY * 16, GREY * 2**20, np.where(GREY, GREY / 255, np.nan)]
-)
-def test_an_ambiguous_range_is_refused(values):
-    Image.fromarray(values.astype("f4" if values.dtype == float else "i4")).save("a.tif")
-    with pytest.raises(UserError, match="range is ambiguous"):
+@pytest.mark.parametrize(("value", "grey"), [(250, 1), (1000, 4), (5000, 19), (65535, 255)])
+def test_16_bits_span_0_to_65535_whatever_the_image_holds(value, grey):
+    Image.fromarray(np.full((4, 4), value, "u2")).save("a.png")
+    assert read_image(Path("a.png")).getpixel((0, 0)) == (grey,) * 3
+
+
+@pytest.mark.parametrize("values", [(GREY / 255).astype("f4"), GREY.astype("f4"), (GREY * 257).astype("i4")])
+def test_floats_and_wider_integers_are_refused(values):
+    Image.fromarray(values).save("a.tif")
+    with pytest.raises(UserError, match="Save it with 8 or 16 bits"):
         read_image(Path("a.tif"))
 
 
@@ -90,8 +91,7 @@ def test_colour_in_16_bits():
         return Path("a.png")
 
     assert read_image(png(200 * 257, 100 * 257, 0)).getpixel((0, 0)) == (200, 100, 0)
-    with pytest.raises(UserError, match="black on the scale of its 16 bits"):
-        read_image(png(200, 100, 0))
+    assert read_image(png(1000, 100, 0)).getpixel((0, 0)) == (3, 0, 0)
 
 
 @pytest.mark.parametrize(

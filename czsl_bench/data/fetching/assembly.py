@@ -82,7 +82,7 @@ class _Assembly:
         if kept := sorted({path.relative_to(self.root) for path in self.merger.kept}):
             log.warning(f"{count(len(kept), 'file')} came in two versions, and the first is kept: {some(kept)}.")
         location, dataset = sources.load_dataset(sources.Location(self.supply.name, self.root, self.card))
-        for warning in verify.quick_checks(dataset, location.card):
+        for warning in verify.checks(dataset, location.card):
             log.warning(warning)
 
     def _download(self, key: str) -> Tree:

@@ -1,0 +1,56 @@
+"""Images with equal pixels, whatever their files' names, formats and tags."""
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from czsl_bench.data.dataset import Dataset
+from czsl_bench.data.images import pixel_key
+from czsl_bench.errors import UserError, count
+from czsl_bench.files import write_atomically
+from czsl_bench.system import usable_cores
+
+_WORTH_A_MESSAGE = 10_000  # images
+log = logging.getLogger(__name__)
+
+
+def pixel_keys(paths: Sequence[Path]) -> list[int | UserError]:
+    """For an image that cannot be read, the reason."""
+
+    def key(path: Path) -> int | UserError:
+        try:
+            return pixel_key(path)
+        except UserError as error:
+            return error
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(key, paths))
+
+
+def decoded_keys(dataset: Dataset) -> np.ndarray:
+    """Each image's pixel key. Refuses a dataset with images that cannot be read."""
+    keys = pixel_keys([dataset.split.folder / image for image in dataset.split.images])
+    if faults := sorted({str(key) for key in keys if isinstance(key, UserError)}):
+        shown = "\n".join(f"- {text}" for text in faults[:50])
+        raise UserError(
+            f"The dataset {dataset.name} is refused: {count(len(faults), 'image')} cannot be used.\n{shown}"
+        )
+    return np.array(keys, dtype=np.int64)
+
+
+def shared_with_train(dataset: Dataset, cache: Path) -> int:
+    """How many val and test images have the pixels of a training image. A split is decoded for this only once."""
+    kept = cache / "shared-images" / dataset.fingerprint
+    with suppress(OSError, ValueError):
+        return int(kept.read_text())
+    if len(dataset.keys) >= _WORTH_A_MESSAGE:
+        log.info(f"Looking for training images in val and test of {dataset.name}. This is done once.")
+    keys, train = decoded_keys(dataset), dataset.split.rows("train")
+    shared = int(np.isin(np.delete(keys, train), keys[train]).sum())
+    with suppress(OSError):  # a cache may be read-only
+        write_atomically(kept, str(shared))
+    return shared
