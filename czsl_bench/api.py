@@ -24,6 +24,7 @@ __all__ = [
     "Partner",
     "Prompts",
     "Retrieval",
+    "Sizes",
     "SpeedOnly",
     "Task",
     "TextEncoder",
@@ -177,6 +178,16 @@ class Needs:
         object.__setattr__(self, "text", self.text or self.text_tower)
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """What a method's settings may have to follow."""
+
+    feature_dim: int
+    seen_pairs: int
+    epochs: int  # of this run
+    preset_epochs: int  # of the run that the settings were written for
+
+
 class Partner(NamedTuple):
     """For each image of a batch, another training image. Where `found` is false, the image stands in for it."""
 
@@ -269,6 +280,11 @@ class Method(nn.Module):
         return cls.needs
 
     @classmethod
+    def settings_for(cls, config: Any, sizes: Sizes) -> dict[str, Any]:
+        """Settings that follow the run. They outweigh the preset's, but not the user's, and the record has them."""
+        return {}
+
+    @classmethod
     def version_for(cls, names: Sequence[str]) -> int:
         """Override this where a change moved the figures only of datasets with certain attribute or object names."""
         return cls.version
@@ -278,7 +294,7 @@ class Method(nn.Module):
         return [{"params": list(self.parameters()), "lr": lr}]
 
     def start_epoch(self, epoch: int) -> None:
-        """Called before each epoch, with the number of epochs completed."""
+        """Called before each epoch, with the number of epochs completed. Keep in buffers what scores depend on."""
 
     def after_step(self) -> None:
         """Called without gradient after each step, as to clamp a weight or to move a teacher."""

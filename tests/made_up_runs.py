@@ -8,7 +8,7 @@ import numpy as np
 
 from czsl_bench.evaluation.metrics import KEYS
 from czsl_bench.evaluation.scorefile import ScoreFile
-from czsl_bench.records.formats import EpochRecord, Run
+from czsl_bench.records.formats import FORMAT, EpochRecord, Run
 from czsl_bench.records.layout import RunsFolder
 from czsl_bench.records.results import write_result
 from support import ROOT, invoke, write
@@ -21,11 +21,17 @@ FINE_TUNED = {"settings/protocol/finetune": True, "settings/protocol/views": "fr
 
 
 def on(dataset):
-    return {"dataset": dataset, "content/split": dataset, "k": 3 if dataset == "vaw-czsl" else 1}
+    return {
+        "dataset": dataset,
+        "content/split": dataset,
+        "settings/preset": dataset,
+        "k": 3 if dataset == "vaw-czsl" else 1,
+    }
 
 
 def _changed(method, seed, changes):
-    record = copy.deepcopy(TEMPLATE) | {"method": method, "seed": seed, "seeds": 1}
+    record = copy.deepcopy(TEMPLATE) | {"method": method, "seed": seed, "seeds": 1, "epoch": 1, "val_curve": []}
+    record["settings"]["preset"] = record["dataset"]
     for key, value in (changes or {}).items():
         *tables, leaf = key.split("/")
         target = record
@@ -56,7 +62,9 @@ def score_file(seed, skill, images=120, scale=1):
 
 def put_scored(method, seed, skill=1.5, changes=None, peak=6, **scoring):
     """A record and its summaries, as training writes them. Val is best after the epoch `peak` of 10."""
-    run = Run.model_validate(_changed(method, seed, {"format": 2, **(changes or {})}))
+    run = Run.model_validate(
+        _changed(method, seed, {"format": FORMAT, "marks/reads_from_backbone": ["pooled"], **(changes or {})})
+    )
     summaries = {part: score_file(2 * seed + (part == "test"), skill, **scoring).summary() for part in ("val", "test")}
     curve = [
         EpochRecord(epoch=epoch, losses={}, val_auc=(20 * skill + seed) * (1 - ((epoch - peak) / 11) ** 2))

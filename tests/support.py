@@ -22,6 +22,7 @@ from czsl_bench.conformance import checks
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import registry
 from czsl_bench.sweeps.plan import Plan
+from czsl_bench.sweeps.runner import announce
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Callback, Trainer
@@ -143,7 +144,7 @@ def train(methods, dataset, settings=None, **order):
     planned.measure(10**10) if "zero-shot" in methods else None
     planned.planner.fill_banks([item.experiment for item in planned.experiments], lambda *_: None)
     for item in planned.experiments:
-        item.experiment.origin.save(planned.runs.experiment(item.experiment.run))
+        announce(planned, item)
         for seed, folder in enumerate(item.folders):
             run_seed(item.experiment, SeedJob(seed, folder), TrialResources(order.get("processes", 1)))
             results.append(

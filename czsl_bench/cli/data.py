@@ -27,7 +27,7 @@ def data() -> None:
     help="An archive, a folder, or a folder of archives that you have; repeatable.",
 )
 @click.option("--url", "addresses", multiple=True, metavar="[PART=]ADDRESS", help="Another address for an archive.")
-@options.settings
+@options.settings(*options.PATHS)
 def fetch(name: str, brought: tuple[Path, ...], addresses: tuple[str, ...], overrides: dict[str, Any]) -> None:
     """Get a published dataset, or glove, fasttext or word2vec, into paths.data.
 
@@ -44,7 +44,7 @@ def fetch(name: str, brought: tuple[Path, ...], addresses: tuple[str, ...], over
 @data.command()
 @click.argument("dataset", metavar="D")
 @options.as_json
-@options.settings
+@options.settings(*options.PATHS)
 def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
     """Check a dataset, every image included, and print its counts."""
     from czsl_bench.console import print_table, say
@@ -99,7 +99,7 @@ def split(labels: Path, output: Path, seed: int, group: str | None, unseen: floa
 
 @click.command()
 @options.names("--remove", "doomed", "KEY[,KEY...|all]", "Remove these banks.")
-@options.settings
+@options.settings(*options.PATHS)
 def cache(doomed: list[str], overrides: dict[str, Any]) -> None:
     """List the feature banks with their sizes, or remove some."""
     from czsl_bench.console import print_table

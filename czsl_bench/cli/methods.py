@@ -11,6 +11,16 @@ import click
 from czsl_bench.cli import options
 from czsl_bench.errors import UserError
 
+_ACT_ON_A_CHECK = (
+    "method.",
+    "preset",
+    "authors_protocol",
+    "protocol.backbone",
+    "train.epochs",
+    "train.clip_norm",
+    "train.gradient_checkpointing",
+)
+
 
 @click.command("list")
 def list_() -> None:
@@ -72,7 +82,7 @@ def new(name: str) -> None:
     metavar="SECONDS",
     help="Stop a method that finishes no step or check in this time.",
 )
-@options.settings
+@options.settings(*options.PATHS, *_ACT_ON_A_CHECK)
 def check(method: str, stall_timeout: float, overrides: dict[str, Any]) -> None:
     """Try a method on a small made-up task, and say what to fix."""
     from czsl_bench.plugins import registry

@@ -39,7 +39,7 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--method-file", metavar="PATH", help="The method's file or folder as it was, if it has moved or changed."
     )
-    @options.settings
+    @options.settings(*options.PATHS)
     @wraps(command)
     def choose(
         run: str,

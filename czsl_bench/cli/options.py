@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from czsl_bench.config.settings import Paths
 
 FILE = click.Path(dir_okay=False, path_type=Path)
+PATHS = ("paths.",)
+RECORDED = (*PATHS, "protocol.", "train.", "method.")
+TRAINING = (*RECORDED, "preset", "authors_protocol")
 
 
 def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -21,21 +24,34 @@ def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> li
     return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
 
 
-def _overrides(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
-    if not values:
-        return {}
-    from czsl_bench.config.precedence import parse_assignments
-
-    return parse_assignments(values)
-
-
 def names(flag: str, destination: str, metavar: str, help: str) -> Any:
     return click.option(flag, destination, multiple=True, callback=_names, metavar=metavar, help=help)
 
 
-settings = click.option(
-    "--set", "overrides", multiple=True, callback=_overrides, metavar="KEY=VALUE", help="Change a setting; repeatable."
-)
+def require_used(overrides: dict[str, Any], used: Sequence[str]) -> None:
+    """`used` are the starts of the keys that act on this command, alone or under `methods.NAME`."""
+    from czsl_bench.config.precedence import Source
+
+    if ignored := Source("--set", overrides).outside(used):
+        command, taken = click.get_current_context().command.name, [key + "*" * key.endswith(".") for key in used]
+        raise UserError(f"`{command}` would ignore --set {ignored[0]}. It takes only: {', '.join(taken)}.")
+
+
+def settings(*used: str) -> Any:
+    def parsed(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+        if not values:
+            return {}
+        from czsl_bench.config.precedence import parse_assignments
+
+        require_used(overrides := parse_assignments(values), used)
+        return overrides
+
+    help = "Change a path, such as paths.runs" if used == PATHS else "Change a setting"
+    return click.option(
+        "--set", "overrides", multiple=True, callback=parsed, metavar="KEY=VALUE", help=f"{help}; repeatable."
+    )
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 one_dataset = click.option("--dataset", metavar="D", help="Look only at runs on this dataset.")
 

@@ -51,7 +51,7 @@ def _board(overrides: dict[str, Any], datasets: list[str], methods: list[str]) -
 )
 @click.option("--mean-rank", is_flag=True, help="Add each row's mean rank over the figures shown.")
 @click.option("--plot", type=options.FILE, help="Also draw the seeds and curves, as .png, .svg or .pdf.")
-@options.settings
+@options.settings(*options.PATHS)
 def table(
     datasets: list[str],
     methods: list[str],
@@ -97,7 +97,7 @@ def table(
     help="Say how many seeds would settle a true difference of this size.  [default: the one found]",
 )
 @options.as_json
-@options.settings
+@options.settings(*options.PATHS)
 def compare(
     first: str,
     others: tuple[str, ...],
@@ -160,7 +160,7 @@ def evaluate(file: Path, val: Path | None, as_json: bool) -> None:
     type=click.Choice(["closed", "open"], False),
     help="Whose candidates count.  [default: open if the files score every pair]",
 )
-@options.settings
+@options.settings(*options.PATHS)
 def import_(
     name: str,
     dataset: str,

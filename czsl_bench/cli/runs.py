@@ -28,7 +28,7 @@ _one_seed = click.option("--seed", type=click.IntRange(0), help="Only this seed.
 @options.processes
 @options.tuned
 @options.as_json
-@options.settings
+@options.settings(*options.TRAINING)
 def status(as_json: bool, suite: Path | None, **spec: Any) -> None:
     """Show what is done, running, failed and missing.
 
@@ -50,6 +50,7 @@ def status(as_json: bool, suite: Path | None, **spec: Any) -> None:
             for numbered in enumerate(planned.folders)
         )
     else:
+        options.require_used(spec["overrides"], options.PATHS)
         datasets = [options.dataset_name(wanted) for wanted in spec["datasets"]]
         methods = [Path(wanted).name.removesuffix(".py") for wanted in spec["methods"]]
         found = statuses(
@@ -97,9 +98,9 @@ def _show_statuses(found: list["SeedStatus"]) -> None:
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep the new seeds in this runs folder, where they also resume.",
 )
-@click.option("--dry-run", is_flag=True, help="Only say what differs.")
+@click.option("--dry-run", is_flag=True, help="Only say what differs, and run none of its code.")
 @options.as_json
-@options.settings
+@options.settings(*options.RECORDED)
 def reproduce(
     run: str,
     dataset: str | None,
@@ -116,6 +117,7 @@ def reproduce(
     RUN is a method, a variant, a row's id, a run folder or a record. It is left as it is. The source that it has kept
     is code, which this runs: reproduce only runs that you trust.
     """
+    from czsl_bench.config.precedence import Config
     from czsl_bench.console import say, stdout_to_stderr
     from czsl_bench.launch.process import refuse_launcher
     from czsl_bench.records.rows import title
@@ -136,12 +138,14 @@ def reproduce(
     folder = output or Path(tempfile.mkdtemp(prefix="czsl-reproduce-"))
     try:
         with stdout_to_stderr():
-            plan = reproduction.Reproduction(original, overrides, folder, data, method_file)
-            differences = plan.differences()
-            for record in [] if dry_run else original.records:
-                unlike = some(topic for topic, text in differences.items() if text) or "nothing"
-                say(f"Training {title(record)}, seed {record.seed}, again. What differs: {unlike}.")
-                pairs.append((record, plan.train(record)))
+            config = Config.load({**overrides, "paths.runs": str(folder)})
+            inputs = reproduction.Inputs(original, config, data, method_file)
+            differences = inputs.differences()
+            if not dry_run:
+                plan, unlike = reproduction.Reproduction(inputs), some(key for key in differences if differences[key])
+                for record in original.records:
+                    say(f"Training {title(record)}, seed {record.seed}, again. What differs: {unlike or 'nothing'}.")
+                    pairs.append((record, plan.train(record)))
     finally:
         if not output:
             shutil.rmtree(folder, ignore_errors=True)
@@ -192,7 +196,7 @@ def _show_reproduction(
 @options.one_dataset
 @_one_seed
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-@options.settings
+@options.settings(*options.PATHS)
 def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides: dict[str, Any]) -> None:
     """Delete a row, with its records and models, after asking.
 

@@ -21,7 +21,7 @@ from czsl_bench.errors import UserError, suggestion
 @options.trackers
 @click.option("--cpu", is_flag=True, help="Train on the CPU, even if there is a GPU.")
 @click.option("--threads", type=click.IntRange(1), metavar="T", help="For each process.  [default: 1; with a GPU, 8]")
-@options.settings
+@options.settings(*options.TRAINING)
 def train(
     seed: int, variant: str | None, trackers: tuple[str, ...], cpu: bool, threads: int | None, **arguments: Any
 ) -> None:

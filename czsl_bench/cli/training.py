@@ -32,7 +32,7 @@ stall_timeout = click.option(
 @options.tuned
 @options.trackers
 @click.option("--dry-run", is_flag=True, help="List what would be trained and what it needs.")
-@options.settings
+@options.settings(*options.TRAINING)
 def run(
     cpus_per_trial: int | None,
     gpus_per_trial: float | None,

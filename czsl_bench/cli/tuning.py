@@ -19,7 +19,7 @@ from czsl_bench.errors import UserError
 @options.hardware
 @stall_timeout
 @options.trackers
-@options.settings
+@options.settings(*options.TRAINING, "space.")
 def tune(
     methods: list[str],
     datasets: list[str],

@@ -3,7 +3,8 @@
 import logging
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from pydantic import BaseModel
 from czsl_bench.config.cards import DatasetCard, MethodCard, Preset
 from czsl_bench.config.settings import Paths, Protocol, Range, Settings, Space, Train
 from czsl_bench.config.validation import flatten, keys_of, nest, validated
-from czsl_bench.config.values import plain_values
+from czsl_bench.config.values import plain_values, without_infinities
 from czsl_bench.errors import Unsupported, UserError, closest, suggestion
 from czsl_bench.files import read_toml
 
@@ -26,6 +27,7 @@ _ALSO_CALLED = {  # in other trainers
     "lr": "learning_rate",
     "micro_batch": "accumulate accumulate_grad_batches grad_accum gradient_accumulation_steps",
     "schedule": "lr_schedule lr_scheduler scheduler",
+    "warmup_epochs": "warmup",
     "weight_decay": "wd",
 }
 _OPEN_TABLES = ("method.", "space.")  # their keys depend on the method
@@ -80,6 +82,11 @@ class Source:
 
     def scopes(self) -> list[re.Match[str]]:
         return [scoped for key in self.values if (scoped := _SCOPED.fullmatch(key))]
+
+    def outside(self, starts: Sequence[str]) -> list[str]:
+        """The keys that start with none of these, whatever method they are for."""
+        own = {key: scoped["key"] if (scoped := _SCOPED.fullmatch(key)) else key for key in self.values}
+        return [key for key in own if not own[key].startswith(tuple(starts))]
 
     def for_run(self, method: str, dataset: str) -> dict[str, Any]:
         """The keys that apply to one method on one dataset; the more specific wins."""
@@ -139,8 +146,13 @@ class Config:
                     raise UserError(f"{message} {suggestion(name, known)}")
                 log.warning(message)
 
-    def _user_values(self, method: str, dataset: str) -> dict[str, Any]:
+    def user_values(self, method: str, dataset: str) -> dict[str, Any]:
         return {key: value for source in self.sources for key, value in source.for_run(method, dataset).items()}
+
+    def for_all_datasets(self, method: str) -> set[str]:
+        """The keys of `train` and `method` that are set with no dataset named, down to their first two parts."""
+        keys = (key.split(".")[:2] for key in self.user_values(method, ""))
+        return {".".join(parts) for parts in keys if parts[0] in ("train", "method")}
 
     def resolve(
         self,
@@ -152,7 +164,7 @@ class Config:
         other_datasets: Collection[str] = (),
     ) -> Settings:
         """`preset` may name any of the `other_datasets`, also one that this method has no preset for."""
-        user = {key: value for key, value in self._user_values(method, dataset).items() if not key.startswith("space.")}
+        user = {key: value for key, value in self.user_values(method, dataset).items() if not key.startswith("space.")}
         preset_name = _preset_name(user.pop("preset", None), dataset, card, other_datasets)
         preset = card.presets.get(preset_name or "", Preset())
         if not isinstance(as_authors := user.pop("authors_protocol", False), bool):
@@ -187,6 +199,15 @@ def checked_settings(values: Mapping[str, Any], method: str, config_class: type[
             raise UserError(f"Settings of {method}: there is no setting 'method.{name}'. Did you mean 'train.{name}'?")
     config = validated(config_class, nested.get("method", {}), f"Settings of {method}", "method.")
     return validated(Settings, {**nested, "method": plain_values(config)}, "Settings")
+
+
+def preset_settings(preset: Preset, config_class: type[BaseModel] | None) -> dict[str, Any]:
+    """What a run has of `train` and `method` if its user sets nothing, by dotted keys."""
+    train, method = Train().model_dump(mode="json") | preset.train, preset.method
+    with suppress(UserError):  # some setting may have no default
+        method = plain_values(validated(config_class, method, "")) if config_class else method
+    tables = {"train": train, "method": without_infinities(method)}
+    return {f"{table}.{name}": value for table, values in tables.items() for name, value in values.items()}
 
 
 def _preset_name(asked: object, dataset: str, card: MethodCard, other_datasets: Collection[str]) -> str | None:

@@ -92,6 +92,7 @@ class Train(Strict):
     lr_factor: PositiveFloat = 0.1
     clip_norm: Annotated[float, AddedLater()] = Field(default=0.0, ge=0)
     ema: Annotated[float, AddedLater()] = Field(default=0.0, ge=0, lt=1)
+    ema_warmup: bool = True  # in the id only where it acts
     # These two are not SpeedOnly: they change what BatchNorm and dropout do.
     micro_batch: Annotated[int, AddedLater()] = Field(default=0, ge=0)
     compile: Annotated[bool, AddedLater()] = False

@@ -15,14 +15,17 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.conformance.findings import with_cure
 from czsl_bench.conformance.habits import Habits
 from czsl_bench.conformance.host_reads import host_reads
-from czsl_bench.conformance.toy_task import SHORT_RUN, ToyTask
+from czsl_bench.conformance.toy_task import FEATURE_DIM, SEEN_PAIRS, SHORT_RUN, ToyTask
 from czsl_bench.conformance.toy_training import steps, trained
 from czsl_bench.errors import some
 from czsl_bench.launch.isolation.imports import import_for_training, import_method
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.plugins import registry
+from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.training import checkpoints
+from czsl_bench.sweeps.fitting import with_own_settings
+from czsl_bench.training import checkpoints, rules, scoring
+from czsl_bench.training.model import Model
 from czsl_bench.training.optimizers import make_optimizers, parameters_of
 from czsl_bench.training.rank import TrialResources
 from czsl_bench.training.scoring import Block, option_scores
@@ -99,8 +102,24 @@ def _close(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).abs().max() <= 1e-3 * (first.max() - first.min()) + 1e-5 * first.abs().max())
 
 
+def _scoring_changes(task: ToyTask, model: Model) -> str | None:
+    scoring.start(model)
+    before = checkpoints.snapshot(model.state_dict())
+    task.scores(model)
+    return rules.changed_state(model, before)
+
+
+def _leaves_state(task: ToyTask) -> str | None:
+    model = task.build()
+    frozen = rules.frozen_checksums(model)
+    list(steps(task, model, SHORT_RUN))
+    return rules.changed_towers(model, frozen) or _scoring_changes(task, model)
+
+
 def _independent(task: ToyTask) -> str | None:
     model = trained(task)
+    if _scoring_changes(task, model):
+        return None  # the check before has named the cause
     whole, images, pairs = task.scores(model), torch.arange(len(task.pair)), task.all_pairs
     if not torch.equal(whole, task.scores(model)):
         return "Two calls give different scores. Apply dropout and other draws only while self.training is true."
@@ -117,13 +136,14 @@ def _independent(task: ToyTask) -> str | None:
 
 def _round_trip(task: ToyTask) -> str | None:
     model, other = trained(task), task.build(seed=1)
+    model.train().method.start_epoch(task.model_spec.settings.train.epochs - 1)  # any epoch may be the chosen one
     with tempfile.TemporaryDirectory() as folder:
         checkpoints.save_model(Path(folder, "model"), model.state_dict(), task.model_spec.vocabulary)
         other.load_state_dict(checkpoints.load_model(Path(folder, "model"))[0])
     if not torch.equal(task.scores(model), task.scores(other)):
         return (
             "A loaded checkpoint scores differently. "
-            "Keep every tensor that is drawn or changes in a parameter or a buffer."
+            "Keep every number that is drawn or changes in a parameter or a buffer."
         )
     return None
 
@@ -141,6 +161,7 @@ _CHECKS: dict[str, tuple[Callable[[ToyTask], str | None], bool]] = {  # and whet
     "finite losses": (_finite_losses, True),
     "every parameter gets a gradient": (_gradients, True),
     "overfits one batch": (_overfits, True),
+    "scoring changes no state, and training nothing frozen": (_leaves_state, False),
     "scores do not depend on batch, block or order": (_independent, False),
     "a checkpoint's round trip": (_round_trip, False),
     "the same figures twice": (_repeats, False),
@@ -154,8 +175,10 @@ def toy_tasks(entry: registry.Entry, config: Config, preset: str = _SMALL_PRESET
 
 
 def _settings(entry: registry.Entry, plugin: Plugin, config: Config, preset: str) -> Settings:
-    card = registry.method_card(entry)
-    return config.resolve(entry.name, card, plugin.load().Config, preset, DatasetCard(), registry.datasets())
+    method = plugin.load()
+    card, given = starting_card(entry, method), config.user_values(entry.name, preset)
+    settings = config.resolve(entry.name, card, method.Config, preset, DatasetCard(), registry.datasets())
+    return with_own_settings(settings, given, entry.name, method, card, FEATURE_DIM, SEEN_PAIRS)
 
 
 def _in_both_worlds(plugin: Plugin, settings: Settings) -> list[ToyTask]:

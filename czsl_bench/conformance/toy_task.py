@@ -19,8 +19,7 @@ from czsl_bench.training.sampler import Sampler
 
 # All different, so that a mix-up of two sizes cannot pass.
 ATTRS, OBJS, WORD_WIDTH, FEATURE_DIM, COPIES = 5, 6, 20, 32, 2
-
-
+SEEN_PAIRS = 18
 IMAGE_SIZE = 32
 _RATE = 3e-3
 SHORT_RUN = 4  # steps

@@ -92,6 +92,11 @@ def auc(summary: Summary, k: int) -> float:
     return Thresholds.of(summary, k).curve().area()
 
 
+def val_tolerance(auc: float) -> float:
+    """The points by which a saved model may miss its val AUC, as a seed may be resumed on other hardware."""
+    return max(0.05, 0.005 * auc)
+
+
 def balancing_bias(summary: Summary, k: int) -> float:
     """The finite bias with the best harmonic mean, or 0 if the curve has none."""
     curve = Thresholds.of(summary, k).curve()

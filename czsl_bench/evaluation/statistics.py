@@ -14,6 +14,7 @@ from czsl_bench.evaluation.metrics import Thresholds
 ALPHA = 0.05
 POWER = 0.8
 RESAMPLES = 400
+_POOLED_DEVIATIONS_OF_A_TIE = 2
 _COUNTLESS_SEEDS = 10**9
 
 
@@ -64,7 +65,10 @@ def welch_p(first: Seeds, second: Seeds) -> float | None:
 
 
 def tied_with_best(rows: Sequence[Seeds]) -> list[bool]:
-    """True for the best mean, and for each row that Welch's test with Holm's correction cannot tell from it."""
+    """True for the best mean, and for each row near it that Welch's test with Holm's correction cannot tell from it.
+
+    With few seeds that test is weak, so it alone would call any gap a tie.
+    """
     best = max(range(len(rows)), key=lambda row: rows[row].mean)
     tests = [welch_p(rows[best], row) for row in rows]
     rivals = sorted((p, row) for row, p in enumerate(tests) if p is not None and row != best)
@@ -73,7 +77,13 @@ def tied_with_best(rows: Sequence[Seeds]) -> list[bool]:
         if p > ALPHA / (len(rivals) - place):
             break
         tied[row] = False
-    return tied
+    return [tie and _is_near(rows[best], row) for tie, row in zip(tied, rows, strict=True)]
+
+
+def _is_near(best: Seeds, other: Seeds) -> bool:
+    varying = [(len(seeds.values) - 1, seeds.std) for seeds in (best, other) if seeds.std is not None]
+    squares, freedom = sum(own * std**2 for own, std in varying), sum(own for own, _ in varying)
+    return best.mean - other.mean <= _POOLED_DEVIATIONS_OF_A_TIE * math.sqrt(squares / max(freedom, 1))
 
 
 FIGURES: dict[str, Callable[[Thresholds], float]] = {

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Collection
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,6 +12,7 @@ import torch
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import load_backbone
+from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import FORMAT, Bank, build_lock
 from czsl_bench.features.building import Build, Progress
 from czsl_bench.features.inputs import FEATURES, STAGES
@@ -23,8 +25,7 @@ Gather = Callable[[Any], list[Any]]  # every rank gives an item, and gets those 
 class Extractor:
     def __init__(self, backbone: str, image_size: int, precision: str = "fp32") -> None:
         self.name, self.image_size, self.precision = backbone, image_size, precision
-        self.backbone = load_backbone(backbone, precision)
-        self.weights = self.backbone.digest()
+        self.weights, self.has_text = self.backbone.digest(), self.backbone.has_text
         try:
             kinds = [kind for kind in FEATURES if self.backbone.has_stages or kind not in STAGES]
             sample = self.backbone(torch.zeros(1, image_size, image_size, 3, dtype=torch.uint8), kinds)
@@ -34,6 +35,14 @@ class Extractor:
             ) from None
         self.shapes = {kind: tuple(features.shape[1:]) for kind, features in sample.items()}
         self._banks: WeakValueDictionary[Path, Bank] = WeakValueDictionary()  # so that each takes one open file
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        return load_backbone(self.name, self.precision)
+
+    def unload(self) -> None:
+        """Frees the weights until a bank next needs them."""
+        vars(self).pop("backbone", None)
 
     def bank(self, cache: Path, images: ImageSet, view_count: int) -> Bank:
         """While the result lives, `cache --remove` leaves the bank alone."""

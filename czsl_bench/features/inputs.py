@@ -41,6 +41,15 @@ def needs_second_view(needs: Needs) -> bool:
     return any(name.endswith(SECOND_VIEW) for name in input_names(needs))
 
 
+def input_marks(needs: Needs) -> dict[str, Any]:
+    """For a record. With pixels and no tower, or with ids, a method has features that are not the backbone's."""
+    names = tuple(sorted(set(input_names(needs))))
+    return {
+        "reads_from_backbone": names,
+        "own_network": "id" in names or (needs_pixels(needs) and not needs.image_tower),
+    }
+
+
 def input_shapes(needs: Needs, stored: Mapping[str, tuple[int, ...]], image_size: int) -> dict[str, tuple[int, ...]]:
     """As the method gets them, from the shapes in which the backbone gives them."""
     shapes = {kind: (shape[2], *shape[:2]) if len(shape) == 3 else shape for kind, shape in stored.items()}

@@ -21,6 +21,7 @@ def export_scores(trained: TrainedRun, part: str, output: Path, planner: Planner
         codes = np.concatenate([split.seen, unseen])
         require_disk(output.parent, 2 * 4 * len(rows) * len(codes), "Writing the scores", "Choose another --output.")
         reader = open_reader(evaluator.experiment, part, evaluator.rank.device, evaluator.pool)
+        scoring.start(evaluator.model)
         images = scoring.embed_images(evaluator.model, reader, torch.arange(len(rows)))
         with tempfile.TemporaryFile(dir=output.parent) as scratch:  # an open world's matrix may not fit in memory
             scores = np.memmap(scratch, np.float32, "w+", shape=(len(rows), len(codes)))

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,25 @@ import numpy as np
 from czsl_bench.data import verify
 from czsl_bench.data.csv_files import tidy
 from czsl_bench.data.split import NamedPair, Split
+from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError, some
+from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.records.formats import FORMAT, Content, Marks, Record, Run, StoredProtocol, StoredSettings
-from czsl_bench.records.layout import RunsFolder
+from czsl_bench.records.formats import (
+    FORMAT,
+    RESULT,
+    Content,
+    Marks,
+    Record,
+    Run,
+    StoredProtocol,
+    StoredSettings,
+    read_run,
+)
+from czsl_bench.records.layout import RunsFolder, SeedFolder
 from czsl_bench.records.results import write_result
+from czsl_bench.records.rows import rows_under
 from czsl_bench.sweeps.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -104,6 +118,20 @@ def _world(val: _Scores, test: _Scores) -> str:
     return "open"
 
 
+def _refuse_repeat(run: Run, test: Summary, path: Path, runs: Path) -> None:
+    """Seeds that are one run would give an error bar of nothing."""
+    figures, scores = metrics(test), np.sort(test.true)
+    for row in rows_under(runs, []):
+        for seed, file in row.seed_files(RESULT).items() if row.identity == run.identity() else ():
+            kept = SeedFolder(file.parent).summary("test")
+            if seed == run.seed or read_run(Record, file).metrics.test != figures:
+                continue
+            if not kept.exists() or np.array_equal(np.sort(Summary.load(kept).true), scores):
+                raise UserError(
+                    f"{path} has the scores of {run.method}'s seed {seed}. Give each seed a run of its own."
+                )
+
+
 def import_scores(
     name: str,
     wanted_dataset: str,
@@ -119,6 +147,9 @@ def import_scores(
     summaries = {part: each.summary(world) for part, each in scores.items()}
     summaries |= {part: summaries[part].take(order) for part, order in orders.items() if order is not None}
     unknown = {"backbone": "", "backbone_precision": "", "words": [], "views": 0, "image_size": 0, "finetune": False}
+    shared = None
+    with suppress(UserError):  # scores can be judged although an image cannot be read
+        shared = shared_with_train(dataset, planner.paths.cache)
     run = Run(
         format=FORMAT,
         method=name,
@@ -134,8 +165,9 @@ def import_scores(
         k=dataset.k,
         published_split=verify.version(dataset, location.card) == "published",
         processes=0,
-        marks=Marks(imported=True, heldout_names=heldout_names),
+        marks=Marks(imported=True, heldout_names=heldout_names, shared_images=shared),
     )
+    _refuse_repeat(run, summaries["test"], files["test"], planner.paths.runs)
     folder = RunsFolder(planner.paths.runs).seed(run, seed)
     with folder.lock():
         if folder.result.exists():

@@ -66,6 +66,7 @@ def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel
 def _nearest(evaluator: Evaluator, picture: Retrieval) -> Iterator[list[Panel]]:
     split = evaluator.experiment.dataset.split
     rows, reader = split.rows("val"), open_reader(evaluator.experiment, "val", evaluator.rank.device, evaluator.pool)
+    scoring.start(evaluator.model)
     embedded = scoring.embed_images(evaluator.model, reader, torch.arange(len(rows))).flatten(1).cpu().numpy()
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(rows)), metric="cosine").fit(embedded)
     nearest = rows[index.kneighbors(picture.queries.flatten(1).cpu().numpy(), return_distance=False)]

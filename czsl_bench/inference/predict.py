@@ -39,6 +39,7 @@ def predict(trained: TrainedRun, files: list[Path], top: int, bias: float | None
         images = ImageSet("new images", files, np.array([image_id(file) for file in files]))
         store = PixelStore(images, protocol.image_size, 0, trained.frozen_backbone(device), device, pool)
         reader = InputReader(store, trained.model_spec.stored_inputs, images.keys, device)
+        scoring.start(model)
         embedded = scoring.embed_images(model, reader, torch.arange(len(files)))
 
     candidates = torch.tensor(np.concatenate([vocabulary.seen, vocabulary.unseen_in(protocol.world)]))

@@ -3,6 +3,7 @@
 import time
 
 from czsl_bench.errors import UserError
+from czsl_bench.features.inputs import input_marks
 from czsl_bench.inference.restore import PathOverrides, TrainedRun
 from czsl_bench.records.formats import FORMAT, Record, Run, read_run
 from czsl_bench.records.layout import RunsFolder, SeedFolder
@@ -20,7 +21,7 @@ def rescore(folder: SeedFolder, record: Record, moved: PathOverrides, planner: P
     trained = TrainedRun(folder, record, moved, world)
     header["marks"]["rescored"] = True
     header["marks"]["heldout_names"] |= world == "closed" and trained.model_spec.needs.heldout
-    run = Run.model_validate({**header, "format": FORMAT})
+    run = Run.model_validate({**header, "format": FORMAT}).marked(**input_marks(trained.model_spec.needs))
     target = RunsFolder(planner.paths.runs).seed(run, run.seed)
     with target.lock():
         if target.result.exists():

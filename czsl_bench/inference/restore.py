@@ -16,6 +16,7 @@ from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
 from czsl_bench.records.layout import Origin, SeedFolder, StoredRow
 from czsl_bench.records.sources import recorded_plugin
@@ -46,7 +47,7 @@ class TrainedRun:
             origin, dataset=moved.data or origin.dataset, method=moved.method or origin.method
         )
         self.weights, vocabulary = checkpoints.load_model(folder.model)
-        values = record.settings.model_dump()
+        values = migrations.settings_of(record)
         values["protocol"] |= {"backbone": origin.backbone, "world": world or record.settings.protocol.world}
         self.model_spec = ModelSpec(
             self._plugin([*vocabulary.attrs, *vocabulary.objs]),
@@ -56,7 +57,7 @@ class TrainedRun:
 
     def _plugin(self, names: list[str]) -> Plugin:
         plugin = recorded_plugin(StoredRow(self.record, self.folder.path.parent), self.origin.method)
-        if plugin.load().version_for(names) != self.record.method_version:
+        if plugin.load().version_for(names) != migrations.scoring_version(self.record):
             raise UserError(
                 f"The method {self.record.method} has another version than in this run. "
                 "Give it as it was to --method-file."

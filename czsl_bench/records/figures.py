@@ -40,6 +40,10 @@ class PairAccuracy(Stored):
     accuracy: Percent
     taken_for: tuple[Mistake, ...] = ()  # the commonest top pairs of its wrong images
 
+    @property
+    def errors(self) -> int:
+        return round(self.images * (1 - self.accuracy / 100))
+
 
 OTHER = ""  # in a confusion, all the names that are not among its commonest
 Confusion = dict[str, dict[str, int]]  # images, by their true name and then by the name in their top pair
@@ -50,7 +54,7 @@ class Details(Stored):
 
     bias: float  # the one with the best harmonic mean on val
     curve: list[tuple[Percent, Percent]]  # unseen and seen accuracy on test
-    worst_pairs: list[PairAccuracy]  # on test, at that bias
+    worst_pairs: list[PairAccuracy]  # on test, at that bias; by errors, and before format 3 by accuracy
     same_rows: bool = True  # whether the summaries' rows are in the dataset's own order
     attr_confusion: Confusion | None = None  # on test, at that bias
     obj_confusion: Confusion | None = None

@@ -3,17 +3,19 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, TypeVar
+from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
 from czsl_bench.config.values import without_infinities
 from czsl_bench.errors import UserError
+from czsl_bench.evaluation.metrics import val_tolerance
 from czsl_bench.files import digest, write_atomically
 from czsl_bench.plugins.ledger import Ledger
+from czsl_bench.records import migrations
 from czsl_bench.records.figures import Details, Metrics, Stored
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 RESULT, FAILURE = "result.json", "failure.json"
 
 
@@ -54,12 +56,20 @@ class Budget(Stored):
 
 
 class Marks(Stored):
+    """What a run had, beyond the protocol. None where an earlier format did not record it."""
+
     heldout_names: bool = False
     trained: bool = True
     imported: bool = False
     rescored: bool = False
     adapted: bool = False  # the method trained parts of its own inside the backbone
     tuned: Budget | None = None
+    reads_from_backbone: tuple[str, ...] | None = None  # as Needs.inputs names them
+    own_network: bool = False  # it got pixels or ids, but no tower to put them through
+    backbone_trained: float | None = None  # the share of its pretrained parameters
+    shared_images: int | None = None  # in val and test, with the pixels of a training image
+    changed: tuple[str, ...] | None = None  # the settings in which the user departed from the preset, for all datasets
+    outdated: bool = False  # the built-in method has been corrected since
 
 
 class IdRule(Stored):
@@ -76,7 +86,7 @@ class IdRule(Stored):
 class Run(Stored):
     """What a record and a failure have in common."""
 
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     method: str
     dataset: str
     seed: int = Field(ge=0)
@@ -116,6 +126,14 @@ class Run(Stored):
         """All that can change the figures, but for the seed."""
         return digest([self.method, self.conditions(), self.choices()])[:12]
 
+    def marked(self, **marks: object) -> Self:
+        return self.model_copy(update={"marks": self.marks.model_copy(update=marks)})
+
+    @property
+    def borrowed_preset(self) -> str | None:
+        preset = self.settings.preset
+        return preset if self.marks.trained and preset != self.dataset else None
+
     def header(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Run.model_fields}
 
@@ -142,6 +160,15 @@ class Record(Run):
     hardware: dict[str, Any] = Field(default_factory=dict)
     times: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def is_of_chosen_model(self) -> bool:
+        """Before format 3 the trained model was scored, whose unsaved state might be that of a later epoch."""
+        chosen = next((entry.val_auc for entry in self.val_curve if entry.epoch == self.epoch), None)
+        if self.format >= 3 or chosen is None:
+            return True
+        gain = self.metrics.val[f"auc@{self.k}"] - chosen
+        return abs(gain) <= val_tolerance(chosen) or (gain > 0 and self.option is not None)
+
 
 class Failure(Run):
     error: str
@@ -157,7 +184,8 @@ AnyRun = TypeVar("AnyRun", bound=Run)
 def read_run(kind: type[AnyRun], path: Path) -> AnyRun:
     try:
         content = path.read_bytes()
-        return kind.model_validate_json(content)
+        run = kind.model_validate_json(content)
+        return run if run.format == FORMAT else run.marked(**migrations.marks_of(run))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except ValidationError as invalid:

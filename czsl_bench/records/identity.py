@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from czsl_bench.config.settings import Train
 from czsl_bench.config.validation import flatten
 from czsl_bench.markers import AddedLater, SpeedOnly
 from czsl_bench.records.formats import IdRule, Run
@@ -26,6 +27,9 @@ def id_rule(tables: Mapping[str, BaseModel]) -> IdRule:
                 AddedLater in markers and getattr(values, name) == setting.get_default(call_default_factory=True)
             ):
                 omitted.append(key)
+    train = tables["train"]
+    if isinstance(train, Train) and not (train.ema and train.ema_warmup):
+        omitted.append("train.ema_warmup")
     return IdRule(omitted=tuple(omitted), counted_as=counted_as)
 
 

@@ -13,10 +13,10 @@ from filelock import FileLock
 
 from czsl_bench.errors import UserError
 from czsl_bench.files import read_text, write_atomically
-from czsl_bench.records.formats import FAILURE, RESULT, Run, read_run
+from czsl_bench.records.formats import FAILURE, RESULT, Record, Run, read_run
 from czsl_bench.records.scanning import folders_under
 
-State = Literal["done", "running", "failed", "interrupted", "missing"]
+State = Literal["done", "outdated", "running", "failed", "interrupted", "missing"]
 PLAN, ORIGIN = "plan.json", "origin.json"  # beside the seeds' folders
 
 
@@ -91,9 +91,15 @@ class SeedFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         return FileLock(self.path / "lock")
 
+    def is_done(self) -> bool:
+        """A record that cannot be read is left for the sweep to set aside or refuse."""
+        with suppress(UserError):
+            return read_run(Record, self.result).is_of_chosen_model
+        return self.result.exists()
+
     def state(self) -> State:
         if self.result.exists():
-            return "done"
+            return "done" if self.is_done() else "outdated"
         try:
             with (self.path / "lock").open("rb") as file:  # FileLock would need to write
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

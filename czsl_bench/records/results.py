@@ -13,7 +13,7 @@ from czsl_bench.records.figures import OTHER, Confusion, Details, Metrics, Mista
 from czsl_bench.records.formats import Record, Run, write_run
 from czsl_bench.records.layout import SeedFolder
 
-_WORST_PAIRS, _MISTAKES_OF_A_PAIR = 10, 3
+_WORST_PAIRS, _MISTAKES_OF_A_PAIR = 25, 3  # enough that the seeds' lists share their worst ten
 _NAMES_IN_A_CONFUSION = 20  # more could not be read, and every table has to load them
 Names = tuple[Sequence[str], Sequence[str]]  # of the attributes and the objects
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def _worst_pairs(test: Summary, right: np.ndarray, top: np.ndarray | None, names
         test.pairs @ [len(objs), 1], return_index=True, return_inverse=True, return_counts=True
     )
     accuracy, worst = 100 * np.bincount(group, right) / images, []
-    for pair in np.lexsort((-images, accuracy))[:_WORST_PAIRS]:
+    for pair in np.lexsort((accuracy, -np.bincount(group, ~right)))[:_WORST_PAIRS]:
         attr, obj = test.pairs[first[pair]]
         mistakes = Counter([] if top is None else sorted(map(tuple, top[(group == pair) & ~right].tolist())))
         worst.append(

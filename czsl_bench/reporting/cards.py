@@ -3,12 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from czsl_bench.config.cards import DatasetCard, MethodCard, Published
+from czsl_bench.config.precedence import preset_settings
 from czsl_bench.config.settings import Protocol
-from czsl_bench.config.validation import flatten, validated
+from czsl_bench.config.validation import validated
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
 from czsl_bench.reporting.rows import Row, as_typed
@@ -36,6 +40,9 @@ def _paper(reference: str) -> tuple[str, ...]:
 
 class Cards:
     """Reads them when they are first needed."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, tuple[MethodCard, type[BaseModel] | None]] = {}
 
     @cached_property
     def _methods(self) -> dict[str, MethodCard]:
@@ -88,8 +95,32 @@ class Cards:
             found.append("it was trained in the other world")
         return found
 
-    def changed_settings(self, row: Row, dataset: str) -> list[str]:
-        """Those in which a row departs from what its method's authors chose for this dataset."""
-        preset = self._methods[row.run.method].presets.get(dataset)
-        authors = flatten({"train": preset.train, "method": preset.method}) if preset and preset.authors else {}
-        return [key for key, value in authors.items() if row.settings.get(key, value) != value]
+    def changed_settings(self, row: Row, dataset: str) -> list[str] | None:
+        """Those in which a row departs from its authors' for this dataset, defaults too. None if that is unknown."""
+        if row.marks.imported:
+            return None
+        card, config = self._with_config(row.run.method)
+        if not (preset := card.presets.get(dataset)) or not preset.authors:
+            return None
+        authors = preset_settings(preset, config)
+        return [
+            key for key, value in authors.items() if row.settings.get(key, value) != value and key not in _idle(row)
+        ]
+
+    def _with_config(self, method: str) -> tuple[MethodCard, type[BaseModel] | None]:
+        """A method's defaults are in its code, so this imports it."""
+        from czsl_bench.launch.isolation.imports import import_method
+        from czsl_bench.plugins.inheritance import starting_card
+        from czsl_bench.plugins.plugin import Plugin
+
+        if method not in self._loaded:
+            self._loaded[method] = self._methods[method], None
+            with suppress(UserError):  # a broken plugin must not hide the table
+                import_method(plugin := Plugin.read(entry := registry.only(registry.methods()[method], "method")))
+                self._loaded[method] = starting_card(entry, plugin.load()), plugin.load().Config
+        return self._loaded[method]
+
+
+def _idle(row: Row) -> set[str]:
+    """The settings whose value moves no figure."""
+    return {*row.run.id_rule.omitted, *row.run.id_rule.counted_as}

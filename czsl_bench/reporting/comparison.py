@@ -1,6 +1,7 @@
 """`compare`: whether one row is really better than another."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,13 @@ from czsl_bench.evaluation.metrics import Thresholds, margin_warning
 from czsl_bench.evaluation.statistics import ALPHA, FIGURES, POWER, Difference, difference
 from czsl_bench.evaluation.summary import KS, Summary
 from czsl_bench.records.layout import SeedFolder
+from czsl_bench.reporting import marks
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.rows import Row, differing, grouped
+from czsl_bench.reporting.rows import Row, as_typed, differing, grouped
 from czsl_bench.reporting.selection import matching, the_one
 
 METRICS = [f"{figure}@{k}" for figure in FIGURES for k in KS]
+_SAID_ELSEWHERE = ("failed", "missing", "margin_effect")
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,42 @@ class Comparison:
             return ["unknown, as scores were imported"]
         return differing([row.run.conditions() for row in rows])
 
+    @property
+    def differences(self) -> dict[str, list[Any]]:
+        """The two sides' values of each mark and setting that they do not share. Two methods share no `method.*`."""
+        sides = [marks.values([row]) | row.choices for row in (self.first, self.second)]
+        kinds: tuple[str, ...] = tuple(key for key in marks.MARKS if key not in _SAID_ELSEWHERE)
+        if not (self.first.marks.imported or self.second.marks.imported):
+            if self.first.marks.trained and self.second.marks.trained:
+                kinds += ("train.", "processes")
+            if self.first.run.method == self.second.run.method:
+                kinds += ("method.",)
+        return {key: [side.get(key) for side in sides] for key in differing(sides) if key.startswith(kinds)}
+
+    def _difference_lines(self) -> Iterator[str]:
+        for key, both in self.differences.items():
+            if key not in marks.MARKS:
+                yield f"{key}: " + " against ".join(
+                    "the default" if value is None else as_typed(value) for value in both
+                )
+                continue
+            for row in (self.first, self.second):
+                for remark in marks.MARKS[key].remarks(row):
+                    yield f"{self.label(row)}: {remark.meaning[0].lower()}{remark.meaning[1:]}"
+        for row in (self.first, self.second):
+            if row.namesakes > 1 and "rows_of_method" in self.differences:
+                yield f"{self.label(row)}: one of {row.namesakes} rows of this method."
+
     def label(self, row: Row) -> str:
         return f"{row.name} {row.identity}" if self.first.name == self.second.name else row.name
 
     def verdict(self) -> str:
+        if late := [self.label(row) for row in (self.first, self.second) if row.still_improving]:
+            caveat = f"Still improving {marks.IMPROVING}, so more epochs may change this: {', '.join(late)}."
+            return f"{self._finding()} {caveat}"
+        return self._finding()
+
+    def _finding(self) -> str:
         if self.result.interval is None:
             return "No verdict: one seed says nothing of how much seeds vary. Run at least two of each."
         if self.better is None:
@@ -89,6 +124,7 @@ class Comparison:
             "comparisons": self.comparisons,
             "better": self.better and self.label(self.better),
             "protocol_differences": self.protocol_differences,
+            "differences": self.differences,
             "verdict": self.verdict(),
             "size": self.size,
             "seeds_needed": self.seeds_needed,
@@ -116,6 +152,10 @@ class Comparison:
             lines.append(
                 f"  The protocols differ ({', '.join(self.protocol_differences)}), so the method is not the only cause."
             )
+        if unlike := list(self._difference_lines()):
+            lines += ["  What differs:", *(f"    {line}" for line in unlike)]
+        if self.first.shared_images:
+            lines.append(f"  Val and test share {count(self.first.shared_images, 'image')} with train.")
         advice = self.advice() if self.asked_size or not self.better else None
         return [*lines, *(f"  {sentence}" for sentence in (self.verdict(), advice) if sentence)]
 
@@ -124,15 +164,21 @@ def _test_of(row: Row) -> tuple[str, str]:
     return row.run.content.split, row.run.settings.protocol.world
 
 
+def _protocol_of(row: Row) -> str:
+    return json.dumps(row.run.conditions(), sort_keys=True)
+
+
 def _against_all(board: Leaderboard, first: str) -> list[tuple[Row, Row]]:
-    """The rows of its ranking. Imported rows have no protocol, so they meet every row on their split and world."""
+    """The rows of its protocol. Imported rows have no protocol, so they meet every row on their split and world."""
     mine, couples = matching(board, first), dict[frozenset[Row], tuple[Row, Row]]()
     for ranking in board.rankings:
         if own := [row for row in ranking.rows if row in mine]:
             one = the_one(own, first)
             for row in board.rows:
-                meets = row in ranking.rows or (
-                    _test_of(row) == _test_of(one) and (row.marks.imported or one.marks.imported)
+                meets = (
+                    row in ranking.rows
+                    or _protocol_of(row) == _protocol_of(one)
+                    or (_test_of(row) == _test_of(one) and (row.marks.imported or one.marks.imported))
                 )
                 if meets and row.records and row is not one:
                     couples.setdefault(frozenset((one, row)), (one, row))
@@ -140,11 +186,10 @@ def _against_all(board: Leaderboard, first: str) -> list[tuple[Row, Row]]:
 
 
 def _against_one(board: Leaderboard, first: str, second: str) -> list[tuple[Row, Row]]:
-    """Within each ranking that has both. On a split and world that has no such ranking, one row each."""
+    """Within each protocol that has both. On a split and world that has no such protocol, one row each."""
     mine, theirs, couples = matching(board, first), matching(board, second), []
-    for ranking in board.rankings:
-        own, rivals = ([row for row in rows if row in ranking.rows] for rows in (mine, theirs))
-        if own and rivals:
+    for protocol, own in grouped(mine, _protocol_of).items():
+        if rivals := [row for row in theirs if _protocol_of(row) == protocol]:
             couples.append((the_one(own, first), the_one(rivals, second)))
     done = {_test_of(row) for row, _ in couples}
     for test, own in grouped(mine, _test_of).items():

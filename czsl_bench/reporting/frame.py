@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from czsl_bench.evaluation.statistics import tied_with_best
+from czsl_bench.reporting import marks
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import Column, ablated, known_settings
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
@@ -81,7 +82,7 @@ def row_dicts(board: Leaderboard, names: Sequence[str] = (), published: Cards | 
             if published and row.run.method in published.published(ranking.dataset):
                 entry |= {name: own[name] for key in keys if (name := f"{key}_less_published") in own}
                 entry["published_differences"] = "; ".join(published.departures(row, ranking.dataset))
-                entry["changed_settings"] = published.changed_settings(row, ranking.dataset)
+                entry["changed_settings"] = published.changed_settings(row, ranking.dataset) or []
             dicts.append(entry)
     for dataset, k in {ranking.dataset: ranking.run.k for ranking in board.rankings}.items():
         for method, quoted in published.published(dataset).items() if published else ():
@@ -105,7 +106,7 @@ def seed_dicts(board: Leaderboard) -> list[dict[str, Any]]:
 
 
 def _facts(row: Row, ranking_number: int, ranking: Ranking) -> dict[str, Any]:
-    run, tuned = row.run, row.marks.tuned
+    run = row.run
     return {
         "name": row.name,
         "id": row.identity,
@@ -115,12 +116,5 @@ def _facts(row: Row, ranking_number: int, ranking: Ranking) -> dict[str, Any]:
         "split": run.content.split,
         "k": run.k,
         "seeds": list(row.records),
-        "failed": sorted(row.failed),
-        "missing": row.missing,
-        **{name: getattr(row.marks, name) for name in ("heldout_names", "trained", "imported", "rescored", "adapted")},
-        "tuned_trials": tuned and tuned.trials,
-        "tuned_epochs": tuned and tuned.epochs,
-        "tuned_origin": tuned and tuned.origin,
-        "still_improving": row.still_improving,
-        "margin_effect": row.margin_effect,
+        **marks.values([row]),
     }

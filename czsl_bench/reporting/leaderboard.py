@@ -5,12 +5,23 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.records.formats import Run
 from czsl_bench.records.scanning import StoredRuns
 from czsl_bench.records.selection import called
-from czsl_bench.reporting.rows import Row, as_typed, differing, grouped, in_order_of_use, rows_of, tell_apart
+from czsl_bench.reporting.rows import (
+    LAST_STAGE,
+    READS,
+    Row,
+    as_typed,
+    differing,
+    grouped,
+    in_order_of_use,
+    rows_of,
+    tell_apart,
+)
 
 
 @dataclass(eq=False)
@@ -26,6 +37,15 @@ class Ranking:
         return self.rows[0].run
 
     @property
+    def conditions(self) -> dict[str, Any]:
+        return self.rows[0].conditions
+
+    @property
+    def kind(self) -> tuple[bool, bool, int]:
+        """In the order of a table's blocks."""
+        return self.run.marks.imported, self.conditions["finetune"], READS.index(self.conditions["reads"])
+
+    @property
     def headline(self) -> str:
         return f"test_auc@{self.run.k}"
 
@@ -38,12 +58,14 @@ class Ranking:
         if self.run.marks.imported:
             return {"world": f"{protocol.world} world", "backbone": "scores from other programs"}
         precision = " in bfloat16" if protocol.backbone_precision == "bf16" else ""
+        reads = {} if self.conditions["reads"] == LAST_STAGE else {"reads": f"reading {self.conditions['reads']}"}
         return {
             "world": f"{protocol.world} world",
-            "backbone": ("fine-tuned " if protocol.finetune else "") + protocol.backbone + precision,
+            "backbone": ("fine-tuned " if self.conditions["finetune"] else "") + protocol.backbone + precision,
             "image_size": f"{protocol.image_size} px",
             "views": {"0": "no augmentation", "1": "1 view"}.get(str(protocol.views), f"{protocol.views} views"),
             "words": f"words: {' + '.join(protocol.words)}",
+            **reads,
         }
 
     def protocol(self) -> str:
@@ -66,7 +88,11 @@ class Leaderboard:
     ) -> "Leaderboard":
         """`methods` may also hold variants and ids."""
         stored, datasets = StoredRuns.read(runs), [dataset] if isinstance(dataset, str) else list(dataset or ())
-        rows = [row for row in rows_of(stored) if identities is None or row.identity in identities]
+        rows = rows_of(stored)
+        for namesakes in grouped(rows, lambda row: (row.run.method, _protocol(row))).values():
+            for row in namesakes:
+                row.namesakes = len(namesakes)
+        rows = [row for row in rows if identities is None or row.identity in identities]
         if not rows:
             found = "".join(f"{problem}\n" for problem in stored.problems)
             raise UserError(
@@ -74,24 +100,25 @@ class Leaderboard:
             )
         names = _dataset_names(rows, datasets)
         rows = [row for row in rows if (row.run.content.split, row.run.k) in names]
-        groups = list(grouped(rows, lambda row: json.dumps(row.run.conditions(), sort_keys=True)).values())
+        groups = list(grouped(rows, _protocol).values())
         asked = _asked_order(groups, methods)
         groups = [[row for row in group if not methods or row.identity in asked] for group in groups]
-        rankings = [Ranking(names[group[0].run.content.split, group[0].run.k], group) for group in groups if group]
-        for ranking in rankings:
-            tell_apart(ranking.rows)
-            ranking.rows = sorted(ranking.best_first(), key=lambda row: asked.get(row.identity, 0))
+        rankings = []
+        for group in groups:
+            tell_apart(group)
+            for alike in grouped(group, lambda row: row.conditions["reads"]).values():
+                rankings.append(ranking := Ranking(names[alike[0].run.content.split, alike[0].run.k], alike))
+                ranking.rows = sorted(ranking.best_first(), key=lambda row: asked.get(row.identity, 0))
         rankings.sort(
             key=lambda ranking: (
                 datasets.index(ranking.dataset) if datasets else ranking.dataset,
-                ranking.run.marks.imported,
-                ranking.run.settings.protocol.finetune,
+                ranking.kind,
                 ranking.protocol(),
                 json.dumps(ranking.run.conditions()),
             )
         )
         for peers in grouped(rankings, lambda ranking: (ranking.dataset, ranking.run.marks.imported)).values():
-            for key in differing([peer.run.conditions() for peer in peers]):
+            for key in differing([peer.conditions for peer in peers]):
                 for ranking in peers:
                     ranking.differences.append(_condition(key, ranking, peers))
         return cls(rankings, stored.problems, asked)
@@ -99,6 +126,11 @@ class Leaderboard:
     @property
     def rows(self) -> list[Row]:
         return [row for ranking in self.rankings for row in ranking.rows]
+
+
+def _protocol(row: Row) -> str:
+    """With the split. A row whose own tower was fine-tuned is grouped with those that the protocol fine-tuned."""
+    return json.dumps({**row.conditions, "reads": None}, sort_keys=True)
 
 
 def _dataset_names(rows: Sequence[Row], wanted: Sequence[str]) -> dict[tuple[str, int], str]:
@@ -131,7 +163,7 @@ def _asked_order(groups: Sequence[list[Row]], methods: Sequence[str]) -> dict[st
 def _condition(key: str, ranking: Ranking, peers: Sequence[Ranking]) -> str:
     """Three conditions are digests. They go by their names, and by a number where one name has had several."""
     if key not in ("split", "backbone", "words"):
-        return f"{key}={as_typed(ranking.run.conditions().get(key, 'default'))}"
+        return f"{key}={as_typed(ranking.conditions.get(key, 'default'))}"
 
     def name(run: Run) -> str:
         protocol = run.settings.protocol

@@ -22,6 +22,9 @@ COSTS: dict[str, Callable[[Record], Any]] = {
     "gpu_memory": lambda record: record.hardware.get("peak_gpu_memory") or None,
 }
 _LATE = 0.9  # of the epochs
+_NEARLY_ALL = 0.99  # of the backbone's weights
+_EARLIER_STAGES = ("stage1", "stage2", "stage3")
+LAST_STAGE, EARLIER_STAGES, OWN_NETWORK = READS = "the last stage", "earlier stages", "features of its own"
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -63,20 +66,23 @@ class Row:
     failed: set[int] = field(default_factory=set)
     asked: int = 1  # seeds
     revision: int = 1  # of the method's source, counted in the order in which they were first run
+    shared_images: int | None = None  # as any record on its split has it
     # Against the ranking's other rows of the same method:
+    namesakes: int = 1  # how many there are, with this one
+    hidden_namesakes: bool = False  # whether the table leaves some out
     variant: str = ""  # its variant, if that is its alone
     distinct: Sequence[str] = ()  # the choices in which they differ
 
     @property
     def name(self) -> str:
-        return self.named(self.run.method, self.distinct)
+        return self.named(self.run.method, () if self.variant else self.distinct, self.variant)
 
     @property
     def names(self) -> list[str]:
         return [*names_of(self.runs), self.name]
 
-    def named(self, method: str, keys: Iterable[str]) -> str:
-        differences = self.variant or ", ".join(map(self._choice, keys))
+    def named(self, method: str, keys: Iterable[str], variant: str = "") -> str:
+        differences = ", ".join(filter(None, [variant, *map(self._choice, keys)]))
         return f"{method} ({differences})" if differences else method
 
     def _choice(self, key: str) -> str:
@@ -84,6 +90,16 @@ class Row:
         if key == "source":
             return "built in" if self.run.built_in else f"revision {self.revision}"
         return f"{key}={as_typed(self.choices.get(key, 'default'))}"
+
+    @cached_property
+    def conditions(self) -> dict[str, Any]:
+        """What rows must share to be ranked together: the protocol, and what they made of the backbone."""
+        conditions, names = self.run.conditions(), self.marks.reads_from_backbone or ()
+        conditions["finetune"] |= (self.marks.backbone_trained or 0) >= _NEARLY_ALL
+        early = any(name.startswith(_EARLIER_STAGES) for name in names)
+        return conditions | {
+            "reads": OWN_NETWORK if self.marks.own_network else EARLIER_STAGES if early else LAST_STAGE
+        }
 
     @cached_property
     def choices(self) -> dict[str, Any]:
@@ -114,8 +130,14 @@ class Row:
     def marks(self) -> Marks:
         """Each mark that any seed has."""
         own = [run.marks for run in self.runs]
-        found = {name: next(filter(None, (getattr(marks, name) for marks in own)), None) for name in Marks.model_fields}
-        return own[0].model_copy(update={name: mark for name, mark in found.items() if mark})
+        known = {
+            name: [mark for marks in own if (mark := getattr(marks, name)) is not None] for name in Marks.model_fields
+        }
+        return own[0].model_copy(update={name: max(found, key=bool) for name, found in known.items() if found})
+
+    @property
+    def outdated(self) -> bool:
+        return self.marks.outdated or not all(record.is_of_chosen_model for record in self.records.values())
 
     @property
     def missing(self) -> list[int]:
@@ -123,13 +145,8 @@ class Row:
 
     @property
     def late_seeds(self) -> list[int]:
-        """The seeds whose best val figure, of several, came in the last tenth of the epochs."""
-        checked = {seed: [e.epoch for e in r.val_curve if e.val_auc is not None] for seed, r in self.records.items()}
-        return [
-            seed
-            for seed, epochs in checked.items()
-            if len(epochs) > 1 and (self.records[seed].epoch or 0) > _LATE * epochs[-1]
-        ]
+        """The seeds whose best val figure came in the last tenth of the epochs."""
+        return [seed for seed, record in self.records.items() if (record.epoch or 0) > _LATE * _epochs(record)]
 
     @property
     def still_improving(self) -> bool:
@@ -148,6 +165,11 @@ class Row:
         """Empty if any seed lacks the figure, so that a mean is always over all n."""
         values = [value for record in self.records.values() if (value := measured(record, key)) is not None]
         return Seeds(values if len(values) == len(self.records) else [], exact=not self.marks.trained)
+
+
+def _epochs(record: Record) -> int:
+    """A rescored run has no curve."""
+    return record.val_curve[-1].epoch if record.val_curve else record.settings.train.get("epochs", 0)
 
 
 def in_order_of_use(rows: Iterable[Row], digest: Callable[[Row], str]) -> dict[str, int]:
@@ -180,12 +202,19 @@ def rows_of(stored: StoredRuns) -> list[Row]:
         revisions = in_order_of_use(namesakes, lambda row: row.run.content.source)
         for row in namesakes:
             row.revision = revisions[row.run.content.source]
+    shared = {
+        row.run.content.split: row.marks.shared_images for row in rows.values() if row.marks.shared_images is not None
+    }
+    for row in rows.values():
+        row.shared_images = shared.get(row.run.content.split)
     return list(rows.values())
 
 
 def tell_apart(rows: Iterable[Row]) -> None:
+    """The rows that a table shows of one protocol."""
     for namesakes in grouped(rows, lambda row: row.run.method).values():
         distinct = differing([row.choices for row in namesakes]) if len(namesakes) > 1 else []
         variants = [next(iter(row.variants), "") for row in namesakes]
         for row, variant in zip(namesakes, variants, strict=True):
+            row.hidden_namesakes = len(namesakes) < row.namesakes
             row.distinct, row.variant = distinct, variant if variants.count(variant) == 1 else ""

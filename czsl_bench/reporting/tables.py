@@ -1,7 +1,7 @@
 """A table as cells, marks and notes, which every format draws from, and the options that shape it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -14,7 +14,7 @@ class Style:
     std: bool = True
     highlight: str = "ties"  # or "top2" or "none"
     mean_rank: bool = False
-    report: bool = False  # methods go by their titles, and rows that were still improving are marked
+    report: bool = False  # methods go by their titles
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Line:
     name: str
     marks: str
     cells: list[Cell]
+    facts: Mapping[str, Any] = field(default_factory=dict)  # the marks' values, for JSON and CSV
 
     @property
     def label(self) -> str:
@@ -102,5 +103,5 @@ class Table:
                 for heading, cell in zip(self.headings, line.cells, strict=True):
                     entry[heading.key] = cell.value
                     entry |= {f"{heading.key}_std": cell.std} if "@" in heading.key.rpartition("/")[2] else {}
-                dicts.append({**entry, "protocol": block.protocol})
+                dicts.append({**entry, **line.facts, "protocol": block.protocol})
         return dicts

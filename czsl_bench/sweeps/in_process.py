@@ -72,13 +72,13 @@ class InProcessSeed:
             self._fill_banks()
             self.planned.experiment = dataclasses.replace(self.planned.experiment, trackers=trackers)
             with self._prepared():
-                model = self._build()
+                self.built = [self._build()]  # training takes it out, so that it can free the model
                 if self.seed != self.wanted_seed:
                     log.info("This method has nothing to train, so it has only seed 0.")
                 if self.rank.index == 0:
-                    self._lead(model)
+                    self._lead()
                 elif self.rank.gather(False)[0]:
-                    self._work(model)
+                    self._work()
             self.rank.gather(None)  # the record is there before any rank ends
         return self.folder
 
@@ -89,7 +89,10 @@ class InProcessSeed:
             yield
 
     def _build(self) -> Model:
-        model = self.planned.experiment.model_spec.build(self.seed, self.rank.device)
+        spec = self.planned.experiment.model_spec
+        if spec.loads_backbone:
+            self.plan.planner.extractor(spec.settings.protocol).unload()
+        model = spec.build(self.seed, self.rank.device)
         if not model.trains:
             self.planned.runs_once()
         return model
@@ -106,7 +109,7 @@ class InProcessSeed:
             self.plan.planner.fill_banks([self.planned.experiment], show, rank=team)
         torch.set_num_threads(threads)
 
-    def _lead(self, model: Model) -> None:
+    def _lead(self) -> None:
         started, raised = False, list[BaseException]()
 
         def launch(_: object, explain: Callable[[BaseException], str], __: TrialResources) -> str | None:
@@ -114,7 +117,7 @@ class InProcessSeed:
             started = self.rank.gather(True)[0]
             self.folder.failure.unlink(missing_ok=True)
             try:
-                self._work(model)
+                self._work()
             except (Exception, SystemExit) as error:
                 raised.append(error)
             return None
@@ -133,10 +136,10 @@ class InProcessSeed:
         if not started:
             self.rank.gather(False)
 
-    def _work(self, model: Model) -> None:
+    def _work(self) -> None:
         experiment = self.planned.experiment
         try:
-            train_on_rank(experiment, self.seed, self.folder, self.rank, model, [EpochLineCallback()])
+            train_on_rank(experiment, self.seed, self.folder, self.rank, self.built.pop, [EpochLineCallback()])
         except bdb.BdbQuit:
             raise
         except (Exception, SystemExit) as error:

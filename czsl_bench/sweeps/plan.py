@@ -12,7 +12,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from czsl_bench.config.precedence import Config, Source
+from czsl_bench.config.cards import Preset
+from czsl_bench.config.precedence import Config, Source, preset_settings
 from czsl_bench.config.settings import Settings
 from czsl_bench.config.values import plain_values, without_infinities
 from czsl_bench.errors import Unsupported, UserError
@@ -20,6 +21,7 @@ from czsl_bench.launch.isolation.imports import import_method
 from czsl_bench.launch.isolation.supervisor import Patience
 from czsl_bench.launch.memory import MemoryEstimate, estimate_memory
 from czsl_bench.plugins import registry
+from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import NoMethod, Plugin
 from czsl_bench.records.formats import Record, read_run
 from czsl_bench.records.layout import RunsFolder, SeedFolder
@@ -50,23 +52,24 @@ class PlannedExperiment:
     memory_estimate: MemoryEstimate = field(default_factory=MemoryEstimate)
 
     def pending(self) -> list[int]:
-        return [seed for seed, folder in enumerate(self.folders) if not folder.result.exists()]
+        return [seed for seed, folder in enumerate(self.folders) if not folder.is_done()]
 
     def runs_once(self) -> None:
         del self.folders[1:]
         self.mark(trained=False)
 
     def mark(self, **marks: object) -> None:
-        run = self.experiment.run
-        run = run.model_copy(update={"marks": run.marks.model_copy(update=marks), "seeds": len(self.folders)})
+        run = self.experiment.run.marked(**marks).model_copy(update={"seeds": len(self.folders)})
         self.experiment = dataclasses.replace(self.experiment, run=run)
 
 
 class Plan:
-    def __init__(self, spec: SweepSpec, load: Callable[[Plugin], object] = import_method) -> None:
+    def __init__(
+        self, spec: SweepSpec, load: Callable[[Plugin], object] = import_method, planner: Planner | None = None
+    ) -> None:
         """`load` imports a method for the first time in this process."""
         self.spec, self.paths, self._load = spec, spec.config.paths, load
-        self.planner, self.runs = Planner(self.paths), RunsFolder(self.paths.runs)
+        self.planner, self.runs = planner or Planner(self.paths), RunsFolder(self.paths.runs)
         self.refused: list[str] = []  # why some methods cannot run; the others still do
         by_folder = {self.runs.experiment(planned.experiment.run).name: planned for planned in self._asked_for()}
         self.experiments = list(by_folder.values())
@@ -148,6 +151,10 @@ class Plan:
             planned.mark(tuned=(budget := tuning.budget_for(run)))
             if budget.origin and self.spec.tuned:
                 log.warning(f"{planned.experiment.title} takes settings that were tuned with {budget.origin}.")
+        preset = starting_card(entry, plugin.load()).presets.get(settings.preset or "", Preset())
+        plain, chosen = preset_settings(preset, plugin.load().Config), run.choices()
+        given = config.for_all_datasets(entry.name) - (tuning.values.keys() if tuning else set())
+        planned.mark(changed=tuple(sorted(key for key in given if key in chosen and chosen[key] != plain.get(key))))
         return planned
 
     def planned(

@@ -19,13 +19,15 @@ from czsl_bench.errors import Unsupported, UserError, size, some
 from czsl_bench.features.backbones import load_text_encoder
 from czsl_bench.features.bank import Bank
 from czsl_bench.features.extractor import Extractor
-from czsl_bench.features.inputs import STAGES, feature_kinds, input_shapes, needs_second_view
+from czsl_bench.features.inputs import STAGES, feature_kinds, input_marks, input_shapes, needs_second_view
 from czsl_bench.files import digest, require_disk
 from czsl_bench.plugins import registry
+from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.records.formats import FORMAT, Content, Marks, Run, StoredSettings
 from czsl_bench.records.identity import id_rule
 from czsl_bench.records.layout import Origin
+from czsl_bench.sweeps import fitting
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.model import ModelSpec, Vocabulary
 from czsl_bench.training.rank import Rank
@@ -52,7 +54,7 @@ class Planner:
         return self._extractor(protocol.backbone, protocol.image_size, protocol.backbone_precision)
 
     def _lack_of_text(self, protocol: Protocol) -> str | None:
-        if self.extractor(protocol).backbone.has_text:
+        if self.extractor(protocol).has_text:
             return None
         return (
             f"needs a backbone with a text side, and {protocol.backbone} has none. "
@@ -83,16 +85,24 @@ class Planner:
             self._vectors[key] = name_vectors(protocol.words, names, dataset.aliases, self.paths.data, text_encoder)
         return self._vectors[key]
 
+    def content(self, dataset: Dataset, protocol: Protocol, source: str) -> Content:
+        weights = self.extractor(protocol).weights
+        # A text encoder's vectors differ in their last bits between machines, so they go by its weights.
+        if protocol.words == ("backbone",):
+            words = digest(protocol.words, weights)
+        else:
+            words = digest(self.vectors(dataset, protocol).tobytes())
+        return Content(split=dataset.fingerprint, backbone=weights, words=words, source=source)
+
     def settings(self, entry: registry.Entry, plugin: Plugin, wanted_dataset: str, config: Config) -> Settings:
-        location, _ = self.dataset(wanted_dataset)
-        return config.resolve(
-            entry.name,
-            registry.method_card(entry),
-            plugin.load().Config,
-            location.name,
-            location.card,
-            registry.datasets(),
-        )
+        (location, dataset), method = self.dataset(wanted_dataset), plugin.load()
+        card = starting_card(entry, method)
+        settings = config.resolve(entry.name, card, method.Config, location.name, location.card, registry.datasets())
+        given, split = config.user_values(entry.name, location.name), dataset.split
+        if settings.preset not in (None, location.name):
+            settings = fitting.stretched(settings, given, len(split.rows("train")))
+        feature_dim = self.extractor(settings.protocol).shapes["pooled"][-1]
+        return fitting.with_own_settings(settings, given, entry.name, method, card, feature_dim, len(split.seen))
 
     def experiment(
         self,
@@ -118,10 +128,7 @@ class Planner:
             input_shapes=input_shapes(needs, extractor.shapes, protocol.image_size),
         )
         model_spec = dataclasses.replace(model_spec, vocabulary=vocabulary)
-        # A text encoder's vectors differ in their last bits between machines, so they go by its weights.
-        words = (
-            digest(protocol.words, extractor.weights) if protocol.words == ("backbone",) else digest(vectors.tobytes())
-        )
+        adapted = needs.image_tower or needs.text_tower
         run = Run(
             format=FORMAT,
             method=plugin.name,
@@ -132,14 +139,16 @@ class Planner:
             method_version=model_spec.method_version,
             built_in=plugin.built_in,
             settings=stored(settings),
-            content=Content(split=dataset.fingerprint, backbone=extractor.weights, words=words, source=plugin.source),
+            content=self.content(dataset, protocol, plugin.source),
             k=dataset.k,
             published_split=verify.version(dataset, location.card) == "published",
             processes=processes,
             id_rule=id_rule({"protocol": protocol, "train": settings.train, "method": model_spec.method_config}),
             marks=Marks(
                 heldout_names=needs.heldout and protocol.world == "closed",
-                adapted=needs.image_tower or needs.text_tower,
+                adapted=adapted,
+                backbone_trained=float(protocol.finetune) if protocol.finetune or not adapted else None,
+                **input_marks(needs),
             ),
         )
         origin = Origin(

@@ -10,19 +10,21 @@ from typing import Any
 
 from czsl_bench.config.precedence import Config, checked_settings
 from czsl_bench.config.settings import Settings
-from czsl_bench.config.validation import flatten
+from czsl_bench.config.validation import flatten, nest, validated
 from czsl_bench.errors import UserError, some
 from czsl_bench.launch.external import ExternalLaunch
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.ledger import changed_files
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record, read_run
 from czsl_bench.records.layout import Origin, StoredRow
 from czsl_bench.records.selection import Selection
 from czsl_bench.records.sources import has_code_of, kept_plugin, named_plugin, reads_of
 from czsl_bench.sweeps.in_process import InProcessSeed
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment, SweepSpec
+from czsl_bench.sweeps.planner import Planner, stored
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import announce
 from czsl_bench.version import __version__
@@ -48,37 +50,25 @@ class Original:
         return cls(records, StoredRow(first, folder.parent if folder.name.startswith("seed-") else folder))
 
 
-class Reproduction(Plan):
-    """No card, preset or bench.toml has a say in the settings: only the record, and then --set."""
+class Inputs:
+    """What a stored row would be trained from today. To find that out runs none of a plugin's code.
 
-    def __init__(
-        self, original: Original, overrides: Mapping[str, Any], output: Path, data: str | None, method: str | None
-    ) -> None:
-        self.original, self.record, self.method_file = original, original.records[0], method
-        self.origin = Origin.of(self.record, original.row.folder)
-        config = Config.load({**overrides, "paths.runs": str(output)})
-        seeds = original.records[-1].seed + 1
-        dataset = data or self.origin.dataset
-        super().__init__(SweepSpec([self.record.method], [dataset], config, seeds, self.record.processes))
+    No card, preset or bench.toml has a say in the settings: only the record, and then --set.
+    """
 
-    def _asked_for(self) -> Iterator[PlannedExperiment]:
+    def __init__(self, original: Original, config: Config, data: str | None, method_file: str | None) -> None:
+        self.original, self.record, self.config = original, original.records[0], config
+        self.origin, self.planner = Origin.of(self.record, original.row.folder), Planner(config.paths)
+        self.dataset = data or self.origin.dataset
         try:
-            self.planner.dataset(dataset := self.spec.datasets[0])
+            self.planner.dataset(self.dataset)
         except UserError as error:
             raise UserError(f"{error}\nGive the place of the dataset {self.record.dataset} to --data.") from None
-        self._load(plugin := self._plugin())
-        entry, settings = registry.Entry(plugin.name, plugin.path), self._settings(plugin)
-        planned = self.planned(entry, plugin.with_imports(), dataset, settings, self.record.variant)
-        planned.mark(tuned=self.record.marks.tuned)
-        if not self.record.marks.trained:
-            planned.runs_once()
-        yield planned
+        self.plugin = named_plugin(original.row, method_file) if method_file else self._plugin()
 
     def _plugin(self) -> Plugin:
-        """The one named; else the present one if it is the row's; else the row's copy; else the present one."""
+        """The present one if it is the row's; else the row's copy; else the present one."""
         row, present = self.original.row, None
-        if self.method_file:
-            return named_plugin(row, self.method_file)
         skipped = [folder.resolve() for _, folder in Config.load().paths]
         for wanted in (self.origin.method, self.record.method):
             with suppress(UserError):
@@ -92,47 +82,67 @@ class Reproduction(Plan):
             f"The method {self.record.method} is not here, and the run has no copy of it. Give it to --method-file."
         )
 
-    def _settings(self, plugin: Plugin) -> Settings:
-        values = self.record.settings.model_dump()
+    def values(self) -> dict[str, Any]:
+        values = migrations.settings_of(self.record)
         values["protocol"] |= {"backbone": self.origin.backbone, "words": self._words()}
-        given = self.spec.config.sources[-1].for_run(self.record.method, self.record.dataset)
-        return checked_settings(values | given, plugin.name, plugin.load().Config)
+        return values | self.config.sources[-1].for_run(self.record.method, self.record.dataset)
 
     def _words(self) -> Sequence[str]:
         """A record has only the files' names. They may be where the run had them, or where bench.toml has them."""
-        configured = self.spec.config.sources[0].values.get("protocol.words", [])
+        configured = self.config.sources[0].values.get("protocol.words", [])
         paths = [*([configured] if isinstance(configured, str) else configured), *self.origin.words]
         places = {Path(path).name: path for path in paths if Path(path).expanduser().is_file()}
         return [places.get(name, name) for name in self.record.settings.protocol.words]
 
     def differences(self) -> dict[str, str]:
         """By topic. An empty text says that it is as it was."""
-        then, now = self.record, self.experiments[0].experiment.run
-        data = [f"another split, or other images, in {self.spec.datasets[0]}"] * (
-            then.content.split != now.content.split
-        )
-        backbone = f"{now.settings.protocol.backbone} has other weights"
-        settings = [flatten(run.settings.model_dump(exclude={"preset"})) for run in (then, now)]
+        then, dataset = self.record, self.planner.dataset(self.dataset)[1]
+        settings = validated(Settings, nest(self.values()), "Settings")
+        now, data = self.planner.content(dataset, settings.protocol, ""), _changes({"k": then.k}, {"k": dataset.k})
+        if then.content.split != now.split:
+            data.insert(0, f"another split, or other images, in {self.dataset}")
+        shown = stored(settings)
+        backbone = f"{shown.protocol.backbone} has other weights"
+        values = [flatten(each.model_dump(exclude={"preset"})) for each in (then.settings, shown)]
         return {
-            "data": "; ".join(data + _changes({"k": then.k}, {"k": now.k})),
-            "weights": backbone if then.content.backbone != now.content.backbone else "",
-            "words": "other word vectors" if then.content.words != now.content.words else "",
-            "source": "; ".join(self._source_differences()),
-            "settings": "; ".join(_changes(*settings)),
+            "data": "; ".join(data),
+            "weights": backbone if then.content.backbone != now.backbone else "",
+            "words": "other word vectors" if then.content.words != now.words else "",
+            "source": "; ".join(self._source_differences([*dataset.split.attrs, *dataset.split.objs])),
+            "settings": "; ".join(_changes(*values)),
             "libraries": "; ".join(_changes(then.versions, {name: _version(name) for name in then.versions})),
         }
 
-    def _source_differences(self) -> Iterator[str]:
-        then, row, experiment = self.record, self.original.row, self.experiments[0].experiment
-        plugin = experiment.model_spec.plugin
-        yield from _changes({"version": then.method_version}, {"version": experiment.run.method_version})
+    def _source_differences(self, names: Sequence[str]) -> Iterator[str]:
+        then, row, plugin = self.record, self.original.row, self.plugin
         if then.built_in and plugin.built_in:
-            if then.content.source != plugin.source and then.method_version == experiment.run.method_version:
+            if (version := plugin.load().version_for(names)) != then.method_version:
+                yield f"version was {then.method_version}, is {version}"
+            elif then.content.source != plugin.source:
                 yield "the built-in method was edited, but has the same version"
         elif not has_code_of(plugin, row):
             yield f"{plugin.home} is not the code that the run had"
         if changed := changed_files(reads_of(row.folder) or then.reads, plugin.snapshot.root):
             yield f"files that it read have changed or gone: {some(changed)}"
+
+
+class Reproduction(Plan):
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, record = inputs, inputs.record
+        seeds = inputs.original.records[-1].seed + 1
+        spec = SweepSpec([record.method], [inputs.dataset], inputs.config, seeds, record.processes)
+        super().__init__(spec, planner=inputs.planner)
+
+    def _asked_for(self) -> Iterator[PlannedExperiment]:
+        record, plugin = self.inputs.record, self.inputs.plugin
+        self._load(plugin)
+        settings = checked_settings(self.inputs.values(), plugin.name, plugin.load().Config)
+        entry = registry.Entry(plugin.name, plugin.path)
+        planned = self.planned(entry, plugin.with_imports(), self.inputs.dataset, settings, record.variant)
+        planned.mark(tuned=record.marks.tuned, changed=record.marks.changed)
+        if not record.marks.trained:
+            planned.runs_once()
+        yield planned
 
     def train(self, record: Record) -> Record:
         """On the kind of device and the number of threads that the record had, as these move the rounding."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from czsl_bench.console import stdout_to_stderr
+from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError, count
 from czsl_bench.files import write_atomically
 from czsl_bench.launch import cluster, worker
@@ -25,13 +26,16 @@ log = logging.getLogger(__name__)
 
 
 def review_records(plan: Plan) -> None:
-    """Sets damaged records aside, so that their seeds count as missing."""
+    """Sets damaged and outdated records aside, so that their seeds count as missing."""
     for planned in plan.experiments:
         edited = False
         for folder in planned.folders:
             try:
                 if folder.result.exists():
                     record = read_run(Record, folder.result)
+                    if not record.is_of_chosen_model:
+                        folder.result.replace(folder.result.with_suffix(".outdated"))
+                        log.warning(f"{folder.result} is not of the chosen model. Its seed will be trained again.")
                     edited |= record.content.source != planned.experiment.run.content.source
             except NewerFormat:
                 raise
@@ -136,6 +140,7 @@ def _title(experiment: Experiment, seed: int) -> str:
 
 def announce(plan: Plan, planned: PlannedExperiment) -> None:
     """Writes what is about to be trained, and from what, beside its seeds' folders."""
+    planned.mark(shared_images=shared_with_train(planned.experiment.dataset, plan.paths.cache))
     experiment, folder = planned.experiment, plan.runs.experiment(planned.experiment.run)
     write_atomically(folder / PLAN, experiment.run.model_dump_json(indent=1))
     experiment.origin.save(folder)

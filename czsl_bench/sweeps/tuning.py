@@ -14,7 +14,7 @@ from czsl_bench.config.validation import flatten, nest
 from czsl_bench.errors import UserError, printable
 from czsl_bench.launch.resources import ResourceOptions, ResourceRequest
 from czsl_bench.launch.search_trial import with_values
-from czsl_bench.plugins import registry
+from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.ledger import LEDGER
 from czsl_bench.records.formats import Budget
 from czsl_bench.records.layout import SeedFolder
@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 def _space(plan: Plan, planned: PlannedExperiment) -> Mapping[str, Range]:
     run = planned.experiment.run
-    space = plan.spec.config.space(run.method, registry.method_card(planned.entry), run.dataset) or _WITHOUT_A_CARD
+    card = starting_card(planned.entry, planned.experiment.model_spec.plugin.load())
+    space = plan.spec.config.space(run.method, card, run.dataset) or _WITHOUT_A_CARD
     for key, dimension in space.items():
         if key in _BUDGET_KEYS:
             raise UserError(f"{key} belongs to the budget, so it cannot be searched. Take it out of the space.")

@@ -28,18 +28,18 @@ def snapshot(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def _checksum(tensors: Mapping[str, Tensor], notes: str) -> str:
+def checksum(tensors: Mapping[str, Tensor], notes: str = "") -> str:
     total = zlib.crc32(notes.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
     return str(total)
 
 
 def save(path: Path, groups: Groups, notes: Mapping[str, Any]) -> None:
     tensors = snapshot({f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()})
     text = json.dumps(notes)
-    metadata = {"czsl_format": str(FORMAT), "notes": text, "checksum": _checksum(tensors, text)}
+    metadata = {"czsl_format": str(FORMAT), "notes": text, "checksum": checksum(tensors, text)}
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
@@ -50,7 +50,7 @@ def load(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
         if int(metadata["czsl_format"]) > FORMAT:
             raise NewerFormat(f"{path} is from a newer czsl-bench. Upgrade to read it.")
-        if metadata["checksum"] != _checksum(tensors, metadata["notes"]):
+        if metadata["checksum"] != checksum(tensors, metadata["notes"]):
             raise ValueError("its checksum is wrong")
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
         raise UserError(f"{path} is missing or damaged ({error}).") from None

@@ -1,14 +1,16 @@
 """Evaluates a model on val or test, with the images shared out among the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from czsl_bench.evaluation.metrics import auc
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.features.stores import InputReader
-from czsl_bench.training import scoring
+from czsl_bench.training import checkpoints, rules, scoring
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.loader import open_reader
 from czsl_bench.training.model import Model
@@ -21,26 +23,49 @@ class Evaluator:
         self.readers: dict[str, InputReader] = {}
 
     def summaries(self, part: str, options: Sequence[float | None] = (None,)) -> list[Summary]:
-        split, rank = self.experiment.dataset.split, self.rank
+        """Raises BrokenRule if scoring changes the model, or if the first option's scores depend on their block."""
+        split, protocol, rank = self.experiment.dataset.split, self.experiment.settings.protocol, self.rank
         if part not in self.readers:
             self.readers[part] = open_reader(self.experiment, part, rank.device, self.pool, rank.gpu_share)
-        labels = split.labels[split.rows(part)]
+        labels, reader = split.labels[split.rows(part)], self.readers[part]
         rows = torch.arange(len(labels)).tensor_split(rank.count)[rank.index]
-        mine = None
+
+        def score_again(some: Tensor, pairs: Tensor) -> Tensor:
+            embedded = scoring.embed_images(self.model, reader, rows[some])
+            return scoring.all_scores(self.model.method, embedded, pairs, options[0])
+
+        scoring.start(self.model)
+        before, mine, fault = checkpoints.snapshot(self.model.state_dict()), None, None
         if len(rows):
-            images = scoring.embed_images(self.model, self.readers[part], rows)
-            unseen = split.unseen(self.experiment.settings.protocol.world, part)
+            images, unseen = scoring.embed_images(self.model, reader, rows), split.unseen(protocol.world, part)
             mine = scoring.summarize(self.model.method, images, labels[rows.numpy()], split, unseen, options)
+            if fault := rules.changed_state(self.model, before):
+                with suppress(RuntimeError):  # it may have changed a tensor's shape
+                    self.model.load_state_dict(before)
+            else:
+                fault = rules.dependent_scores(score_again, mine[0], protocol.backbone_precision)
+        self.require_no(fault)
         shards = [shard for shard in rank.gather(mine) if shard]
         return [Summary.joined(parts) for parts in zip(*shards, strict=True)]
 
-    def val_auc(self) -> float:
-        return auc(self.summaries("val")[0], self.experiment.dataset.k)
+    def require_no(self, fault: str | None) -> None:
+        """On any rank."""
+        if first := next(filter(None, self.rank.gather(fault)), None):
+            raise rules.BrokenRule(first)
 
-    def evaluate_final(self) -> tuple[float | None, dict[str, Summary]]:
-        """Chooses the test-time option on val, then scores test once."""
+    def auc(self, summary: Summary) -> float:
+        return auc(summary, self.experiment.dataset.k)
+
+    def val_by_option(self) -> dict[float | None, Summary]:
+        """Under no test-time option, and under each that the method offers."""
         with torch.no_grad():
             options = [None, *map(float, self.model.eval().method.options())]
-        tried = zip(options, self.summaries("val", options), strict=True)
-        option, val = max(tried, key=lambda attempt: auc(attempt[1], self.experiment.dataset.k))
-        return option, {"val": val, "test": self.summaries("test", [option])[0]}
+        return dict(zip(options, self.summaries("val", options), strict=True))
+
+    def evaluate_final(
+        self, val: Mapping[float | None, Summary] | None = None
+    ) -> tuple[float | None, dict[str, Summary]]:
+        """Chooses the test-time option on val, then scores test once."""
+        val = val or self.val_by_option()
+        option = max(val, key=lambda option: self.auc(val[option]))
+        return option, {"val": val[option], "test": self.summaries("test", [option])[0]}

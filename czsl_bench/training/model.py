@@ -1,7 +1,8 @@
 """A method with what it is built from, as the one module that is trained."""
 
+import gc
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -14,8 +15,9 @@ from czsl_bench.api import Batch, Method, Needs, Task, TextEncoder
 from czsl_bench.config.settings import Settings
 from czsl_bench.data.split import Split
 from czsl_bench.errors import UserError
-from czsl_bench.features.backbones import image_tower, load_backbone, load_text_encoder
+from czsl_bench.features.backbones import image_tower, load_backbone, load_both_sides, load_text_encoder
 from czsl_bench.features.backbones.base import Backbone
+from czsl_bench.features.backbones.pretrained import Pretrained, own_tensors
 from czsl_bench.features.backbones.text_tower import HfTextEncoder
 from czsl_bench.features.inputs import FEATURES, SECOND_VIEW, as_x, input_names, kind_of, needs_pixels
 from czsl_bench.plugins.plugin import Plugin
@@ -80,13 +82,6 @@ def checked_losses(losses: dict[str, Tensor]) -> dict[str, Tensor]:
     return losses
 
 
-Pretrained = Mapping[nn.Module, Collection[str]]  # the towers' modules as they were loaded, with their tensors' names
-
-
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
-
-
 def _drop_frozen(model: "Model", state: dict[str, Tensor], prefix: str, _: object) -> None:
     trained = {name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
     if late := sorted(trained & model.frozen_keys):
@@ -113,13 +108,16 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.method, self.needs, self.backbone = method, needs, backbone
-        self.pretrained = pretrained or {}
+        self.pretrained = pretrained.modules if pretrained else {}
         self.frozen_keys = {
             f"{path}.{name}"
             for path, module in self.named_modules(remove_duplicate=False)
-            for name, tensor in _own_tensors(module).items()
+            for name, tensor in own_tensors(module).items()
             if name in self.pretrained.get(module, ()) and not tensor.requires_grad
         }
+        self.backbone_trained = 1.0 if backbone is not None else 0.0
+        if pretrained:
+            self.backbone_trained = max(self.backbone_trained, pretrained.share_trained(method))
         self.fixed_norms = [module for module in self.pretrained if getattr(module, "track_running_stats", False)]
         self.register_state_dict_post_hook(_drop_frozen)
         self.register_load_state_dict_post_hook(_excuse_frozen)
@@ -152,9 +150,8 @@ class Model(nn.Module):
         return as_x(inputs, self.needs)
 
     def featured(self, batch: Batch) -> Batch:
-        for (
-            norm
-        ) in self.fixed_norms:  # their statistics are in no checkpoint, so a method's own train() must not move them
+        # Their statistics are in no checkpoint, so a method's own train() must not move them.
+        for norm in self.fixed_norms:
             if norm.training:
                 norm.eval()
         same_attr, same_obj = (p and p._replace(x=self.features(p.x)) for p in (batch.same_attr, batch.same_obj))
@@ -215,16 +212,25 @@ class ModelSpec:
     def uses_bank(self) -> bool:
         return not (self.settings.protocol.finetune or needs_pixels(self.needs))
 
+    @property
+    def loads_backbone(self) -> bool:
+        """Whether a Model holds either side of it."""
+        return self.settings.protocol.finetune or self.needs.image_tower or self.needs.text
+
     def build(
         self, seed: int, device: torch.device, text: TextEncoder | None = None, backbone: Backbone | None = None
     ) -> Model:
         """`text` and `backbone` stand in for the protocol's. A method that owns them changes them."""
         method_class, protocol, needs = self.plugin.load(), self.settings.protocol, self.needs
         checkpointing = self.settings.train.gradient_checkpointing
-        if needs.text and text is None:
-            text = load_text_encoder(protocol.backbone, device, checkpointing)
-        if backbone is None and (protocol.finetune or needs.image_tower):
-            backbone = load_backbone(protocol.backbone, protocol.backbone_precision)
+        if text is None and backbone is None and self.loads_backbone:
+            gc.collect()  # an earlier model's towers, which may hold cycles
+            if not needs.text:
+                backbone = load_backbone(protocol.backbone, protocol.backbone_precision)
+            elif protocol.finetune or needs.image_tower:
+                backbone, text = load_both_sides(protocol.backbone, protocol.backbone_precision, device, checkpointing)
+            else:
+                text = load_text_encoder(protocol.backbone, device, checkpointing)
         towers: dict[str, Any] = {}
         if needs.image_tower:
             assert backbone is not None
@@ -232,7 +238,7 @@ class ModelSpec:
         if needs.text_tower:
             assert isinstance(text, HfTextEncoder)
             towers["text_tower"] = text.tower
-        pretrained = {module: set(_own_tensors(module)) for tower in towers.values() for module in tower.modules()}
+        pretrained = Pretrained(towers)
         seed_everything("weights", seed)
         task = self.vocabulary.task(protocol.world, needs, text if needs.text else None)
         method = method_class(replace(task, **towers), self.method_config)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from czsl_bench.config.settings import Train
+from czsl_bench.errors import UserError
 from czsl_bench.training.model import Model
 
 MAIN = "main"
@@ -58,7 +59,10 @@ class Schedule:
 
     def __init__(self, optimizers: Mapping[str, Optimizer], train: Train, steps_in_an_epoch: int) -> None:
         self.optimizers, self.train, self.steps_in_an_epoch = optimizers, train, steps_in_an_epoch
-        self.base_rates = {name: [group["lr"] for group in each.param_groups] for name, each in optimizers.items()}
+        self.base_rates = self.last_rates = self._present_rates()
+
+    def _present_rates(self) -> dict[str, list[float]]:
+        return {name: [float(group["lr"]) for group in each.param_groups] for name, each in self.optimizers.items()}
 
     def factor(self, step: int) -> float:
         train = self.train
@@ -71,10 +75,23 @@ class Schedule:
         return rising * train.lr_factor ** sum(milestone <= epoch for milestone in train.lr_milestones)
 
     def start_step(self, step: int) -> None:
+        """Refuses to overwrite a rate that the method has set and that no update has used."""
+        for name, rates in self._present_rates().items():
+            if rates != self.last_rates[name]:
+                raise UserError(
+                    f"The method changed the rate of its optimiser '{name}' between updates, and the schedule would "
+                    "overwrite it. Use train.schedule or train.lr_milestones, or set the rate in every own_step, "
+                    "before `update`."
+                )
         factor = self.factor(step)
         for name, optimizer in self.optimizers.items():
             for group, rate in zip(optimizer.param_groups, self.base_rates[name], strict=True):
                 group["lr"] = rate * factor
+        self.note_rates()
+
+    def note_rates(self) -> None:
+        """Call it at each update."""
+        self.last_rates = self._present_rates()
 
     def rates(self, epoch: int) -> dict[str, float]:
         """Of each group, in the last step of an epoch that is counted from 1."""
@@ -89,19 +106,23 @@ class Schedule:
 class MovingAverage:
     """As torch's AveragedModel, but of the trained parameters alone, so that no frozen tower is copied."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: nn.Module, decay: float, warms_up: bool) -> None:
         self.live = {name: p for name, p in model.named_parameters() if p.requires_grad and decay}
         self.averages: dict[str, Tensor] = {}
-        self.move = get_ema_multi_avg_fn(decay)
+        self.decay, self.warms_up, self.steps = decay, warms_up, 0
 
     def update(self) -> None:
-        if self.averages:
-            self.move([self.averages[name] for name in self.live], list(self.live.values()), None)
-        else:
-            self.load(self.live)
+        if not self.averages:
+            self.load(self.live, 1)
+            return
+        # TensorFlow's warm-up. Without it, a short run's average is still its first weights.
+        decay = min(self.decay, (1 + self.steps) / (10 + self.steps)) if self.warms_up else self.decay
+        get_ema_multi_avg_fn(decay)([self.averages[name] for name in self.live], list(self.live.values()), None)
+        self.steps += 1
 
-    def load(self, averages: Mapping[str, Tensor]) -> None:
+    def load(self, averages: Mapping[str, Tensor], steps: int) -> None:
         self.averages = {name: each.detach().to(self.live[name].device, copy=True) for name, each in averages.items()}
+        self.steps = steps
 
     @contextmanager
     def applied(self) -> Iterator[None]:

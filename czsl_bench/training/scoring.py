@@ -41,9 +41,15 @@ class Block(NamedTuple):
 
 
 @torch.no_grad()
+def start(model: Model) -> None:
+    """Before images are embedded and scored."""
+    model.eval().method.start_scoring()
+
+
+@torch.no_grad()
 def embed_images(model: Model, reader: InputReader, rows: Tensor) -> Tensor:
     def in_batches(size: int) -> Tensor:
-        slices = [slice(start, start + size) for start in range(0, len(rows), size)]
+        slices = [slice(first, first + size) for first in range(0, len(rows), size)]
         centre, embeddings = torch.zeros_like(rows), None
         for places, (inputs,) in zip(slices, reader.read([(rows, centre, centre)], slices), strict=True):
             embedded, given = model.method.embed_images(model.features(inputs)), len(rows[places])
@@ -58,8 +64,6 @@ def embed_images(model: Model, reader: InputReader, rows: Tensor) -> Tensor:
         assert embeddings is not None
         return embeddings
 
-    model.eval()
-    model.method.start_scoring()
     size = min(EMBEDDED_AT_ONCE * devices.scale(reader.device), _MOST_EMBEDDED_AT_ONCE)
     return devices.within_memory(in_batches, size, EMBEDDED_AT_ONCE)[0]
 
@@ -126,6 +130,17 @@ def under_option(method: Method, block: Block, option: float | None) -> Tensor:
     """For a caller that reads the scores at once anyway."""
     scores = block.scores if option is None else option_scores(method, block, option)
     _require(_finite(scores))
+    return scores
+
+
+def all_scores(method: Method, images: Tensor, pairs: Tensor, option: float | None) -> Tensor:
+    """[B, P], for so few that they may be held at once."""
+    scores = None
+    for block in score_blocks(method, images, pairs):
+        own = under_option(method, block, option)
+        scores = own.new_empty(len(images), len(pairs)) if scores is None else scores
+        scores[block.rows, block.columns] = own
+    assert scores is not None
     return scores
 
 

@@ -4,7 +4,8 @@ import functools
 import platform
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from czsl_bench.errors import UserError
 from czsl_bench.evaluation.metrics import metrics
+from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.layout import SeedFolder
 from czsl_bench.records.results import write_result
 from czsl_bench.system import peak_memory, reset_peak_memory
@@ -22,6 +24,7 @@ from czsl_bench.training.callbacks.trackers import tracking
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.model import Model
 from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.training.rules import BrokenRule
 from czsl_bench.training.trainer import Callback, Trainer
 from czsl_bench.version import __version__
 
@@ -37,13 +40,14 @@ def train_on_rank(
     seed: int,
     folder: SeedFolder,
     rank: Rank,
-    model: Model | None = None,
+    take_model: Callable[[], Model] | None = None,
     watchers: Sequence[Callback] = (),
 ) -> None:
+    """`take_model` hands over a model that is already built. The caller must keep no hold on it."""
     started = time.perf_counter()
     trackers = experiment.trackers if rank.index == 0 else ()
     with (
-        Trainer(experiment, seed, rank, model) as trainer,
+        Trainer(experiment, seed, rank, take_model() if take_model else None) as trainer,
         tracking(experiment, seed, folder.path, trackers) as tracker,
     ):
         if folder.checkpoint.exists():
@@ -55,22 +59,19 @@ def train_on_rank(
             raise UserError(f"Not all nodes see {folder.checkpoint}. Put paths.runs on storage that they share.")
         every = experiment.settings.train.checkpoint_every
         callbacks = [CheckpointCallback(folder.checkpoint, every), ProgressCallback(folder.write_progress), tracker]
-        trainer.fit([*callbacks, *watchers] if rank.index == 0 else [])
-
-        evaluating = time.perf_counter()
-        if trainer.total_epochs:
-            trainer.model.load_state_dict(trainer.best_weights)
-        option, summaries = trainer.evaluator.evaluate_final()
+        with _keeping_weights(trainer, folder):
+            trainer.fit([*callbacks, *watchers] if rank.index == 0 else [])
+            evaluating, notes = time.perf_counter(), _notes(trainer)
+            option, summaries = _evaluate_saved(trainer, folder)
         history.seconds["eval"] += time.perf_counter() - evaluating
         if trackers:
             tracker.log_chosen(metrics(summaries["val"]), history.best_epoch, trainer.total_epochs)
     if rank.index == 0:
         vocabulary = experiment.model_spec.vocabulary
-        checkpoints.save_model(folder.model, trainer.model.state_dict(), vocabulary)
         seconds = {**history.seconds, "total": earlier + time.perf_counter() - started}
         write_result(
             folder,
-            experiment.header(seed),
+            experiment.header(seed).marked(backbone_trained=trainer.model.backbone_trained),
             summaries,
             (vocabulary.attrs, vocabulary.objs),
             epoch=history.best_epoch,
@@ -80,9 +81,33 @@ def train_on_rank(
             resumed=history.resumed,
             parameters=sum(p.numel() for p in trainer.model.parameters() if p.requires_grad),
             **environment_info(rank, seconds),
-            notes=_notes(trainer),
+            notes=notes,
         )
         folder.checkpoint.unlink(missing_ok=True)
+
+
+def _evaluate_saved(trainer: Trainer, folder: SeedFolder) -> tuple[float | None, dict[str, Summary]]:
+    """A method that was not trained is as it was built, so it need not be built again."""
+    weights = trainer.best_weights if trainer.total_epochs else trainer.model.state_dict()
+    if trainer.rank.index == 0:  # other nodes may not see the file, and have the same weights
+        checkpoints.save_model(folder.model, weights, trainer.experiment.model_spec.vocabulary)
+        weights = checkpoints.load_model(folder.model)[0]
+    return trainer.evaluator.evaluate_final(trainer.val_of_saved(weights) if trainer.total_epochs else None)
+
+
+@contextmanager
+def _keeping_weights(trainer: Trainer, folder: SeedFolder) -> Iterator[None]:
+    try:
+        yield
+    except BrokenRule as fault:
+        if not trainer.total_epochs:
+            raise
+        if trainer.rank.index == 0 and len(trainer.history.epochs) == trainer.total_epochs:
+            trainer.save_finished(folder.checkpoint)
+        elif trainer.rank.index == 0:
+            checkpoints.save_model(folder.model, trainer.model.state_dict(), trainer.experiment.model_spec.vocabulary)
+        trainer.rank.gather(None)  # the first rank to end takes the others with it
+        raise BrokenRule(f"{fault}\nWhat it has trained is kept in the seed's {folder.model.name}.") from None
 
 
 def _notes(trainer: Trainer) -> list[str]:

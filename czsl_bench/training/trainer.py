@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,13 +10,15 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from czsl_bench.api import Batch
 from czsl_bench.errors import UserError
+from czsl_bench.evaluation.summary import Summary
 from czsl_bench.files import digest
 from czsl_bench.system import return_freed_memory
-from czsl_bench.training import checkpoints
+from czsl_bench.training import checkpoints, rules
 from czsl_bench.training.evaluator import Evaluator
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.heartbeat import beat
@@ -66,6 +68,7 @@ class Trainer:
         self.best_weights: dict[str, Tensor] = {}
         self.total_epochs = self.train.epochs if self.model.trains else 0
         if self.model.trains:
+            self.frozen_at_first = rules.frozen_checksums(self.model)
             self.optimization = Optimization(self.model, self.train, rank)
             self.loader = TrainLoader(
                 experiment, open_reader(experiment, "train", rank.device, self.pool, rank.gpu_share), rank.device
@@ -73,6 +76,7 @@ class Trainer:
             self.sampler = Sampler(self.loader.pairs, experiment.settings.protocol.views, seed, self.model.needs)
             self.steps = step_shards(len(self.loader.pairs), self.train, rank.index, rank.count)
             self.schedule = Schedule(self.optimization.optimizers, self.train, len(self.steps))
+            self.optimization.on_update = self.schedule.note_rates
 
     def __enter__(self) -> "Trainer":
         return self
@@ -101,13 +105,36 @@ class Trainer:
                 callback.on_epoch_end(self)
 
     def _validate(self, epoch: int) -> float:
+        self.evaluator.require_no(rules.changed_towers(self.model, self.frozen_at_first))
         with self.optimization.average.applied():
-            auc = self.evaluator.val_auc()
+            auc = self.evaluator.auc(self.evaluator.summaries("val")[0])
             if auc > self.history.best_auc:
                 self.history.best_epoch, self.history.best_auc = epoch, auc
                 self.best_weights = checkpoints.snapshot(self.model.state_dict())
         self.model.take_logged()  # what scoring logged belongs to no step
         return auc
+
+    def val_of_saved(self, weights: Mapping[str, Tensor]) -> dict[float | None, Summary]:
+        """Ends the training. A method that is built anew and given the chosen weights takes the trained one's place."""
+        live, spec = rules.unsaved_state(self.model), self.experiment.model_spec
+        del self.model, self.evaluator.model, self.optimization, self.schedule, self.loader
+        if spec.loads_backbone:  # two copies of it may not fit
+            self.rank.accelerator.free_memory()
+            if self.train.compile:
+                torch.compiler.reset()
+        self.model = self.evaluator.model = spec.build(self.seed, self.rank.device)
+        try:
+            self.model.load_state_dict(weights)
+        except RuntimeError as error:
+            raise rules.BrokenRule(
+                f"The saved weights do not fit a new method: {error}\nMake every parameter and buffer in __init__, "
+                "in its final shape."
+            ) from None
+        beat()
+        val = self.evaluator.val_by_option()
+        again = self.evaluator.auc(val[None])
+        self.evaluator.require_no(rules.other_val_figure(self.history.best_auc, again, live, self.model))
+        return val
 
     def train_epoch(self, epoch: int) -> dict[str, float]:
         """Returns the mean of each loss, which is the epoch's one read from the device."""
@@ -172,10 +199,15 @@ class Trainer:
         checkpoints.save(path, groups, notes)
         beat()
 
+    def save_finished(self, path: Path) -> None:
+        """After the last epoch, the chosen weights are all that is left to go on from."""
+        groups = {"weights": self.best_weights, "best": self.best_weights}
+        checkpoints.save(path, groups, {"history": asdict(self.history), "scaler": None})
+
     def resume(self, path: Path) -> None:
         groups, notes = checkpoints.load(path)
         self.model.load_state_dict(groups["weights"])
-        self.optimization.average.load(groups.get("average", {}))
+        self.optimization.average.load(groups.get("average", {}), len(notes["history"]["epochs"]) * len(self.steps))
         for name, optimizer in self.optimization.optimizers.items():
             load_state(optimizer, groups.get(_group_of(name), {}) | notes.get("optimizers", {}).get(name, {}))
         if notes["scaler"] and self.rank.accelerator.scaler:

@@ -4,12 +4,14 @@ The object is recognised first. From it and the image, a hyper-network sets the 
 embeds every attribute, so that "wet" may mean one thing on a dog and another on a road.
 """
 
+from typing import Any
+
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from czsl_bench.api import Batch, Method, Task
+from czsl_bench.api import Batch, Method, Sizes, Task
 from czsl_bench.layers import Words, cosines, mlp
 
 
@@ -30,13 +32,17 @@ class AttributeLearner(nn.Module):
 
 class CANet(Method):
     class Config(Method.Config):
-        hidden: PositiveInt = 512  # of the three image embedders
+        hidden: PositiveInt = 512  # of the three image embedders; unless it is set, the feature's width
         dropout: float = Field(0.5, ge=0, lt=1)
         temperature: PositiveFloat = 0.05
         primitive_weight: NonNegativeFloat = 0.5  # of the attribute's loss, and of the object's
         alpha: float = Field(0.2, ge=0, le=1)  # their share of the score
 
     config: Config
+
+    @classmethod
+    def settings_for(cls, config: Config, sizes: Sizes) -> dict[str, Any]:
+        return {} if "hidden" in config.model_fields_set else {"hidden": sizes.feature_dim}
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)

@@ -4,6 +4,7 @@ An object expert reads the backbone's last feature. It guides an attribute exper
 stages. Late in training, images are mixed with partners of rare attributes, to make virtual pairs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from czsl_bench.api import Batch, Method, Needs, Partner, Task
+from czsl_bench.api import Batch, Method, Needs, Partner, Sizes, Task
 from czsl_bench.layers import Words, cosines, lr_groups, pair_table
 
 STAGES = ("stage3", "stage2", "stage1")
@@ -68,12 +69,17 @@ class CoT(Method):
         temperature: PositiveFloat = 0.05
         attr_weight: NonNegativeFloat = 0.6
         obj_weight: NonNegativeFloat = 0.4
-        mix_after: NonNegativeInt = 15  # epochs before the late phase
+        mix_after: NonNegativeInt = 15  # epochs before the late phase; a preset's keeps its share of the run
         mix_temperature: PositiveFloat = 0.1
 
     needs = Needs(inputs=("pooled", *STAGES), rare_partner=True)
+    version = 2
     config: Config
     seen_row: Tensor
+
+    @classmethod
+    def settings_for(cls, config: Config, sizes: Sizes) -> dict[str, Any]:
+        return {"mix_after": config.mix_after * sizes.epochs // sizes.preset_epochs}
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
@@ -96,16 +102,18 @@ class CoT(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         g = self.composer(*self.words(self.seen))
-        u_c, losses = self.classify(batch, g)
         if not self.late:
-            return losses
+            return self.classify(self.experts(batch.x), batch, g)
         partner, share = batch.same_obj, LATE_SHARE / 2
         assert partner is not None
-        partner_u_c, partner_losses = self.classify(partner, g)
+        # Images and partners pass as one batch, so that BatchNorm has the statistics of both.
+        both = self.experts({name: torch.cat([batch.x[name], partner.x[name]]) for name in batch.x})
+        u, partner_u = zip(*(each.chunk(2) for each in both), strict=True)
+        losses, partner_losses = self.classify(u, batch, g), self.classify(partner_u, partner, g)
         losses = {name: (1 - share) * loss + share * partner_losses[name] for name, loss in losses.items()}
 
         own = batch.uniform("mix").float()  # lambda
-        v = own * u_c + (1 - own) * partner_u_c
+        v = own * u[0] + (1 - own) * partner_u[0]
         e_a, partner_e_a = (self.words.attrs.index_select(0, attr) for attr in (batch.attr, partner.attr))
         e_o = self.words.objs.index_select(0, batch.obj)
         target = self.composer(own * e_a + (1 - own) * partner_e_a, e_o, virtual=True)
@@ -119,14 +127,14 @@ class CoT(Method):
         u_a = self.attr_expert(torch.cat([self.attention[stage](x[stage], u_o) for stage in STAGES], dim=1))
         return self.pair_embedder(torch.cat([u_o, u_a], dim=1)), u_a, u_o
 
-    def classify(self, images: Batch | Partner, g: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """u_c, and the three parts of L."""
-        config, (u_c, u_a, u_o) = self.config, self.experts(images.x)
+    def classify(self, experts: Sequence[Tensor], images: Batch | Partner, g: Tensor) -> dict[str, Tensor]:
+        """The three parts of L."""
+        config, (u_c, u_a, u_o) = self.config, experts
 
         def loss(u: Tensor, classes: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(cosines(u, classes) / config.temperature, labels)
 
-        return u_c, {
+        return {
             "pair": loss(u_c, g, self.seen_row[images.attr, images.obj]),
             "attr": config.attr_weight * loss(u_a, self.words.attrs, images.attr),
             "obj": config.obj_weight * loss(u_o, self.words.objs, images.obj),

@@ -17,7 +17,7 @@ class CSP(ZeroShot):
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
-        self.tokens = nn.Parameter(self.names.sum(1) / self.name_lengths[:, None].to(self.names))
+        self.tokens = nn.Parameter(self.name_means())
         self.dropout = nn.Dropout(config.dropout)
 
     def prompt_parts(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from czsl_bench.api import Batch, Method, Task
+from czsl_bench.api import Batch, Method, Sizes, Task
 from czsl_bench.layers import PairLinear, Words, lr_groups, on_host, other_pairs
 
 # (image, pair) couples scored together at test time. It bounds the memory, at about 12 kB for each.
@@ -65,6 +65,10 @@ class TMN(Method):
         gate_lr: PositiveFloat = 1e-2
 
     config: Config
+
+    @classmethod
+    def settings_for(cls, config: Config, sizes: Sizes) -> dict[str, Any]:
+        return {"negatives": min(config.negatives, sizes.seen_pairs - 1)}
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)

@@ -4,14 +4,14 @@ One classifier for the attribute, one for the object, and the product of their p
 of Karthik, Mancini and Akata, "KG-SP", CVPR 2022, with which tables call it VisProd++.
 """
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from czsl_bench.api import Batch, Method, Task
+from czsl_bench.api import AddedLater, Batch, Method, Sizes, Task
 from czsl_bench.layers import mlp
 
 
@@ -19,17 +19,23 @@ class VisualProduct(Method):
     class Config(Method.Config):
         head: Literal["plain", "deep"] = "deep"
         dropout: float = Field(0.5, ge=0, lt=1)  # of a deep head
+        hidden: Annotated[PositiveInt, AddedLater()] = 512  # of a plain head; unless it is set, the feature's width
 
     config: Config
+
+    @classmethod
+    def settings_for(cls, config: Config, sizes: Sizes) -> dict[str, Any]:
+        follows = config.head == "plain" and "hidden" not in config.model_fields_set
+        return {"hidden": sizes.feature_dim} if follows else {}
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
         self.attr_head, self.obj_head = self.head(len(task.attrs)), self.head(len(task.objs))
 
     def head(self, classes: int) -> nn.Module:
-        width = self.task.feature_dim
+        width, hidden = self.task.feature_dim, self.config.hidden
         if self.config.head == "plain":
-            return nn.Sequential(nn.Linear(width, 512), nn.ReLU(), nn.Linear(512, classes))
+            return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, classes))
         return nn.Sequential(mlp(width, 768, 1024, self.config.dropout), nn.ReLU(), nn.Linear(1024, classes))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:

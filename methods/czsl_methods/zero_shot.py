@@ -47,6 +47,10 @@ class ZeroShot(Method):
         """The first prompts took only dots for spaces, so names such as `in_the_air` now give other figures."""
         return cls.version + any(as_words(name).split() != name.lower().replace(".", " ").split() for name in names)
 
+    def name_means(self) -> Tensor:
+        """[attrs + objs, width]: the mean of each name's tokens."""
+        return self.names.sum(1) / self.name_lengths[:, None].to(self.names)
+
     def prompt_parts(self) -> tuple[Tensor, Tensor, Tensor]:
         """The prefix, the names, and the names' lengths."""
         return self.prefix, self.names, self.name_lengths

@@ -156,7 +156,7 @@ def test_check_stops_a_method_that_hangs_and_what_it_started():
 def test_a_wait_is_advice_and_a_wrong_setting_is_the_users_error():
     with_line("forward", "batch.x.sum().item()")
     status, output = run_check()
-    assert status == 0 and [line[:2] for line in output.splitlines()].count("ok") == 9
+    assert status == 0 and [line[:2] for line in output.splitlines()].count("ok") == 10
     assert "reads a value on the host\n        batch.x.sum().item()" in output.partition("\nnote  ")[2]
     with pytest.raises(UserError, match=r"method\.scale"):
         run_check("--set", "method.scale=2")

@@ -18,7 +18,13 @@ def test_welch_and_holm_against_scipy():
         assert [welch_p(Seeds(list(rows[best])), Seeds(list(row))) for row in rows] == pytest.approx(p)
         adjusted = np.empty(5)
         adjusted[p.argsort()] = np.maximum.accumulate(np.sort(p) * [4, 3, 2, 1, 1])
-        assert tied_with_best([Seeds(list(row)) for row in rows]) == list(adjusted > 0.05)
+        residuals = [np.concatenate([rows[best] - rows[best].mean(), row - row.mean()]) for row in rows]
+        near = [
+            rows[best].mean() - row.mean() <= 2 * both.std(ddof=2) for row, both in zip(rows, residuals, strict=True)
+        ]
+        assert tied_with_best([Seeds(list(row)) for row in rows]) == list((adjusted > 0.05) & near)
+    weak = Seeds([7.0, 9.4]), Seeds([0.2, 0.2])
+    assert welch_p(*weak) > 0.05 and tied_with_best(weak) == [True, False]
     assert welch_p(Seeds([1, 2, 4]), Seeds([9], exact=True)) == pytest.approx(stats.ttest_1samp([1, 2, 4], 9).pvalue)
     assert tied_with_best([Seeds([1]), Seeds([9, 8]), Seeds([9, 7])]) == [False, True, True]
     assert tied_with_best([Seeds([1]), Seeds([9]), Seeds([9]), Seeds([8, 7])]) == [False, True, True, False]

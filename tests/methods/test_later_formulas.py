@@ -319,19 +319,20 @@ def test_cot(epoch):
     batch, attrs, objs = some_batch(method), method.words.attrs, method.words.objs
     g = cot_g(method, attrs[TRAINING[:, 0]], objs[TRAINING[:, 1]])
 
-    def three_losses(images):
-        u_c, u_a, u_o = cot_experts(method, images.x)
+    def three_losses(images, u_c, u_a, u_o):
         return {
             "pair": ce(table(cos, u_c, g) / 0.05, rows_of(images)),
             "attr": 0.6 * ce(table(cos, u_a, attrs) / 0.05, images.attr),
             "obj": 0.4 * ce(table(cos, u_o, objs) / 0.05, images.obj),
         }
 
-    expected, partner = three_losses(batch), batch.same_obj
+    expected, partner = three_losses(batch, *cot_experts(method, batch.x)), batch.same_obj
     if epoch == 2:
-        expected = {name: 0.75 * expected[name] + 0.25 * loss for name, loss in three_losses(partner).items()}
+        both = cot_experts(method, {name: torch.cat([partner.x[name], x]) for name, x in batch.x.items()})
+        own, partners = three_losses(batch, *(u[7:] for u in both)), three_losses(partner, *(u[:7] for u in both))
+        expected = {name: 0.75 * own[name] + 0.25 * partners[name] for name in own}
         share = batch.uniform("mix").float().double()
-        v = cot_experts(method, partner.x)[0].lerp(cot_experts(method, batch.x)[0], share)
+        v = both[0][:7].lerp(both[0][7:], share)
         targets = cot_g(method, attrs[partner.attr].lerp(attrs[batch.attr], share), objs[batch.obj])
         logits = [table(cos, [own], [*g, target])[0] / 0.1 for own, target in zip(v, targets, strict=True)]
         expected["mix"] = 0.5 * ce(logits, [len(g)] * 7)

@@ -19,7 +19,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import load_backbone, load_text_encoder
 from czsl_bench.training import checkpoints
 from czsl_bench.training.loader import made_up_batch
-from support import ROOT, invoke, plan, train
+from support import ROOT, invoke, plan, table_rows, train, write
 from tiny_models import VISION, tiny_clip, tiny_siglip
 
 CPU = torch.device("cpu")
@@ -59,7 +59,8 @@ def test_untrained_prompts_give_the_models_own_cosines(toy, model):
     x = load_backbone(model.name)(torch.tensor(PIXELS))["pooled"]
     scores = [method.score(method.embed_images(x), method.embed_pairs(pairs)) for method in (zero_shot, coop, csp)]
     torch.testing.assert_close(scores[0], output.image_embeds @ output.text_embeds.T, atol=1e-5, rtol=0)
-    torch.testing.assert_close(scores[1], scores[0])
+    torch.testing.assert_close(scores[1], scores[2])  # both start from each name's mean token
+    assert [name for name, _ in coop.named_parameters()] == ["context"] and not scores[1].allclose(scores[0])
     one_token = (zero_shot.name_lengths[pairs + torch.tensor([0, 4])] == 1).all(1)
     assert one_token.sum() == 12
     torch.testing.assert_close(scores[2][:, one_token], scores[0][:, one_token])
@@ -67,7 +68,22 @@ def test_untrained_prompts_give_the_models_own_cosines(toy, model):
 
     rows = torch.tensor([0, 5, 7])
     logits = output.logits_per_image[:, task.seen[:, 0] * 4 + task.seen[:, 1]]
+    coop = built("coop", toy, model, {"method.mean_tokens": False})
     torch.testing.assert_close(coop(Batch(x, *task.seen[rows].T, rows, rows))["ce"], F.cross_entropy(logits, rows))
+
+
+@pytest.mark.parametrize(("version", "name"), [(1, "dark grey"), (2, "dark_grey")])
+def test_a_released_coop_row_is_not_done_but_its_model_scores_as_it_did(own_toy, model, version, name):
+    write(own_toy, own_toy.read_text().replace(",dark grey,", f",{name},"))
+    settings = {"protocol.backbone": model.name, "method.mean_tokens": False}
+    ((folder, record),) = train("coop", own_toy, settings)
+    del record["settings"]["method"]["mean_tokens"]
+    write(folder.result, json.dumps(record | {"format": 2, "method_version": version}))
+    (row,) = table_rows()
+    folder.path.parent.rename(folder.path.parent.with_name(f"coop-{row['id']}"))
+    assert row["outdated"] and plan("coop", own_toy, {"protocol.backbone": model.name}).experiments[0].pending() == [0]
+    invoke("export", "coop", "--output", "test.npz")
+    assert json.loads(invoke("evaluate", "test.npz", "--json").stdout) == pytest.approx(record["metrics"]["test"])
 
 
 def test_a_step_encodes_each_prompt_once_and_recomputing_changes_no_gradient(toy, model):

@@ -19,8 +19,14 @@ from support import ROOT, invoke, plan, records, table_rows
 
 RELEASED = ROOT / "tests" / "released"
 FORMATS = [f"format-{number}" for number in range(1, FORMAT + 1)]
-IDS = [(name, *item) for name in FORMATS for item in json.loads((RELEASED / name / "ids.json").read_text()).items()]
+IDS = [
+    (name, method, identity)
+    for name in FORMATS
+    for method, identity in json.loads((RELEASED / name / "ids.json").read_text()).items()
+    if method != "coop" or name == "format-3"  # it was corrected
+]
 WORDS = {"protocol.words": "words.txt"}
+AS_THEN = {"format-2": {"train.ema_warmup": False}}
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -29,7 +35,7 @@ def test_files_of_every_format_still_open(toy, name):
     shutil.copytree(RELEASED / name, ".", dirs_exist_ok=True)
     assert [row["n"] for row in table_rows() if row["method"] == "compcos"] == [1]
     assert "red" in invoke("predict", "compcos", toy.parent / "images/red dog/0.png", "--top", 16).stdout
-    planned = plan("compcos", toy, WORDS, seeds=2)
+    planned = plan("compcos", toy, WORDS | AS_THEN.get(name, {}), seeds=2)
     (item,) = planned.experiments
     assert item.pending() == [1]  # the identity of a run is part of the format
     planned.planner.fill_banks([item.experiment], lambda *_: None)
@@ -37,6 +43,13 @@ def test_files_of_every_format_still_open(toy, name):
     shutil.copy(Path("checkpoint.safetensors"), item.folders[1].checkpoint)
     run_seed(item.experiment, SeedJob(1, item.folders[1]), TrialResources())
     assert records()["compcos", 1]["resumed"] == [1]
+
+
+def test_an_average_that_did_not_warm_up_is_not_done_but_is_reproduced(toy):
+    shutil.copytree(RELEASED / "format-2", ".", dirs_exist_ok=True)
+    assert plan("compcos", toy, WORDS).experiments[0].pending() == [0]
+    found = json.loads(invoke("reproduce", "compcos", "--data", toy, "--json").stdout)
+    assert found["seeds"][0]["now"]["test"] == pytest.approx(found["seeds"][0]["then"]["test"])
 
 
 def test_a_folder_method_and_a_tuning_of_format_2_still_count(toy):

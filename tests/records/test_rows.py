@@ -13,7 +13,7 @@ from czsl_bench.cli.main import cli
 from czsl_bench.errors import UserError
 from czsl_bench.records.layout import SeedFolder
 from czsl_bench.sweeps.runner import announce
-from support import PLUGIN, TOY, invoke, plan, records, sets, train, write
+from support import PLUGIN, TOY, command, invoke, plan, records, sets, train, write
 
 SHORT = {**TOY, "train.epochs": 1}
 
@@ -118,14 +118,14 @@ def test_a_runs_folder_may_itself_be_a_link(toy):
 
 
 @pytest.mark.parametrize(
-    "command", [["export", "--output", "a.npz"], ["predict", "."], ["rescore"], ["inspect"], ["reproduce"], ["remove"]]
+    "words", [["export", "--output", "a.npz"], ["predict", "."], ["rescore"], ["inspect"], ["reproduce"], ["remove"]]
 )
-def test_run_has_one_meaning_for_all_commands(toy, command):
+def test_run_has_one_meaning_for_all_commands(toy, words):
     (first, _), _ = train("compcos", toy, SHORT, seeds=2)
     with pytest.raises(UserError, match="is seed 0, not 1"):
-        invoke(command[0], first.path, *command[1:], "--seed", 1)
+        invoke(words[0], first.path, *words[1:], "--seed", 1)
     with pytest.raises(UserError, match=r"no run .* on other"):
-        invoke(command[0], first.path, *command[1:], "--dataset", "other")
+        invoke(words[0], first.path, *words[1:], "--dataset", "other")
     with pytest.raises(UserError, match="is one seed"):
         invoke("compare", first.path, "all")
 
@@ -176,3 +176,12 @@ def test_reproduce_from_a_record_alone_says_what_differs(own_toy):
         and differences["settings"] == "train.epochs was 1, is 3"
     )
     assert not SeedFolder(folder.path).result.exists()
+
+
+def test_a_dry_run_runs_none_of_the_rows_code(toy):
+    write("methods/theirs.py", PLUGIN + "open('ran', 'w').close()\n")
+    command("train", "--method", "theirs", "--dataset", toy, *sets(SHORT))
+    Path("ran").unlink()
+    for _ in ("with the plugin at hand", "with the row's copy alone"):
+        assert reproduced("theirs", "--dry-run") == ({}, None) and not Path("ran").exists()
+        Path("methods/theirs.py").unlink(missing_ok=True)

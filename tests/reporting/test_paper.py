@@ -3,6 +3,7 @@
 import io
 import re
 import subprocess
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -136,3 +137,11 @@ def test_variants_line_up_across_datasets():
     assert [row["name"] for row in found] == ["OADis", "OADis (sharp)"] and found[1]["method.scale"] == 7
     assert all(row["one/test_auc@1"] and row["two/test_auc@1"] for row in found)
     assert rows(*PAPER, "--columns", "train.lr,auc")[0]["train.lr"] == "0.1 / 0.2"
+
+
+@needs_latex
+def test_letters_beyond_ascii_are_set_as_letters():
+    put("Größe ø α Ω å", 0, changes={"epoch": 2})
+    invoke("table", "--output", "table.tex")
+    text = unicodedata.normalize("NFKC", compiled())
+    assert "U+" not in text and all(letter in text for letter in "ßøαΩ↗")

@@ -143,7 +143,7 @@ def test_a_learning_curve_is_the_mean_with_its_band_and_chosen_epoch():
     np.testing.assert_allclose(ring.get_xydata(), [[5, mean[4]]])
     band = axes.collections[0].get_paths()[0].vertices
     np.testing.assert_allclose(np.unique(band[band[:, 0] == 7, 1]), [mean[6] - std[6], mean[6] + std[6]])
-    assert axes.texts[0].get_text() == "a\nepoch 5" and not rows()[0]["still_improving"]
+    assert not axes.texts and axes.get_legend().texts[0].get_text() == "a\nepoch 5" and not rows()[0]["still_improving"]
     put_scored("a", 3, peak=10)
     assert rows()[0]["still_improving"]
 
@@ -169,7 +169,7 @@ def test_a_lead_that_only_this_test_set_gives_is_within_noise():
     put_scored("a", 0, 1.6, {"marks/trained": False}), put_scored("b", 0, 1.7, {"marks/trained": False})
     (ranking,) = board().rankings
     names = {row: row.name for row in ranking.rows}
-    assert "other test images could undo it" in verdict(ranking, names)[1]
+    assert "test images could undo it" in verdict(ranking, names)[1]
     for path in Path("runs").rglob("*.npz"):
         path.unlink()
     assert "That of the test images is unknown" in verdict(ranking, names)[1]

@@ -88,7 +88,7 @@ def test_published_figures_are_set_against_ours():
     # The figure is the OADis authors' rerun, so it is their protocol that counts, not that of CompCos' authors.
     assert row["published_differences"] == "" and "train.epochs" in row["changed_settings"]
     text = markdown("--published", "--columns", "auc")
-    assert f"| compcos |  | {auc - 4.8:+.1f} |" in text and "are those of the published runs" in text
+    assert f"| compcos |  | {auc - 4.8:+.1f} |" in text and "Not all settings are their authors'" in text
 
     put("compcos", 0, 4, {**same, "settings/protocol/views": 16, "settings/protocol/world": "open"})
     assert "published runs: views 16 (published: fresh); world open (published: closed)." in markdown("--published")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, SequentialLR
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 
 from czsl_bench.config.settings import Train
 from czsl_bench.errors import UserError
@@ -30,7 +30,8 @@ RECIPES = {
     "warmup": {"train.warmup_epochs": 1, "train.lr_milestones": [2]},
     "warmup and cosine": {"train.warmup_epochs": 1, "train.schedule": "cosine"},
     "clipping": {"train.clip_norm": 0.05, "train.optimizer": "sgd"},
-    "ema": {"train.ema": 0.8},
+    "ema": {"train.ema": 0.45},  # the warm-up ends at the seventh step
+    "ema from the start": {"train.ema": 0.8, "train.ema_warmup": False},
     "micro-batches": {"train.micro_batch": 5, "train.optimizer": "sgd"},
 }
 EVERYTHING = {**RECIPES["adamw"], **RECIPES["warmup and cosine"], **RECIPES["ema"], "train.clip_norm": 0.5}
@@ -83,7 +84,12 @@ def test_a_recipe_equals_a_loop_of_torchs_own_parts(toy, recipe):
         scheduler = MultiStepLR(optimizer, [epoch * STEPS - warmup for epoch in wanted.lr_milestones])
     if warmup:
         scheduler = SequentialLR(optimizer, [LinearLR(optimizer, 1 / warmup, 1, warmup - 1), scheduler], [warmup])
-    averaged = AveragedModel(method, multi_avg_fn=get_ema_multi_avg_fn(wanted.ema))
+
+    def average(old, new, steps):
+        decay = min(wanted.ema, (1 + steps) / (10 + steps)) if wanted.ema_warmup else wanted.ema
+        return decay * old + (1 - decay) * new
+
+    averaged = AveragedModel(method, avg_fn=average)
     for batch in sum(epochs, []):  # noqa: RUF017
         optimizer.zero_grad()
         method(batch)["ce"].backward()

@@ -45,7 +45,7 @@ def load_config(name: str) -> Any:
     return config
 
 
-def _model(name: str) -> Any:
+def load_model(name: str) -> Any:
     model, report = _load("AutoModel", name, config=load_config(name), dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:  # transformers would leave them random
         raise UserError(f"hf:{name} lacks weights, such as {min(report['missing_keys'])}. Choose a complete model.")
@@ -86,13 +86,13 @@ class HfBackbone(Backbone):
         return weights_digest(self, self.text_weights)
 
 
-def load_hf(name: str) -> Backbone:
-    model, processor = _model(name), _load("AutoImageProcessor", name)
+def load_hf(name: str, model: Any = None) -> Backbone:
+    model, processor = model or load_model(name), _load("AutoImageProcessor", name)
     return HfBackbone(model, processor.image_mean, processor.image_std)
 
 
-def load_hf_text(name: str, device: torch.device, checkpointing: bool) -> HfTextEncoder:
-    model, tokenizer = _model(name), _load("AutoTokenizer", name)
+def load_hf_text(name: str, model: Any, device: torch.device, checkpointing: bool) -> HfTextEncoder:
+    tokenizer = _load("AutoTokenizer", name)
 
     def ids(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])

@@ -3,22 +3,27 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, permutations, product
 from statistics import fmean
 
 from czsl_bench.reporting.leaderboard import Ranking
 from czsl_bench.reporting.rows import Row, differing, grouped
 
-_KINDS = ("Frozen backbone", "Fine-tuned backbone", "Imported scores")
-_CONDITIONS = {"backbone_precision": "backbone's precision", "finetune": "fine-tuning", "words": "word vectors"}
+_CONDITIONS = {
+    "backbone_precision": "backbone's precision",
+    "finetune": "fine-tuning",
+    "words": "word vectors",
+    "reads": "what its rows read",
+}
 
 
 @dataclass
 class Entry:
     """A method with one set of settings, on each dataset that has it."""
 
-    keys: Sequence[str]  # the choices that tell it from the method's other entries
+    keys: list[str]  # the choices that tell it from the method's other entries
     rows: dict[str, Row] = field(default_factory=dict)
+    across: list[str] = field(default_factory=list)  # those that tell it from an entry on other datasets
 
     @property
     def first(self) -> Row:
@@ -29,7 +34,36 @@ class Entry:
 
     def name(self, title: Callable[[str], str], shown: Sequence[str] = ()) -> str:
         """Without the settings that are `shown` in columns."""
-        return self.first.named(title(self.first.run.method), [key for key in self.keys if key not in shown])
+        keys = self.across if self.first.variant else [*self.keys, *self.across]
+        return self.first.named(
+            title(self.first.run.method), [key for key in keys if key not in shown], self.first.variant
+        )
+
+
+def _conflicts(row: Row, other: Row) -> list[str]:
+    """How rows of a method on two datasets differ, beyond what their presets explain."""
+    unlike = differing([row.choices, other.choices])
+    if row.marks.changed is None or other.marks.changed is None:  # their records do not say what the user set
+        same_preset = row.run.settings.preset == other.run.settings.preset and not (
+            row.marks.tuned or other.marks.tuned
+        )
+        keys = [key for key in unlike if same_preset and key.startswith(("train.", "method."))]
+    else:
+        keys = [key for key in unlike if key in (*row.marks.changed, *other.marks.changed)]
+    if "source" in unlike:
+        keys.append("source")
+    if row.marks.outdated != other.marks.outdated:
+        keys.append("version")
+    return keys
+
+
+def _tell_apart(namesakes: Sequence[Entry]) -> None:
+    """An entry with its presets' values keeps the bare name."""
+    for entry, other in permutations(namesakes, 2):
+        for row, rival in product(entry.rows.values(), other.rows.values()):
+            its_own = None if row.marks.changed is None else (*row.marks.changed, "source", "version")
+            keys = [key for key in _conflicts(row, rival) if its_own is None or key in its_own]
+            entry.across += [key for key in keys if key not in (*entry.keys, *entry.across)]
 
 
 def entries(rankings: Sequence[Ranking], asked: dict[str, int]) -> list[Entry]:
@@ -39,24 +73,31 @@ def entries(rankings: Sequence[Ranking], asked: dict[str, int]) -> list[Entry]:
         for method, rows in grouped((r for r in ranking.rows if not r.variant), lambda row: row.run.method).items():
             if len(rows) > 1:
                 keys.setdefault(method, {}).update(dict.fromkeys(differing([row.choices for row in rows])))
-    found, standing = dict[tuple[str, str], Entry](), dict[Row, float]()
+    found, standing = dict[tuple[str, str], list[Entry]](), dict[Row, float]()
     for ranking in rankings:
         for place, row in enumerate(ranking.rows):
             own = list(keys.get(row.run.method, ()))
-            entry = found.setdefault((row.run.method, row.named("", own)), Entry(own))
-            if ranking.dataset in entry.rows:  # settings such as 1 and 1.0 read alike, yet make two rows
-                entry = found[row.run.method, row.identity] = Entry(own)
+            namesakes = found.setdefault((row.run.method, row.variant or row.named("", own)), [])
+            for entry in namesakes:
+                if ranking.dataset not in entry.rows and not any(_conflicts(row, x) for x in entry.rows.values()):
+                    break
+            else:
+                namesakes.append(entry := Entry(own))
             entry.rows[ranking.dataset] = row
             standing[row] = (place + 0.5) / len(ranking.rows)
+    for namesakes in found.values():
+        _tell_apart(namesakes)
     return sorted(
-        found.values(),
+        chain(*found.values()),
         key=lambda entry: (asked.get(entry.first.identity, 0), fmean(standing[row] for row in entry.rows.values())),
     )
 
 
-def _kind(ranking: Ranking) -> tuple[int, str]:
-    protocol = ranking.run.settings.protocol
-    return 2 if ranking.run.marks.imported else int(protocol.finetune), protocol.world
+def _label(ranking: Ranking) -> list[str]:
+    if ranking.run.marks.imported:
+        return ["Imported scores"]
+    backbone = "Fine-tuned backbone" if ranking.conditions["finetune"] else "Frozen backbone"
+    return [backbone, *(text for key, text in ranking.phrases().items() if key == "reads")]
 
 
 def _blocks(alike: Sequence[Ranking]) -> list[list[Ranking]]:
@@ -85,12 +126,12 @@ def _phrases(block: Sequence[Ranking]) -> dict[str, str]:
 
 def joined(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
     """Blocks by their labels, which give no more of the protocol than tells them apart."""
-    kinds, labelled = grouped(rankings, _kind), dict[str, list[Ranking]]()
+    kinds, labelled = grouped(rankings, lambda each: (each.kind, each.conditions["world"])), dict[str, list[Ranking]]()
     several_worlds = len({world for _, world in kinds}) > 1
     for kind, world in sorted(kinds):
         blocks = _blocks(kinds[kind, world])
         for block in blocks:
-            parts, alike = [_KINDS[kind], *[f"{world} world"] * several_worlds], list(map(_phrases, blocks))
+            parts, alike = [*_label(block[0]), *[f"{world} world"] * several_worlds], list(map(_phrases, blocks))
             for key, phrase in _phrases(block).items():
                 if any(other[key] != phrase for other in alike):
                     parts.append(phrase)
@@ -110,7 +151,7 @@ def contrast(block: Sequence[Ranking], first: Sequence[Ranking]) -> str:
     """What a block does not share with the table's first."""
     if block[0].run.marks.imported:
         return " Their backbone, training and model selection are unknown."
-    couples = [(a.run, b.run) for a in block for b in first if a.dataset == b.dataset]
-    keys = dict.fromkeys(key for a, b in couples for key in differing([a.conditions(), b.conditions()]))
+    couples = [(a, b) for a in block for b in first if a.dataset == b.dataset]
+    keys = dict.fromkeys(key for a, b in couples for key in differing([a.conditions, b.conditions]))
     names = [_CONDITIONS.get(key, key.replace("_", " ")) for key in keys]
     return f" It differs from the first block in: {', '.join(names)}." if names else ""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from czsl_bench.errors import count, printable
+from czsl_bench.reporting import marks
 from czsl_bench.reporting.cards import OTHER_SPLIT, Cards
 from czsl_bench.reporting.columns import DEFAULTS, Column, ablated, known_settings
 from czsl_bench.reporting.frame import LESS_PUBLISHED, OURS, PUBLISHED, mean_ranks, tidy
@@ -110,8 +111,10 @@ class Layout:
         lines = []
         for entry in entries:
             cells = [self._own_cell(entry, slot) for slot in slots]
-            signs = notes.signs(entry.rows.values(), self.style)
-            lines.append(Line(entry.first.run.method, self._name(entry, slots), signs, cells))
+            rows = list(entry.rows.values())
+            lines.append(
+                Line(entry.first.run.method, self._name(entry, slots), notes.signs(rows), cells, marks.values(rows))
+            )
         if self.style.mean_rank:
             for line, rank in zip(lines, self._mean_ranks(entries, slots), strict=True):
                 line.cells[-1] = rank
@@ -122,7 +125,7 @@ class Layout:
         entries = {label: blocks.entries(group, self.board.asked) for label, group in groups.items()}
         placed = [(entry, _in_block(label) * (at > 0)) for at, label in enumerate(groups) for entry in entries[label]]
         names = {
-            row: (entry.name(self.title) + place, self.dataset_title(dataset))
+            row: notes.Place(entry.name(self.title), place, self.dataset_title(dataset))
             for entry, place in placed
             for dataset, row in entry.rows.items()
         }

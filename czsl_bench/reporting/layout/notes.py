@@ -1,29 +1,21 @@
 """The marks beside a row's name, and the notes under a table."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from czsl_bench.errors import count, some
-from czsl_bench.evaluation.metrics import VAL_BIAS_NAMES, margin_warning
+from czsl_bench.evaluation.metrics import VAL_BIAS_NAMES
 from czsl_bench.evaluation.statistics import ALPHA
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import Column
 from czsl_bench.reporting.leaderboard import Ranking
+from czsl_bench.reporting.marks import MARKS
 from czsl_bench.reporting.rows import Key, Row, grouped
 from czsl_bench.reporting.tables import Style
 
-Names = Mapping[Row, tuple[str, str]]  # of each row's line and dataset
-IMPROVING = "↗"
-_MARKS = {
-    "heldout_names": ("†", "Trained with the names of the held-out pairs."),
-    "adapted": ("◊", "Trained parts of its own inside the frozen backbone."),
-    "rescored": ("§", "Trained, and its checkpoint chosen, in the other world."),
-    "imported": ("¶", "Scored by another program; its protocol is not checked."),
-}
 _HIGHLIGHTS = {
-    "ties": " Bold: the best of a column{}, and the rows that Welch's t-test over seeds cannot tell from it "
-    f"(two-sided, {ALPHA:.0%}, Holm's correction).",
+    "ties": " Bold: the best of a column{}, and the rows within two pooled standard deviations that Welch's t-test "
+    f"over seeds cannot tell from it (two-sided, {ALPHA:.0%}, Holm's correction).",
     "top2": " Bold: the best mean of a column{}. Underlined: the second best.",
     "none": "",
 }
@@ -35,17 +27,28 @@ _COSTS = {
 }
 
 
-class Remark(NamedTuple):
-    sign: str
-    meaning: str
-    particular: bool = True  # whether the note must say which row it means
+class Place(NamedTuple):
+    """Where a table has a row."""
+
+    line: str
+    block: str  # in brackets; empty for the first
+    dataset: str
+
+
+Names = Mapping[Row, Place]
 
 
 def who(rows: Iterable[Row], names: Names) -> str:
-    """The rows' lines, each with its datasets unless all of them are meant."""
-    sizes, parts = Counter(line for line, _ in names.values()), []
-    for line, own in grouped(rows, lambda row: names[row][0]).items():
-        parts.append(line if len(own) == sizes[line] else f"{line} on {' and '.join(names[row][1] for row in own)}")
+    """The rows' lines, each with its block and its datasets unless all of them are meant."""
+    of_name, of_line = Counter(place.line for place in names.values()), Counter(place[:2] for place in names.values())
+    parts = []
+    for name, places in grouped(map(names.__getitem__, rows), lambda place: place.line).items():
+        if len(places) == of_name[name]:
+            parts.append(name)
+            continue
+        for block, own in grouped(places, lambda place: place.block).items():
+            datasets = "" if len(own) == of_line[name, block] else f" on {' and '.join(place.dataset for place in own)}"
+            parts.append(name + block + datasets)
     return ", ".join(parts)
 
 
@@ -57,34 +60,10 @@ def _inverted(found: Mapping[Row, Iterable[Key]]) -> dict[Key, list[Row]]:
     return rows
 
 
-def remarks(row: Row, style: Style) -> Iterator[Remark]:
-    for mark, (sign, meaning) in _MARKS.items():
-        if seeds := [run.seed for run in row.runs if getattr(run.marks, mark)]:
-            yield Remark(sign, meaning, False)
-            if len(seeds) < len(row.runs):
-                yield Remark(sign, f"true only of seeds {some(seeds)}.")
-    for budget, runs in grouped(row.runs, lambda run: run.marks.tuned).items():
-        if budget:
-            origin = f", not in this protocol but with {budget.origin}" if budget.origin else ""
-            which = f" (seeds {some(run.seed for run in runs)})" if len(runs) < len(row.runs) else ""
-            yield Remark(
-                "‡", f"tuned on val, {count(budget.trials, 'trial')} of up to {budget.epochs} epochs{origin}{which}."
-            )
-    if not row.marks.trained:
-        yield Remark("°", "Has nothing to train, so it ran once.", False)
-    if row.margin_effect:
-        yield Remark("≈", margin_warning(row.margin_effect))
-    if style.report and row.still_improving:
-        share = f"{len(row.late_seeds)} of {count(len(row.records), 'seed')}"
-        yield Remark(IMPROVING, f"still improving; the best epoch on val was among the last tenth, in {share}.")
-    if row.failed:
-        yield Remark("!", f"failed seeds {some(sorted(row.failed))}.")
-    if row.missing:
-        yield Remark("?", f"missing seeds {some(row.missing)}.")
-
-
-def signs(rows: Iterable[Row], style: Style) -> str:
-    return "".join(dict.fromkeys(remark.sign for row in rows for remark in remarks(row, style)))
+def signs(rows: Sequence[Row]) -> str:
+    return "".join(
+        dict.fromkeys(remark.sign for mark in MARKS.values() for row in rows for remark in mark.remarks(row))
+    )
 
 
 def how_to_read(style: Style, seeds: str, blocks: int) -> str:
@@ -93,12 +72,11 @@ def how_to_read(style: Style, seeds: str, blocks: int) -> str:
 
 
 def on_rows(names: Names, style: Style) -> list[str]:
-    notes = [
-        f"{remark.sign} {who(rows, names)}: {remark.meaning}"
-        if remark.particular
-        else f"{remark.sign} {remark.meaning}"
-        for remark, rows in _inverted({row: remarks(row, style) for row in names}).items()
-    ]
+    notes = []
+    for mark in MARKS.values():
+        for (sign, meaning, particular), rows in _inverted({row: mark.remarks(row) for row in names}).items():
+            whose = "Every row" if not sign and 1 < len(rows) == len(names) else who(rows, names)
+            notes.append(f"{sign} {whose}: {meaning}".lstrip() if particular else f"{sign} {meaning}")
     if style.highlight == "ties" and len(names) > 1 and any(len(r.records) == 1 and r.marks.trained for r in names):
         notes.append("With one seed there is no test: its bold marks only the best mean, not a real difference.")
     return notes
@@ -142,8 +120,12 @@ def on_departures(datasets: Mapping[Row, str], names: Names, cards: Cards) -> li
     notes = [
         f"Unlike the published runs{f', for {who(rows, compared)}' * (len(rows) < len(compared))}: {'; '.join(own)}."
         for rows, own in grouped(found, lambda departure: tuple(found[departure])).items()
-    ] or ["The split's counts and the protocol are those of the published runs."] * bool(compared)
-    changed = {row: keys for row, dataset in datasets.items() if (keys := cards.changed_settings(row, dataset))}
-    if changed:
-        notes.append(f"Not all settings are their authors' for {who(changed, compared)}: {some(_inverted(changed))}.")
+    ]
+    changed = {row: cards.changed_settings(row, dataset) for row, dataset in datasets.items()}
+    if unknown := [row for row, keys in changed.items() if keys is None and row.marks.trained]:
+        notes.append(f"The settings of the published runs are not known for {who(unknown, compared)}.")
+    for keys, rows in grouped(filter(changed.get, changed), lambda row: ", ".join(changed[row] or ())).items():
+        notes.append(f"Not all settings are their authors' for {who(rows, compared)}: {keys}.")
+    if compared and not notes:
+        return ["The split's counts, the protocol and the settings are those of the published runs."]
     return notes

@@ -5,6 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from czsl_bench.reporting.tables import Cell, Line, Table
 
+
+def _greek(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    return name.title() if letter.isupper() else name
+
+
 _LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
     **{
@@ -24,13 +30,37 @@ _LATEX = {
     "°": r"$^\circ$",
     "◊": r"$\diamond$",
     "≈": r"$\approx$",
+    "≠": r"$\neq$",
+    "↗": r"$\nearrow$",
+    "⊕": r"$\oplus$",
+    "×": r"$\times$",
+    "–": "--",
+    "—": "---",
+    "‘": "{`}",
+    "’": "{'}",
+    "“": "{``}",
+    "”": "{''}",
+    **dict(
+        zip("ßæÆœŒøØłŁı", map("\\{}{{}}".format, ["ss", "ae", "AE", "oe", "OE", "o", "O", "l", "L", "i"]), strict=True)
+    ),
+    # Greek letters that look like Latin ones have no command.
+    **dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)),
+    **{letter: f"$\\{_greek(letter)}$" for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"},
+    "ς": r"$\varsigma$",
+    "µ": r"$\mu$",
 }
 _LATEX_ACCENTS = {
     "\u0300": "`",
     "\u0301": "'",
     "\u0302": "^",
     "\u0303": "~",
+    "\u0304": "=",
+    "\u0306": "u",
+    "\u0307": ".",
     "\u0308": '"',
+    "\u030a": "r",
+    "\u030b": "H",
+    "\u0323": "d",
     "\u030c": "v",
     "\u0327": "c",
 }
@@ -46,7 +76,7 @@ def _letter(letter: str) -> str:
 
 
 def _text(text: str) -> str:
-    return "".join(map(_letter, text))
+    return "".join(map(_letter, unicodedata.normalize("NFC", text)))
 
 
 def _cell(cell: Cell) -> str:

@@ -58,7 +58,7 @@ def _deployed(board: Leaderboard, style: Style) -> list[list[Table]]:
     if style.columns:
         return [[] for _ in board.rankings]
     costs = [cost for cost in COSTS if cost != "gpu_memory" or any(row.seeds(cost).values for row in board.rows)]
-    style = replace(style, columns=[*VAL_BIAS_NAMES, *costs], published=False, mean_rank=False)
+    style = replace(style, layout="ranking", columns=[*VAL_BIAS_NAMES, *costs], published=False, mean_rank=False)
     return [[table] for table in Layout(board, style).tables()]
 
 
@@ -88,7 +88,9 @@ def html(board: Leaderboard, style: Style) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.globals.update(plots=plots, pooled=confusion.pooled, printed_bands=_printed_bands)
+    environment.globals.update(
+        plots=plots, pooled=confusion.pooled, worst_pairs=confusion.worst_pairs, printed_bands=_printed_bands
+    )
     paper = Layout(board, replace(style, report=True)).tables() if style.layout == "paper" else []
     page = environment.get_template("page.html.jinja")
     return page.render(sections=sections, paper=paper, unread=len(board.problems)) + "\n"

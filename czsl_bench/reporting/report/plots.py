@@ -19,14 +19,21 @@ from czsl_bench.errors import printable
 from czsl_bench.plotting import figure_bytes, plain_text, save_figure
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.layout import blocks
-from czsl_bench.reporting.layout.notes import IMPROVING
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
+from czsl_bench.reporting.marks import IMPROVING
 from czsl_bench.reporting.rows import Row, grouped
 
 _CURVES_IN_A_PLOT = 8  # more go on in another
 _LONGEST_LABEL, _LABEL_WIDTH = 36, 20
 _CURVE_POINTS = 41
 _WIDTH, _HEIGHT = 4.8, 3.6
+_LEGEND: dict[str, Any] = {
+    "frameon": False,
+    "fontsize": 8,
+    "handlelength": 3,
+    "loc": "upper left",
+    "bbox_to_anchor": (1, 1),
+}
 _COLOURS = [
     *(to_hex(colormaps["tab10"](at)) for at in range(10)),
     *(to_hex(colormaps["tab20b"](at)) for shade in (0, 2, 1) for at in range(shade, 20, 4)),
@@ -126,7 +133,7 @@ def seen_unseen(axes: Axes, ranking: Ranking, series: Sequence[Series]) -> None:
     top_k = f", top {ranking.run.k}" * (ranking.run.k != 1)
     axes.set(xlim=(0, right), ylim=(0, top), xlabel=f"Unseen accuracy on test{top_k}", ylabel="Seen accuracy")
     labels = [textwrap.fill(each.label, _LABEL_WIDTH) for each in series]
-    axes.legend(axes.lines, labels, frameon=False, fontsize=8, handlelength=3, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(axes.lines, labels, **_LEGEND)
 
 
 def val_curves(row: Row) -> list[dict[int, float]]:
@@ -135,31 +142,21 @@ def val_curves(row: Row) -> list[dict[int, float]]:
 
 
 def learning(axes: Axes, ranking: Ranking, series: Sequence[Series]) -> None:
-    ends = []
+    lines, labels = [], []
     for each in series:
         curves = val_curves(each.row)
         epochs = np.array(sorted({epoch for curve in curves for epoch in curve}))
         seeds = np.array([np.interp(epochs, list(curve), list(curve.values())) for curve in curves])
         mean = _mean_curve(axes, each, epochs, seeds, markevery=slice(None, None, -math.ceil(len(epochs) / 6)))
+        lines.append(axes.lines[-1])
         chosen = statistics.median_low(record.epoch or epochs[-1] for record in each.row.records.values())
         axes.plot(chosen, np.interp(chosen, epochs, mean), "o", markersize=10, mfc="none", mec="black", zorder=3)
-        label = (
-            textwrap.fill(each.label, _LABEL_WIDTH) + f"\nepoch {chosen}" + f" {IMPROVING}" * each.row.still_improving
-        )
-        ends.append((mean[-1], epochs[-1], label, each.colour))
+        mark = f" {IMPROVING}" if each.row.still_improving else ""
+        labels.append(f"{textwrap.fill(each.label, _LABEL_WIDTH)}\nepoch {chosen}{mark}")
     every = [value for row in ranking.rows for curve in val_curves(row) for value in curve.values()]
     axes.set(xlim=0, ylim=(0, 1.06 * max(*every, 1)), xlabel="Epoch", ylabel=f"Val AUC@{ranking.run.k}")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    for place, (value, epoch, label, colour) in enumerate(sorted(ends, reverse=True)):
-        axes.annotate(
-            label,
-            (epoch, value),
-            (1.1, 1 - (place + 0.5) / max(len(ends), 4)),
-            textcoords="axes fraction",
-            va="center",
-            fontsize=8,
-            arrowprops={"arrowstyle": "-", "color": colour, "linewidth": 0.6, "alpha": 0.6, "relpos": (0, 0.5)},
-        )
+    axes.legend(lines, labels, **_LEGEND)
 
 
 Plot = Callable[[Axes, Ranking, Sequence[Series]], None]

@@ -30,16 +30,16 @@ def verdict(ranking: Ranking, names: Mapping[Row, str]) -> tuple[str, str]:
 
 
 def _over_images(rows: list[Row], metric: str) -> str:
-    """For a lead that the seeds alone do not explain."""
+    """For a lead that the table does not show as a tie."""
     try:
         comparison = compare_rows(rows[0], rows[1], metric, comparisons=len(rows) - 1)
     except UserError:
         return (
-            "The lead is beyond the noise of the seeds. That of the test images is unknown, "
+            "The lead is larger than the seeds' spread. The noise of the test images is unknown, "
             "as the runs' score summaries are not beside their records."
         )
     assert comparison.result.interval
     interval = "{:.0%} interval {:+.1f} to {:+.1f}".format(1 - ALPHA, *comparison.result.interval)
     if comparison.better:
         return f"The lead is beyond the noise of both the seeds and the test images ({interval})."
-    return f"The lead is within noise: the seeds agree, but other test images could undo it ({interval})."
+    return f"The lead is within noise: other seeds and test images could undo it ({interval})."

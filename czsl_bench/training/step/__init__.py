@@ -1,7 +1,7 @@
 """One training step: the harness's, or a method's own."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -41,7 +41,8 @@ class Optimization:
             raise UserError("A method that owns its step gets whole batches. Set train.micro_batch to 0.")
         self.model, self.train, self.rank = model, train, rank
         self.losses, self.logged = Totals(), Totals()
-        self.average = MovingAverage(model, train.ema)
+        self.average = MovingAverage(model, train.ema, train.ema_warmup)
+        self.on_update: Callable[[], None] = lambda: None
         self.compiled = CompiledForward.install(model, train, rank.device) if train.compile else None
         optimizers = make_optimizers(model, train)
         summed = _SummedLosses(model, anchored=rank.count > 1).to(rank.device)
@@ -56,6 +57,7 @@ class Optimization:
             self.rank.accelerator.unscale_gradients(optimizer)
             nn.utils.clip_grad_norm_(parameters_of(optimizer), self.train.clip_norm)
         optimizer.step()
+        self.on_update()
 
 
 def train_step(optimization: Optimization, shards: list[Shard], batches: Iterable[Batch]) -> None:

@@ -1,0 +1,135 @@
+"""The rules that make a figure that of the saved model. Each check returns the cause and the cure, or None."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from czsl_bench.errors import UserError, some
+from czsl_bench.evaluation.metrics import val_tolerance
+from czsl_bench.evaluation.summary import Summary
+from czsl_bench.features.backbones.pretrained import own_tensors
+from czsl_bench.training.checkpoints import checksum
+from czsl_bench.training.model import Model
+
+IMAGES_SCORED_AGAIN = 8
+_SHARE_OF_IMAGES_EXCUSED = 0.25  # rounding can tip a choice within a method, such as an argmax
+_SHARE_OF_SPREAD = 0.01
+_SHARE_OF_SIZE = {"fp32": 1e-3, "bf16": 3e-2}
+Scorer = Callable[[Tensor, Tensor], Tensor]  # from some of the images and [P, 2] pairs to their scores
+
+
+class BrokenRule(UserError):
+    """All ranks raise it together."""
+
+
+def changed_state(model: Model, before: Mapping[str, Tensor]) -> str | None:
+    """`before` is a snapshot from before any image was scored."""
+    now = model.state_dict()
+    changed = sorted(name for name in before.keys() | now.keys() if not _same(before.get(name), now.get(name)))
+    if not changed:
+        return None
+    return (
+        f"Scoring changed {_names(changed)}, so val and test images would become part of the model. Change it only "
+        "while self.training is true, or in start_scoring; a cache is a buffer with persistent=False. Test-time "
+        "adaptation is a protocol of its own: declare it by scoring in your own program and giving the scores to "
+        "`czsl-bench import`, which ranks them apart."
+    )
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    second = second.cpu()
+    return torch.equal(first, second) or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def frozen_checksums(model: Model) -> dict[str, str]:
+    tensors = {
+        f"{path}.{name}": tensor
+        for path, module in model.named_modules()
+        for name, tensor in own_tensors(module).items()
+    }
+    return {name: checksum({"": tensor}) for name, tensor in tensors.items() if name in model.frozen_keys}
+
+
+def changed_towers(model: Model, at_first: Mapping[str, str]) -> str | None:
+    now = frozen_checksums(model)
+    if not (changed := [name for name in at_first if now.get(name) != at_first[name]]):
+        return None
+    return (
+        f"Training changed {_names(changed)}, which is frozen, so no checkpoint would hold the change. Unfreeze it in "
+        "__init__, or change a copy.deepcopy of the tower, which is saved whole."
+    )
+
+
+def dependent_scores(score: Scorer, summary: Summary, precision: str) -> str | None:
+    """Scores a few images again, in another batch and another block, against the pairs that `summary` names."""
+    assert summary.best_seen_rival is not None and summary.best_unseen_rival is not None
+    rows = np.arange(min(IMAGES_SCORED_AGAIN, (len(summary.true) + 1) // 2))[::-1].copy()
+    named = np.stack([summary.pairs, summary.best_seen_rival, summary.best_unseen_rival], axis=1)[rows]
+    first = np.stack([summary.true, summary.seen_rivals[:, 0], summary.unseen_rivals[:, 0]], axis=1)[rows]
+    named = np.where(np.isfinite(first)[..., None], named, named[:, :1])  # the true pair, where there is no rival
+    first = np.where(np.isfinite(first), first, first[:, :1])
+    pairs, columns = np.unique(named.reshape(-1, 2), axis=0, return_inverse=True)
+
+    def scored(some_pairs: np.ndarray) -> tuple[np.ndarray, float]:
+        """The scores, and by what share of its size a score may be off from rounding."""
+        scores = score(torch.tensor(rows), torch.tensor(some_pairs))
+        rounding = 4 * torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0
+        return scores.double().cpu().numpy().copy(), max(rounding, _SHARE_OF_SIZE[precision])
+
+    again, share = scored(pairs)
+    slack = _SHARE_OF_SPREAD * np.ptp(np.quantile(again, [0.25, 0.75])) + share * np.median(abs(again))
+
+    def differ(one: np.ndarray, other: np.ndarray) -> bool:
+        return bool((abs(one - other) > slack + share * abs(one)).any(axis=1).mean() > _SHARE_OF_IMAGES_EXCUSED)
+
+    if not differ(first, np.take_along_axis(again, columns.reshape(-1, 3), axis=1)):
+        return None
+    if differ(again, scored(pairs)[0]):
+        return (
+            "Two calls give different scores. Apply dropout and other draws only while self.training is true, and "
+            "let no score depend on the images that were scored before."
+        )
+    if differ(again[:, ::-2], scored(pairs[::-2].copy())[0]):
+        return (
+            "A pair's score depends on the other pairs of its block, and candidates come in blocks. Use no softmax or "
+            "statistics over them: a score need not be a probability."
+        )
+    return (
+        "An image's scores depend on the other images of its batch, or on those that were scored before. "
+        "Use no statistics over val or test images."
+    )
+
+
+def unsaved_state(model: Model) -> dict[str, object]:
+    """The numbers and tensors of a method that no checkpoint holds."""
+    saved, found = model.state_dict(), dict[str, object]()
+    for path, module in model.named_modules():
+        if module not in model.pretrained:
+            for name, value in {**vars(module), **own_tensors(module)}.items():
+                if name != "training" and (key := f"{path}.{name}") not in saved:
+                    if isinstance(value, int | float | str | None):
+                        found[key] = value
+                    elif isinstance(value, Tensor) and value.layout == torch.strided:
+                        found[key] = checksum({"": value})
+    return found
+
+
+def other_val_figure(chosen: float, again: float, live: Mapping[str, object], model: Model) -> str | None:
+    """`live` is the `unsaved_state` of the model that was trained, and `model` the one that was loaded."""
+    if abs(again - chosen) <= val_tolerance(chosen):
+        return None
+    rebuilt = unsaved_state(model)
+    unlike = [name for name, value in live.items() if rebuilt.get(name) != value]
+    return (
+        f"The chosen epoch had val AUC {chosen:.2f}, but its saved model has {again:.2f}: the scores depend on "
+        f"something that is not saved{f', such as {_names(unlike)}' if unlike else ''}. "
+        "Keep every number that changes in training in a parameter or a persistent buffer."
+    )
+
+
+def _names(keys: list[str]) -> str:
+    return some((key.removeprefix("method.") for key in keys), 4)
