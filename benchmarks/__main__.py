@@ -15,6 +15,7 @@ def main():
     if HUGE_PAGES[0] not in os.environ:  # start again as a trial starts, so that the baselines gain from it too
         os.execve(sys.executable, sys.orig_argv, os.environ | dict([HUGE_PAGES]))
     everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank, guards.guards]
+    everything += [guards.saved_model]
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead, startup.startup]
     everything += [limits.tables, limits.labels, limits.open_world, coverage.coverage]
     everything += [prompts.csp_step, prompts.troika_step, prompts.troika_memory, falling_losses.falling_losses]

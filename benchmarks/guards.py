@@ -1,18 +1,22 @@
-"""What it costs a warm trial to hand methods copies, to check images against their keys, and to hold the bank."""
+"""What a warm trial pays for its guards, and for making sure that its figure is that of the saved model."""
 
+import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from unittest import mock
 
-from benchmarks.common import report
+from benchmarks.common import PHOTO_SETTINGS, report
 from czsl_bench.data import images
 from czsl_bench.features.bank import Bank
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.records.layout import SeedFolder
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
-from czsl_bench.training import loader, scoring
-from czsl_bench.training.rank import Rank, TrialResources
-from czsl_bench.training.trainer import Trainer
+from czsl_bench.training import checkpoints, loader, rules, scoring
+from czsl_bench.training.model import ModelSpec
+from czsl_bench.training.rank import TrialResources
+from czsl_bench.training.seed import train_seed
 
 # The cheaper the rest of a trial, the more the guards weigh: so the tiny backbone, and val after every epoch.
 _SETTINGS = {"protocol.backbone": "tiny", "protocol.words": "random", "protocol.image_size": 64, "protocol.views": 2}
@@ -26,7 +30,12 @@ _CASES = [
 _GUARDS = [(loader, "_part"), (scoring, "_copies"), (images, "content_key"), (Bank, "hold")]
 
 
-def _trial_seconds(experiment):
+# An upper bound: the seed would build its model once, and copy its best weights, without any check.
+_CHECKS = [(rules, name) for name in ("changed_state", "dependent_scores", "frozen_checksums", "unsaved_state")]
+_CHECKS += [(checkpoints, "snapshot"), (checkpoints, "load_model"), (ModelSpec, "build")]
+
+
+def _seconds(guards, work):
     """CPU time within the guards, and in all. Whole trials differ by more from noise than from the guards."""
     within = []
 
@@ -40,21 +49,35 @@ def _trial_seconds(experiment):
         return timed
 
     with ExitStack() as stack:
-        for owner, name in _GUARDS:
+        for owner, name in guards:
             stack.enter_context(mock.patch.object(owner, name, timing(getattr(owner, name))))
         started = time.process_time()
-        with Trainer(experiment, 0, Rank(TrialResources())) as trainer:
-            trainer.fit()
-            trainer.evaluator.evaluate_final()
+        work()
         return sum(within), time.process_time() - started
+
+
+def _warm_seed(method, photos, settings, guards):
+    plan = Plan(make_sweep_spec([method], [photos], settings, 1))
+    experiment = plan.experiments[0].experiment
+    plan.planner.fill_banks([experiment], lambda *_: None)
+
+    def seed():
+        with tempfile.TemporaryDirectory() as folder:
+            train_seed(experiment, 0, SeedFolder(Path(folder)), TrialResources())
+
+    with prepared_process(TrialResources()):
+        seed()
+        within, whole = _seconds(guards, seed)
+    return f"{within / whole:.1%} of {whole:.2f} s"
 
 
 def guards(photos):
     for method, case, settings in _CASES:
-        plan = Plan(make_sweep_spec([method], [photos], _SETTINGS | settings, 1))
-        experiment = plan.experiments[0].experiment
-        plan.planner.fill_banks([experiment], lambda *_: None)
-        with prepared_process(TrialResources()):
-            _trial_seconds(experiment)
-            within, whole = _trial_seconds(experiment)
-        report(f"The guards in a warm {method} trial, {case}", f"{within / whole:.1%} of {whole:.2f} s (target 3%)")
+        report(
+            f"The guards in a warm {method} trial, {case}", _warm_seed(method, photos, _SETTINGS | settings, _GUARDS)
+        )
+
+
+def saved_model(photos):
+    settings = PHOTO_SETTINGS | {"protocol.views": 1, "train.epochs": 30}
+    report("The saved model's checks in a warm 30-epoch CompCos seed", _warm_seed("compcos", photos, settings, _CHECKS))

@@ -12,7 +12,7 @@ from czsl_bench.evaluation.summary import KS, Summary
 from czsl_bench.records.layout import SeedFolder
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.rows import Row, as_typed, differing, grouped
+from czsl_bench.reporting.rows import Row, as_typed, differing, grouped, unlike_choices
 from czsl_bench.reporting.selection import matching, the_one
 
 METRICS = [f"{figure}@{k}" for figure in FIGURES for k in KS]
@@ -58,7 +58,9 @@ class Comparison:
     @property
     def differences(self) -> dict[str, list[Any]]:
         """The two sides' values of each mark and setting that they do not share. Two methods share no `method.*`."""
-        sides = [marks.values([row]) | row.choices for row in (self.first, self.second)]
+        rows = self.first, self.second
+        keys = unlike_choices(rows)
+        sides = [marks.values([row]) | {key: row.settings.get(key) for key in keys} for row in rows]
         kinds: tuple[str, ...] = tuple(key for key in marks.MARKS if key not in _SAID_ELSEWHERE)
         if not (self.first.marks.imported or self.second.marks.imported):
             if self.first.marks.trained and self.second.marks.trained:

@@ -81,7 +81,7 @@ def _improving(row: Row) -> Iterator[Remark]:
     if row.still_improving:
         yield Remark(
             IMPROVING,
-            "Still improving: in half its seeds or more, val was best in the last tenth of the epochs.",
+            "Still improving: val was best in the last tenth of the epochs, in half its seeds or more.",
             False,
         )
 

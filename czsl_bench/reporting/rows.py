@@ -210,10 +210,17 @@ def rows_of(stored: StoredRuns) -> list[Row]:
     return list(rows.values())
 
 
+def unlike_choices(rows: Sequence[Row]) -> list[str]:
+    """Not a setting that all have alike, and that only some ids hold because it acts only in those rows."""
+    unlike_settings = differing([row.settings for row in rows])
+    keys = differing([row.choices for row in rows])
+    return [key for key in keys if key in unlike_settings or key not in rows[0].settings]
+
+
 def tell_apart(rows: Iterable[Row]) -> None:
     """The rows that a table shows of one protocol."""
     for namesakes in grouped(rows, lambda row: row.run.method).values():
-        distinct = differing([row.choices for row in namesakes]) if len(namesakes) > 1 else []
+        distinct = unlike_choices(namesakes) if len(namesakes) > 1 else []
         variants = [next(iter(row.variants), "") for row in namesakes]
         for row, variant in zip(namesakes, variants, strict=True):
             row.hidden_namesakes = len(namesakes) < row.namesakes

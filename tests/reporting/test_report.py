@@ -83,7 +83,7 @@ def test_every_kind_of_row_on_a_phone():
         "MIT-States: tiny, closed world",
         "MIT-States: scores from other programs, closed world",
     ]
-    notes = ("OADis: missing seeds 1", "TMN: failed seeds 0", "theirs ¶", "OADis: still improving", "Taken for")
+    notes = ("OADis: missing seeds 1", "TMN: failed seeds 0", "theirs ¶", "↗ Still improving", "often taken for")
     assert [note for note in notes if note not in found["text"]] == []
     assert not re.search("[0-9a-f]{12}", found["text"])
 
@@ -107,7 +107,7 @@ def test_a4_loses_no_column():
 def test_thirty_methods_are_all_drawn_and_told_apart():
     names = [f"method-{number:02}" for number in range(30)]
     for number, name in enumerate(names):
-        put(name, 0, 10 + 2 * number)
+        put(name, 0, 10 + 2 * number, {"format": 3, "val_curve": [{"epoch": 1, "losses": {}, "val_auc": 5}]})
     put(names[17], 0, changes=on("other"))
     (elsewhere,), series = plots.series_of(board(), Cards()).values()
     assert len({each.colour for each in series}) == 30
@@ -172,7 +172,7 @@ def test_a_lead_that_only_this_test_set_gives_is_within_noise():
     assert "test images could undo it" in verdict(ranking, names)[1]
     for path in Path("runs").rglob("*.npz"):
         path.unlink()
-    assert "That of the test images is unknown" in verdict(ranking, names)[1]
+    assert "The noise of the test images is unknown" in verdict(ranking, names)[1]
 
 
 def test_confusions_are_pooled_over_seeds():

@@ -7,7 +7,7 @@ from itertools import chain, permutations, product
 from statistics import fmean
 
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.rows import Row, differing, grouped
+from czsl_bench.reporting.rows import Row, differing, grouped, unlike_choices
 
 _CONDITIONS = {
     "backbone_precision": "backbone's precision",
@@ -42,7 +42,7 @@ class Entry:
 
 def _conflicts(row: Row, other: Row) -> list[str]:
     """How rows of a method on two datasets differ, beyond what their presets explain."""
-    unlike = differing([row.choices, other.choices])
+    unlike = unlike_choices([row, other])
     if row.marks.changed is None or other.marks.changed is None:  # their records do not say what the user set
         same_preset = row.run.settings.preset == other.run.settings.preset and not (
             row.marks.tuned or other.marks.tuned
@@ -72,7 +72,7 @@ def entries(rankings: Sequence[Ranking], asked: dict[str, int]) -> list[Entry]:
     for ranking in rankings:
         for method, rows in grouped((r for r in ranking.rows if not r.variant), lambda row: row.run.method).items():
             if len(rows) > 1:
-                keys.setdefault(method, {}).update(dict.fromkeys(differing([row.choices for row in rows])))
+                keys.setdefault(method, {}).update(dict.fromkeys(unlike_choices(rows)))
     found, standing = dict[tuple[str, str], list[Entry]](), dict[Row, float]()
     for ranking in rankings:
         for place, row in enumerate(ranking.rows):
