@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from czsl_bench.config.cards import DatasetCard
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.training.model import ModelSpec, Vocabulary
@@ -68,6 +68,6 @@ def model_spec(method, vocabulary, settings=None):
     plugin, card = Plugin.read(entry), registry.method_card(entry)
     return ModelSpec(
         plugin,
-        Config.load(settings).resolve(method, card, plugin.load().Config, "mit-states", DatasetCard()),
+        UserSettings.load(settings).resolve(method, card, plugin.load().Config, "mit-states", DatasetCard()),
         vocabulary,
     )

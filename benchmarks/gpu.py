@@ -1,12 +1,8 @@
-"""The four targets of docs/gpu.md, on the first GPU. Without one, the same code runs at a toy size."""
+"""The figures of docs/gpu.md, on the first GPU. Without one, the same code runs at a toy size."""
 
 import copy
 import functools
-import importlib.util
-import io
 import os
-import subprocess
-import tarfile
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -18,18 +14,15 @@ import torch
 
 from benchmarks import made_up
 from benchmarks.baseline import Baseline
-from benchmarks.common import report, report_ratio, sweep, timed
+from benchmarks.common import report, report_ratio, timed
 from czsl_bench.data.dataset import ImageSet
-from czsl_bench.features import building, keeper
+from czsl_bench.features import building, stores
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.system import usable_cores
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
-
-RELEASE = "17ea510"
-_ROOT = Path(__file__).parent.parent.absolute()
 
 
 class Bench:
@@ -53,8 +46,8 @@ class Bench:
     def banked(self, method, more=None):
         plan = Plan(make_sweep_spec([method], [self.labels], self.settings(method) | (more or {}), 1))
         experiment = plan.experiments[0].experiment
-        plan.planner.fill_banks([experiment], lambda *_: None)
-        return experiment, plan.planner.extractor(experiment.settings.protocol)
+        plan.workspace.fill_banks([experiment], lambda *_: None)
+        return experiment, plan.workspace.extractor(experiment.settings.protocol)
 
     def timed(self, work, repeats=1):
         def to_its_end():
@@ -108,9 +101,13 @@ def epochs(bench):
     for method in ("compcos", "oadis") if bench.real else ("compcos",):
         plain, _ = bench.banked(method)
         bare = _replay_seconds(bench, plain)
-        compiled, refusal = bench.epoch_seconds(bench.banked(method, {"train.compile": True})[0])
+        compiled, refusal = bench.epoch_seconds(
+            bench.banked(
+                method, {"train.compile": True, "train.compile_backend": "inductor" if bench.real else "aot_eager"}
+            )[0]
+        )
         eager, _ = bench.epoch_seconds(plain)
-        with mock.patch.object(keeper, "SHARE_OF_A_GPU", 0):
+        with mock.patch.object(stores, "SHARE_FOR_A_BANK", 0):
             streamed, _ = bench.epoch_seconds(plain)
         report(
             f"A {method} epoch at {bench.size.name}, against the bare replay of its steps",
@@ -118,28 +115,6 @@ def epochs(bench):
             f"eager {eager:.4g} s, and {streamed:.4g} s with the bank streaming"
             + (f"; NOT compiled: {refusal}" if refusal else ""),
         )
-
-
-def five_seeds(bench):
-    work = f"Five CompCos seeds at {bench.size.name}, against five in turn with {RELEASE}"
-    archive = subprocess.run(["git", "-C", _ROOT, "archive", RELEASE], capture_output=True)
-    if archive.returncode or not importlib.util.find_spec("ray"):
-        report(work, "skipped, as it needs Ray and a checkout that has that commit")
-        return
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall("release", filter="data")
-    folders = [str(Path("release", folder).absolute()) for folder in ("", "methods", "datasets")]
-    bench.banked("compcos")
-    settings = bench.settings("compcos") | {"train.epochs": 10 if bench.real else 1}
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([*folders, os.environ.get("PYTHONPATH", "")])):
-        before = sweep("before", "compcos", bench.labels, 5, settings, "--cpus-per-trial", usable_cores())
-    ours = sweep("ours", "compcos", bench.labels, 5, settings)
-    spans = [
-        max(record["at"] for record in records) - min(record["at"] - record["times"]["total"] for record in records)
-        for _, records in (before, ours)
-    ]
-    report_ratio(f"{work}, from the first seed's start to the last one's end", *spans, 10)
-    report_ratio("The same, as whole commands", before[0], ours[0], 10)
 
 
 def oadis(bench):
@@ -169,7 +144,7 @@ def bank(bench):
     )
 
 
-SECTIONS = [bank, oadis, five_seeds, epochs]
+SECTIONS = [bank, oadis, epochs]
 
 
 def run(sections):
@@ -182,7 +157,6 @@ def run(sections):
             sizes = [made_up.MIT_STATES, made_up.VAW_CZSL]
         else:
             report("No GPU", "the same code runs at a toy size, and its figures mean nothing")
-            os.environ.setdefault("CZSL_COMPILE_BACKEND", "aot_eager")
             sizes = [made_up.TOY]
         made_up.write_resnet(os.environ["TORCH_HOME"])
         for size in sizes:

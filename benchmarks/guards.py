@@ -59,7 +59,7 @@ def _seconds(guards, work):
 def _warm_seed(method, photos, settings, guards):
     plan = Plan(make_sweep_spec([method], [photos], settings, 1))
     experiment = plan.experiments[0].experiment
-    plan.planner.fill_banks([experiment], lambda *_: None)
+    plan.workspace.fill_banks([experiment], lambda *_: None)
 
     def seed():
         with tempfile.TemporaryDirectory() as folder:

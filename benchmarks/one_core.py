@@ -18,15 +18,15 @@ from czsl_bench.launch.process import prepared_process
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.system import usable_cores
-from czsl_bench.training.optimizers import make_optimizer
+from czsl_bench.training.optimizers import make_optimizers
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 
 
 def on_photos(method, photos, preset):
     plan = Plan(make_sweep_spec([method], [photos], {**PHOTO_SETTINGS, "preset": preset}, 1))
-    plan.planner.fill_banks([plan.experiments[0].experiment], lambda *_: None)
-    return plan.experiments[0].experiment, plan.planner
+    plan.workspace.fill_banks([plan.experiments[0].experiment], lambda *_: None)
+    return plan.experiments[0].experiment, plan.workspace
 
 
 def epochs(photos):
@@ -60,7 +60,7 @@ def steps(_):
         plain = (torch.optim.SGD if name == "symnet" else torch.optim.Adam)(model.parameters(), lr=1e-4)
         forms = [
             (functools.partial(literal.LOSSES[name], model.method), plain),
-            (model.method, make_optimizer(model, plan.settings.train)),
+            (model.method, make_optimizers(model, plan.settings.train)["main"]),
         ]
         with prepared_process(TrialResources()):
             for losses, optimizer in forms:
@@ -88,9 +88,9 @@ def metrics(_):
 
 
 def bank(photos):
-    experiment, planner = on_photos("compcos", photos, "mit-states")
+    experiment, workspace = on_photos("compcos", photos, "mit-states")
     extractor, images, cores = (
-        planner.extractor(experiment.settings.protocol),
+        workspace.extractor(experiment.settings.protocol),
         experiment.dataset.images("train"),
         usable_cores(),
     )

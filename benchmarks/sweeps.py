@@ -1,6 +1,5 @@
 """Whole commands, through Ray, on two cores."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ from PIL import Image
 from benchmarks.baseline import Baseline
 from benchmarks.common import PHOTO_SETTINGS, report, report_ratio, sweep
 from benchmarks.one_core import on_photos
-from czsl_bench.plugins import registry
 from czsl_bench.system import usable_cores
 
 _TINY = {"protocol.backbone": "tiny", "protocol.words": "random", "paths.cache": "cache", "preset": "shapes"}
@@ -74,9 +72,8 @@ def scaling(_):
 
 def overhead(_):
     data, settings = _noise(Path("few"), 4), {**_TINY, "protocol.image_size": 16, "train.epochs": 1}
-    own = shutil.copy(registry.methods()["compcos"][0].path, "own.py")  # each of its seeds gets a new process
-    for method, processes, trials in (("compcos", 1, 10), ("compcos", 1, 100), ("compcos", 2, 6), (own, 1, 20)):
+    for processes, trials in ((1, 10), (1, 100), (2, 6)):
         options = ["--processes", processes, "--cpus-per-trial", usable_cores()]  # so that they run one after another
-        _, records = sweep(f"overhead-{trials}", method, data, trials, settings, *options)
+        _, records = sweep(f"overhead-{trials}", "compcos", data, trials, settings, *options)
         each = np.ptp([record["at"] for record in records]) / (trials - 1)
-        report(f"Each of {trials} warm trials of one step of {method}, on {processes} ranks", f"{each:.3f} s")
+        report(f"Each of {trials} warm trials of one step, on {processes} ranks", f"{each:.3f} s")

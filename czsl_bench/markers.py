@@ -1,7 +1,6 @@
 """Marks on a setting's type that say how it enters a run's id. czsl_bench.api offers them to methods."""
 
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,5 +14,3 @@ class AddedLater:
 @dataclass(frozen=True)
 class SpeedOnly:
     """`Annotated[int, SpeedOnly()]`: the setting only trades memory for time, so no value starts a new row."""
-
-    in_id_as: Any = None  # if ids already hold the setting: the one value that they hold from now on

@@ -17,10 +17,12 @@ from click.testing import CliRunner
 from PIL import Image
 
 from czsl_bench.cli.main import cli
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import checks
+from czsl_bench.conformance.toy_task import ToyTask
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import registry
+from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.runner import announce
 from czsl_bench.sweeps.suites import make_sweep_spec
@@ -142,7 +144,7 @@ def train(methods, dataset, settings=None, **order):
     """Trains as a trial does, on real ranks but without Ray. Returns each seed's folder and record or failure."""
     planned, results = plan(methods, dataset, settings, **order), []
     planned.measure(10**10) if "zero-shot" in methods else None
-    planned.planner.fill_banks([item.experiment for item in planned.experiments], lambda *_: None)
+    planned.workspace.fill_banks([item.experiment for item in planned.experiments], lambda *_: None)
     for item in planned.experiments:
         announce(planned, item)
         for seed, folder in enumerate(item.folders):
@@ -185,7 +187,7 @@ def tagged_environment(tag):
 
 def banked(methods, toy, settings):
     planned = plan(methods, toy, settings)
-    planned.planner.fill_banks([planned.experiments[0].experiment], lambda *_: None)
+    planned.workspace.fill_banks([planned.experiments[0].experiment], lambda *_: None)
     return planned.experiments[0].experiment, planned.experiments[0].folders[0]
 
 
@@ -218,10 +220,16 @@ def table_rows():
     return json.loads(invoke("table", "--format", "json").stdout)
 
 
+def toy_tasks(entry, config, preset="shapes"):
+    """Those of `check`: the closed world's, then the open world's."""
+    settings = checks.toy_settings(entry, plugin := Plugin.read(entry), config, preset)
+    return [ToyTask(plugin, settings, world) for world in ("closed", "open")]
+
+
 def check_faults(name):
     return {
         result.name: result.fault
-        for result in checks.check(registry.method_entries(name)[0], Config.load())
+        for result in checks.check(registry.method_entries(name)[0], UserSettings.load())
         if result.fault
     }
 

@@ -48,9 +48,9 @@ def fetch(name: str, brought: tuple[Path, ...], addresses: tuple[str, ...], over
 def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
     """Check a dataset, every image included, and print its counts."""
     from czsl_bench.console import print_table, say
-    from czsl_bench.data import sources, verify
+    from czsl_bench.data import locations, verify
 
-    location, loaded = sources.load_dataset(sources.locate(dataset, options.paths(overrides)))
+    location, loaded = locations.load_dataset(locations.locate(dataset, options.paths(overrides)))
     warnings = verify.checks(loaded, location.card, decode=True)
     counts, version = loaded.split.counts(), verify.version(loaded, location.card)
     published = location.card.other_versions.get(version or "", location.card.counts)

@@ -88,20 +88,20 @@ def check(method: str, stall_timeout: float, overrides: dict[str, Any]) -> None:
     from czsl_bench.plugins import registry
 
     entry = registry.only(registry.method_entries(method), "method")
-    from czsl_bench.config.precedence import Config
+    from czsl_bench.config.precedence import UserSettings
     from czsl_bench.conformance.checks import CheckResult
     from czsl_bench.conformance.supervised import check_supervised
 
     faults = []
 
     def show(result: CheckResult) -> None:
-        verdict = "FAIL" if result.fault else "note" if result.advice else "skip" if result.skipped else "ok"
+        verdict = "FAIL" if result.fault else "skip" if result.skipped else "ok"
         click.echo(f"{verdict:4}  {result.name}{' (nothing to train)' if result.skipped else ''}")
-        if detail := result.fault or result.advice:
-            click.echo(textwrap.indent(detail, " " * 6))
+        if result.fault:
+            click.echo(textwrap.indent(result.fault, " " * 6))
         faults.append(result.fault)
 
-    check_supervised(entry, Config.load(overrides), stall_timeout, show)
+    check_supervised(entry, UserSettings.load(overrides), stall_timeout, show)
     sys.exit(1 if any(faults) else 0)
 
 

@@ -13,17 +13,17 @@ from czsl_bench.cli import options
 from czsl_bench.errors import printable
 
 if TYPE_CHECKING:
-    from czsl_bench.inference.restore import PathOverrides, TrainedRun
+    from czsl_bench.inference.restore import RestoreOptions, TrainedRun
     from czsl_bench.records.formats import Record
     from czsl_bench.records.layout import SeedFolder
-    from czsl_bench.sweeps.planner import Planner
+    from czsl_bench.sweeps.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class SelectedRun:
     seeds: list[tuple["SeedFolder", "Record"]]
-    moved: "PathOverrides"
-    planner: "Planner"
+    moved: "RestoreOptions"
+    workspace: "Workspace"
 
     def first(self) -> "TrainedRun":
         from czsl_bench.inference.restore import TrainedRun
@@ -36,9 +36,8 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
     @options.one_dataset
     @click.option("--seed", type=click.IntRange(0), help="Which seed.  [default: the first; for rescore, all]")
     @click.option("--data", metavar="D", help="Where the run's dataset is, if it has moved.")
-    @click.option(
-        "--method-file", metavar="PATH", help="The method's file or folder as it was, if it has moved or changed."
-    )
+    @click.option("--method-file", metavar="PATH", help="The method's file or folder, if the run has no copy of it.")
+    @options.trust_source
     @options.settings(*options.PATHS)
     @wraps(command)
     def choose(
@@ -47,6 +46,7 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
         seed: int | None,
         data: str | None,
         method_file: str | None,
+        trust_source: bool,
         overrides: dict[str, Any],
         **rest: Any,
     ) -> None:
@@ -56,10 +56,15 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
         paths = options.paths(overrides)
         selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True)
         seeds = [(SeedFolder(file.parent), record) for file, record in selection.finished()]
-        from czsl_bench.inference.restore import PathOverrides
-        from czsl_bench.sweeps.planner import Planner
+        from czsl_bench.inference.restore import RestoreOptions
+        from czsl_bench.sweeps.workspace import Workspace
 
-        command(SelectedRun(seeds, PathOverrides(data, method_file), Planner(paths)), **rest)
+        command(
+            SelectedRun(
+                seeds, RestoreOptions(data, method_file, options.accepts_source(trust_source)), Workspace(paths)
+            ),
+            **rest,
+        )
 
     choose.__doc__ = f"{command.__doc__}\n\nRUN is a method, a variant, a row's id or a run folder."
     return choose
@@ -74,7 +79,7 @@ def rescore(chosen: SelectedRun) -> None:
 
     with ProgressDisplay() as display:
         for folder, record in chosen.seeds:
-            new = rescore(folder, record, chosen.moved, chosen.planner, display.bank)
+            new = rescore(folder, record, chosen.moved, chosen.workspace, display.bank)
             figure = f"test AUC@{new.k} {new.metrics.test[f'auc@{new.k}']:.1f}"
             click.echo(printable(f"{new.method}, seed {new.seed}, {new.settings.protocol.world} world: {figure}"))
 
@@ -118,7 +123,7 @@ def inspect(chosen: SelectedRun, output: Path, count: int, draw: int) -> None:
     from czsl_bench.plotting import plain_text, save_figure
     from czsl_bench.sweeps.progress import ProgressDisplay
 
-    with ProgressDisplay() as display, chosen.first().evaluator(chosen.planner, display.bank) as evaluator:
+    with ProgressDisplay() as display, chosen.first().evaluator(chosen.workspace, display.bank) as evaluator:
         figure = draw_pictures(evaluator, count, draw)
     with plain_text():
         save_figure(figure, output)
@@ -135,7 +140,7 @@ def export(chosen: SelectedRun, part: str, output: Path) -> None:
     from czsl_bench.sweeps.progress import ProgressDisplay
 
     with ProgressDisplay() as display:
-        export_scores(chosen.first(), part, output, chosen.planner, display.bank)
+        export_scores(chosen.first(), part, output, chosen.workspace, display.bank)
     click.echo(output)
 
 

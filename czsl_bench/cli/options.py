@@ -2,15 +2,17 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from czsl_bench.errors import UserError
+from czsl_bench.errors import UserError, printable
 
 if TYPE_CHECKING:
     from czsl_bench.config.settings import Paths
+    from czsl_bench.plugins.plugin import Plugin
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 PATHS = ("paths.",)
@@ -33,7 +35,10 @@ def require_used(overrides: dict[str, Any], used: Sequence[str]) -> None:
     from czsl_bench.config.precedence import Source
 
     if ignored := Source("--set", overrides).outside(used):
-        command, taken = click.get_current_context().command.name, [key + "*" * key.endswith(".") for key in used]
+        command, taken = (
+            click.get_current_context().command.name,
+            [f"{key}*" if key.endswith(".") else key for key in used],
+        )
         raise UserError(f"`{command}` would ignore --set {ignored[0]}. It takes only: {', '.join(taken)}.")
 
 
@@ -53,6 +58,9 @@ def settings(*used: str) -> Any:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+trust_source = click.option(
+    "--trust-source", is_flag=True, help="Run the source that the run has kept, without asking."
+)
 one_dataset = click.option("--dataset", metavar="D", help="Look only at runs on this dataset.")
 
 
@@ -96,16 +104,31 @@ def hardware(command: Callable[..., None]) -> Any:
     return click.option("--cpus-per-trial", type=click.IntRange(1), metavar="C", help=cpus)(command)
 
 
-def paths(overrides: dict[str, Any]) -> "Paths":
-    from czsl_bench.config.precedence import Config
+def accepts_source(without_asking: bool) -> Callable[["Plugin"], bool]:
+    def ask(plugin: "Plugin") -> bool:
+        where = printable(str(plugin.copied_from or plugin.home))
+        question = (
+            f"This run needs {where}, which you have not trained or accepted on this machine.\n"
+            "It is code, and runs with your rights. Run it?"
+        )
+        with suppress(click.Abort):  # there is no answer, as in a script
+            return without_asking or click.confirm(question, err=True)
+        click.echo(err=True)
+        return False
 
-    return Config.load(overrides).paths
+    return ask
+
+
+def paths(overrides: dict[str, Any]) -> "Paths":
+    from czsl_bench.config.precedence import UserSettings
+
+    return UserSettings.load(overrides).paths
 
 
 def dataset_name(wanted: str | None) -> str | None:
     """Runs go by their dataset's name, which users may also give as its path."""
     if wanted is None:
         return None
-    from czsl_bench.data.sources import name_of
+    from czsl_bench.data.locations import name_of
 
     return name_of(wanted)

@@ -173,12 +173,12 @@ def import_(
 ) -> None:
     """Put another program's scores in the table, as a marked row."""
     from czsl_bench.inference.import_scores import import_scores
-    from czsl_bench.sweeps.planner import Planner
+    from czsl_bench.sweeps.workspace import Workspace
 
     if not name.strip():
         raise UserError("The row needs a name.")
-    planner = Planner(options.paths(overrides))
-    record = import_scores(name, dataset, {"val": val, "test": test}, seed, heldout_names, planner, world)
+    workspace = Workspace(options.paths(overrides))
+    record = import_scores(name, dataset, {"val": val, "test": test}, seed, heldout_names, workspace, world)
     figure = f"test AUC@{record.k} {record.metrics.test[f'auc@{record.k}']:.1f}"
     click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {figure}"))
 

@@ -32,7 +32,8 @@ def train(
     from czsl_bench.config.precedence import Source
     from czsl_bench.console import print_table, say
     from czsl_bench.launch.external import ExternalLaunch
-    from czsl_bench.records.formats import Record, read_run
+    from czsl_bench.records.formats import Record
+    from czsl_bench.records.io import read_run
     from czsl_bench.sweeps.in_process import InProcessSeed
     from czsl_bench.sweeps.plan import Plan
     from czsl_bench.sweeps.suites import make_sweep_spec

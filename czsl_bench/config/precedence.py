@@ -113,20 +113,20 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Config:
+class UserSettings:
     """The user's sources, weakest first. The last is the command line."""
 
     sources: tuple[Source, ...]
 
     @classmethod
-    def load(cls, overrides: Mapping[str, Any] | None = None) -> "Config":
+    def load(cls, overrides: Mapping[str, Any] | None = None) -> "UserSettings":
         file = Path("bench.toml")
         from_file = Source(str(file), flatten(read_toml(file)) if file.exists() else {})
         return cls((from_file, Source("--set", flatten(overrides or {}))))
 
-    def including(self, source: Source) -> "Config":
+    def including(self, source: Source) -> "UserSettings":
         """With one more source, which only the command line outweighs."""
-        return Config((*self.sources[:-1], source, self.sources[-1]))
+        return UserSettings((*self.sources[:-1], source, self.sources[-1]))
 
     @property
     def paths(self) -> Paths:

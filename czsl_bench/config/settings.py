@@ -96,6 +96,9 @@ class Train(Strict):
     # These two are not SpeedOnly: they change what BatchNorm and dropout do.
     micro_batch: Annotated[int, AddedLater()] = Field(default=0, ge=0)
     compile: Annotated[bool, AddedLater()] = False
+    compile_backend: Annotated[Literal["inductor", "cudagraphs", "aot_eager", "eager"], _any_case, AddedLater()] = (
+        "inductor"
+    )
     precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], _any_case] = "fp32"
     gradient_checkpointing: Annotated[bool, SpeedOnly()] = False  # in the towers that a method owns
     eval_every: PositiveInt = 1

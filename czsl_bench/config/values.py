@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -51,3 +52,12 @@ def allow_infinite_defaults(config: type[BaseModel]) -> None:
     if _holds([setting.get_default(call_default_factory=True) for setting in settings], float):
         config.model_config["allow_inf_nan"] = True
         config.model_rebuild(force=True)
+
+
+def renamed(value: Any, names: Mapping[str, str]) -> Any:
+    """Plain settings, with each of these texts replaced wherever it stands."""
+    if isinstance(value, dict):
+        return {key: renamed(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [renamed(item, names) for item in value]
+    return names.get(value, value) if isinstance(value, str) else value

@@ -1,7 +1,8 @@
 """`check`: tries a method on a small made-up task, and says what to fix."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +11,9 @@ import torch
 from torch import Tensor
 
 from czsl_bench.config.cards import DatasetCard
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.config.settings import Settings
-from czsl_bench.conformance.findings import with_cure
-from czsl_bench.conformance.habits import Habits
-from czsl_bench.conformance.host_reads import host_reads
+from czsl_bench.conformance.side_effects import SideEffects
 from czsl_bench.conformance.toy_task import FEATURE_DIM, SEEN_PAIRS, SHORT_RUN, ToyTask
 from czsl_bench.conformance.toy_training import steps, trained
 from czsl_bench.errors import some
@@ -39,7 +38,6 @@ class CheckResult(NamedTuple):
     name: str
     fault: str | None
     skipped: bool = False
-    advice: str | None = None  # on what is no fault
 
 
 def _shapes(task: ToyTask) -> str | None:
@@ -47,15 +45,17 @@ def _shapes(task: ToyTask) -> str | None:
     method = model.method
     with torch.no_grad():
         method.start_scoring()
-        images, pairs = method.embed_images(model.features(task.take())), method.embed_pairs(task.all_pairs)
-        for name, embedded, given in (("embed_images", images, task.pair), ("embed_pairs", pairs, task.all_pairs)):
-            if not isinstance(embedded, Tensor) or embedded.shape[:1] != given.shape[:1]:
-                return f"{name} must return one tensor, with a row for each of the {len(given)} that it is given."
+        counts = len(task.pair), len(task.all_pairs)
+        try:
+            images = scoring.checked(method.embed_images(model.features(task.take())), "embed_images", counts[0])
+            pairs = scoring.checked(method.embed_pairs(task.all_pairs), "embed_pairs", counts[1])
+        except NotImplementedError as error:
+            return str(error)
         plain = method.score(images, pairs)
         block = Block(slice(None), slice(None), task.all_pairs, plain, (images, pairs))
         for scores in [plain, *(option_scores(method, block, option) for option in method.options())]:
-            if scores.shape != (len(images), len(pairs)):
-                return f"Scores must be [images, pairs], here {[len(images), len(pairs)]}, not {list(scores.shape)}."
+            if scores.shape != counts:
+                return f"Scores must be [images, pairs], here {list(counts)}, not {list(scores.shape)}."
             if not scores.isfinite().all():
                 return "A score is NaN or infinite. To rule a pair out, give it a low finite score."
     return None
@@ -168,13 +168,7 @@ _CHECKS: dict[str, tuple[Callable[[ToyTask], str | None], bool]] = {  # and whet
 }
 
 
-def toy_tasks(entry: registry.Entry, config: Config, preset: str = _SMALL_PRESET) -> list[ToyTask]:
-    """The closed world's, then the open world's."""
-    plugin = Plugin.read(entry)
-    return _in_both_worlds(plugin, _settings(entry, plugin, config, preset))
-
-
-def _settings(entry: registry.Entry, plugin: Plugin, config: Config, preset: str) -> Settings:
+def toy_settings(entry: registry.Entry, plugin: Plugin, config: UserSettings, preset: str = _SMALL_PRESET) -> Settings:
     method = plugin.load()
     card, given = starting_card(entry, method), config.user_values(entry.name, preset)
     settings = config.resolve(entry.name, card, method.Config, preset, DatasetCard(), registry.datasets())
@@ -194,10 +188,18 @@ def _as_in_a_trial(plugin: Plugin, settings: Settings) -> Iterator[list[ToyTask]
         yield tasks
 
 
-def _habits(plugin: Plugin, settings: Settings, habits: Habits) -> list[CheckResult]:
+def _with_cure(findings: Collection[str], cure: str) -> str | None:
+    return "\n".join([*findings, textwrap.fill(cure, 94)]) if findings else None
+
+
+def _side_effects(plugin: Plugin, settings: Settings, effects: SideEffects) -> list[CheckResult]:
     for use in (_shapes, lambda task: list(steps(task, task.build(), 2))):
         # The later checks report errors.
-        with suppress(Exception, SystemExit), _as_in_a_trial(plugin, settings) as tasks, habits.watching():
+        with (
+            suppress(Exception, SystemExit),
+            _as_in_a_trial(plugin, settings) as tasks,
+            effects.watching(plugin.load()),
+        ):
             for task in tasks:
                 use(task)
     copy = "Write `x = x * 2` for `x *= 2`, or clone the tensor first."
@@ -206,8 +208,8 @@ def _habits(plugin: Plugin, settings: Settings, habits: Habits) -> list[CheckRes
         "Use train.precision or a `with` block, and a torch.Generator for a seed of your own."
     )
     return [
-        CheckResult("leaves the tensors that it is handed alone", with_cure(habits.edits, copy)),
-        CheckResult("leaves torch's global settings alone", with_cure(habits.settings, leave)),
+        CheckResult("leaves the tensors that it is handed alone", _with_cure(effects.edits, copy)),
+        CheckResult("leaves torch's global settings alone", _with_cure(effects.settings, leave)),
     ]
 
 
@@ -221,27 +223,13 @@ def _in_turn(name: str, tasks: list[ToyTask]) -> CheckResult:
     return CheckResult(name, fault and f"In the open world: {fault}")
 
 
-def _waits(plugin: Plugin, settings: Settings) -> CheckResult:
-    cure = (
-        "Each of these makes a GPU idle, and can stop train.compile. Weigh by a mask in place of indexing by one "
-        "(layers.masked_mean), keep constants in buffers, and put a CPU's shortcut under `if layers.on_host(x)`."
-    )
-    try:
-        with _as_in_a_trial(plugin, settings) as (closed, opened):
-            advice = with_cure(dict.fromkeys([*host_reads(closed, epoch=0), *host_reads(opened)]), cure)
-    except Exception as error:
-        advice = f"This is not known, as the method does not run on torch's meta device:\n{plugin.explain(error)}"
-    return CheckResult("waiting for a GPU" if advice else "no step or block waits for a GPU", None, advice=advice)
-
-
-def check(entry: registry.Entry, config: Config) -> Iterator[CheckResult]:
+def check(entry: registry.Entry, config: UserSettings) -> Iterator[CheckResult]:
     """In both worlds, and in this process. An error ends it, as every later check would only repeat that."""
     plugin = Plugin.read(entry)
-    habits = Habits(plugin.home)
-    with habits.watching():
-        import_method(plugin)
-    settings = _settings(entry, plugin, config, _SMALL_PRESET)
-    yield from _habits(plugin, settings, habits)
+    effects = SideEffects()
+    effects.note_settings(list(import_method(plugin)), "Its import")
+    settings = toy_settings(entry, plugin, config)
+    yield from _side_effects(plugin, settings, effects)
     for name in _CHECKS:
         try:
             with _as_in_a_trial(plugin, settings) as tasks:
@@ -253,4 +241,3 @@ def check(entry: registry.Entry, config: Config) -> Iterator[CheckResult]:
             yield CheckResult(name, plugin.explain(error))
             return
         yield result
-    yield _waits(plugin, settings)

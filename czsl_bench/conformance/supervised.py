@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance.checks import ENDS_IN_ORDER, CheckResult, check
 from czsl_bench.errors import UserError
 from czsl_bench.launch.isolation.child import Child
-from czsl_bench.launch.isolation.supervisor import Patience, ProcessLost, Supervisor
+from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.plugins.registry import Entry
 from czsl_bench.training.heartbeat import beat
 
 
-def check_supervised(entry: Entry, config: Config, stall_timeout: float, show: Callable[[CheckResult], None]) -> None:
+def check_supervised(
+    entry: Entry, config: UserSettings, stall_timeout: float, show: Callable[[CheckResult], None]
+) -> None:
     """`stall_timeout` is the seconds that may pass without a finished training step or check."""
 
     def work(child: Child) -> None:
@@ -29,7 +31,7 @@ def check_supervised(entry: Entry, config: Config, stall_timeout: float, show: C
         show(message)
 
     try:
-        fault = Supervisor(Plugin.read(entry).explain, Patience.of(stall_timeout), on_message=receive).run(work)
+        fault = Supervisor(Plugin.read(entry).explain, stall_timeout, on_message=receive).run(work)
     except ProcessLost as lost:
         fault = f"Its process was lost: {lost}. Look for os.kill, or a lack of memory."
     if fault:

@@ -7,7 +7,7 @@ import numpy as np
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.data.csv_files import tidy
 from czsl_bench.data.dataset import Dataset
-from czsl_bench.data.sources import agrees
+from czsl_bench.data.locations import agrees
 from czsl_bench.data.split import PARTS, Split
 from czsl_bench.data.twins import decoded_keys
 from czsl_bench.errors import UserError, closest, count, some

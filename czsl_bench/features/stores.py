@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,12 +14,13 @@ from czsl_bench.data.dataset import ImageSet
 from czsl_bench.data.images import read_image
 from czsl_bench.features import devices, streaming, views
 from czsl_bench.features.backbones.base import Backbone
-from czsl_bench.features.bank import Bank
+from czsl_bench.features.bank import Bank, Mapped
 from czsl_bench.features.inputs import SECOND_VIEW, kind_of
-from czsl_bench.features.keeper import SharedCopy, fits, upload
 
 _IMAGES_IN_A_PASS = 32
 _IMAGES_IN_A_TASK = 4
+SHARE_FOR_A_BANK = 1 / 3  # of a trial's part of a GPU
+_BYTES_IN_A_COPY = 64_000_000
 Inputs = dict[str, Tensor]
 
 
@@ -49,7 +51,7 @@ class BankStore:
     ) -> None:
         self.bank, self.device, self.pool, self.progress = bank, device, pool, progress
         self.features = {kind: bank.open(kind) for kind in kinds}
-        self.shared = SharedCopy(bank, kinds, device) if 0 < gpu_share < 1 else None
+        self.gpu_share = gpu_share
         self.on_device: Inputs = {}
         self.read_before = False
 
@@ -58,13 +60,20 @@ class BankStore:
         if not (memory := devices.memory(self.device)):
             return self._mapped(rows, slices)
         # After one pass the model has taken its memory, and a part that is read only once is never copied whole.
-        room = memory if self.read_before and fits(self.bank, self.features, memory) else None
+        room = min(memory.free / 2, memory.total * self.gpu_share * SHARE_FOR_A_BANK)
+        if self.read_before and not self.on_device and sum(map(self.bank.size, self.features)) <= room:
+            with suppress(torch.OutOfMemoryError):  # it streams on
+                self.on_device = {kind: self._uploaded(mapped) for kind, mapped in self.features.items()}
         self.read_before = True
-        if self.shared:
-            self.on_device = self.shared.get(room)
-        elif room and not self.on_device:
-            self.on_device = upload(self.bank, self.features, self.device, self.progress)
         return self._resident(rows, slices) if self.on_device else self._streamed(rows, slices)
+
+    def _uploaded(self, mapped: Mapped) -> Tensor:
+        copy = torch.empty(mapped.shape, dtype=torch.float16, device=self.device)
+        step = max(_BYTES_IN_A_COPY // copy[0].nbytes, 1)
+        for start in range(0, len(copy), step):
+            copy[start : start + step] = torch.from_numpy(mapped.take(np.arange(start, min(start + step, len(copy)))))
+            self.progress()
+        return copy
 
     def _mapped(self, rows: list[tuple[Tensor, Collection[str]]], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
         for places in slices:
@@ -76,8 +85,6 @@ class BankStore:
     def _resident(self, rows: list[tuple[Tensor, Collection[str]]], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
         rows = [(order.to(self.device), kinds) for order, kinds in rows]
         for places in slices:
-            if self.shared:
-                self.shared.check()
             yield [
                 {kind: self.on_device[kind].index_select(0, order[places]).float() for kind in kinds}
                 for order, kinds in rows

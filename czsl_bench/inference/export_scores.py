@@ -9,13 +9,13 @@ import torch
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.files import require_disk
 from czsl_bench.inference.restore import TrainedRun
-from czsl_bench.sweeps.planner import BankProgress, Planner
+from czsl_bench.sweeps.workspace import BankProgress, Workspace
 from czsl_bench.training import scoring
 from czsl_bench.training.loader import open_reader
 
 
-def export_scores(trained: TrainedRun, part: str, output: Path, planner: Planner, show: BankProgress) -> None:
-    with trained.evaluator(planner, show) as evaluator:
+def export_scores(trained: TrainedRun, part: str, output: Path, workspace: Workspace, show: BankProgress) -> None:
+    with trained.evaluator(workspace, show) as evaluator:
         split, method = evaluator.experiment.dataset.split, evaluator.model.method
         rows, unseen = split.rows(part), split.unseen(trained.record.settings.protocol.world, part)
         codes = np.concatenate([split.seen, unseen])

@@ -16,21 +16,12 @@ from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.records.formats import (
-    FORMAT,
-    RESULT,
-    Content,
-    Marks,
-    Record,
-    Run,
-    StoredProtocol,
-    StoredSettings,
-    read_run,
-)
+from czsl_bench.records.formats import FORMAT, RESULT, Content, Marks, Record, Run, StoredProtocol, StoredSettings
+from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder, SeedFolder
 from czsl_bench.records.results import write_result
-from czsl_bench.records.rows import rows_under
-from czsl_bench.sweeps.planner import Planner
+from czsl_bench.records.row_files import rows_under
+from czsl_bench.sweeps.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -138,10 +129,10 @@ def import_scores(
     files: Mapping[str, Path],
     seed: int,
     heldout_names: bool,
-    planner: Planner,
+    workspace: Workspace,
     world: str | None = None,
 ) -> Record:
-    location, dataset = planner.dataset(wanted_dataset)
+    location, dataset = workspace.dataset(wanted_dataset)
     scores = {part: _Scores(files[part], dataset.split, part) for part in ("val", "test")}
     orders, world = {part: each.order() for part, each in scores.items()}, world or _world(**scores)
     summaries = {part: each.summary(world) for part, each in scores.items()}
@@ -149,7 +140,7 @@ def import_scores(
     unknown = {"backbone": "", "backbone_precision": "", "words": [], "views": 0, "image_size": 0, "finetune": False}
     shared = None
     with suppress(UserError):  # scores can be judged although an image cannot be read
-        shared = shared_with_train(dataset, planner.paths.cache)
+        shared = shared_with_train(dataset, workspace.paths.cache)
     run = Run(
         format=FORMAT,
         method=name,
@@ -167,8 +158,8 @@ def import_scores(
         processes=0,
         marks=Marks(imported=True, heldout_names=heldout_names, shared_images=shared),
     )
-    _refuse_repeat(run, summaries["test"], files["test"], planner.paths.runs)
-    folder = RunsFolder(planner.paths.runs).seed(run, seed)
+    _refuse_repeat(run, summaries["test"], files["test"], workspace.paths.runs)
+    folder = RunsFolder(workspace.paths.runs).seed(run, seed)
     with folder.lock():
         if folder.result.exists():
             raise UserError(f"{name} already has a seed {seed}, in {folder.path}. Give another --seed, or delete that.")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from sklearn.neighbors import NearestNeighbors
+from torch.utils._pytree import tree_leaves
 
 from czsl_bench.api import Heatmap, Retrieval
 from czsl_bench.data.images import read_image
@@ -63,13 +64,17 @@ def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel
             yield from _nearest(evaluator, picture)
 
 
+def _vectors(embeddings: scoring.Embeddings) -> np.ndarray:
+    return torch.cat([tensor.reshape(len(tensor), -1) for tensor in tree_leaves(embeddings)], dim=1).cpu().numpy()
+
+
 def _nearest(evaluator: Evaluator, picture: Retrieval) -> Iterator[list[Panel]]:
     split = evaluator.experiment.dataset.split
     rows, reader = split.rows("val"), open_reader(evaluator.experiment, "val", evaluator.rank.device, evaluator.pool)
     scoring.start(evaluator.model)
-    embedded = scoring.embed_images(evaluator.model, reader, torch.arange(len(rows))).flatten(1).cpu().numpy()
+    embedded = _vectors(scoring.embed_images(evaluator.model, reader, torch.arange(len(rows))))
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(rows)), metric="cosine").fit(embedded)
-    nearest = rows[index.kneighbors(picture.queries.flatten(1).cpu().numpy(), return_distance=False)]
+    nearest = rows[index.kneighbors(_vectors(picture.queries), return_distance=False)]
     codes = (picture.pairs[:, 0] * len(split.objs) + picture.pairs[:, 1]).cpu().numpy()
     for column in nearest.T:
         yield [

@@ -10,17 +10,18 @@ import torch
 
 from czsl_bench.config.settings import Settings
 from czsl_bench.config.validation import validated
-from czsl_bench.errors import UserError
+from czsl_bench.config.values import renamed
+from czsl_bench.errors import UserError, some
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
+from czsl_bench.records.io import reads_of
+from czsl_bench.records.kept_source import Accepts, is_the_rows, require_trust, side_file_places, source_of
 from czsl_bench.records.layout import Origin, SeedFolder, StoredRow
-from czsl_bench.records.sources import recorded_plugin
-from czsl_bench.sweeps.planner import BankProgress, Planner
+from czsl_bench.sweeps.workspace import BankProgress, Workspace
 from czsl_bench.system import usable_cores
 from czsl_bench.training import checkpoints
 from czsl_bench.training.evaluator import Evaluator
@@ -30,39 +31,41 @@ from czsl_bench.training.rank import Rank, TrialResources
 
 
 @dataclass(frozen=True)
-class PathOverrides:
-    """Where the dataset and the method's file are now, if not where the run had them."""
+class RestoreOptions:
+    """Where the dataset and the method's file are now, if not where the run had them; and whose code may run."""
 
     data: str | None = None
     method: str | None = None
+    accepts: Accepts = lambda _: False  # asked of source that the user has neither trained nor named
 
 
 class TrainedRun:
-    def __init__(self, folder: SeedFolder, record: Record, moved: PathOverrides, world: str | None = None) -> None:
+    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, world: str | None = None) -> None:
         if record.marks.imported:
             raise UserError(f"{record.method} was imported as scores, so there is no model to use.")
         self.folder, self.record = folder, record
-        origin = Origin.of(record, folder.path.parent)
-        self.origin = dataclasses.replace(
-            origin, dataset=moved.data or origin.dataset, method=moved.method or origin.method
-        )
+        row = StoredRow(record, folder.path.parent)
+        origin = Origin.of(record, row.folder)
+        self.origin = dataclasses.replace(origin, dataset=moved.data or origin.dataset)
         self.weights, vocabulary = checkpoints.load_model(folder.model)
-        values = migrations.settings_of(record)
-        values["protocol"] |= {"backbone": origin.backbone, "world": world or record.settings.protocol.world}
-        self.model_spec = ModelSpec(
-            self._plugin([*vocabulary.attrs, *vocabulary.objs]),
-            validated(Settings, values, str(folder.result)),
-            vocabulary,
-        )
-
-    def _plugin(self, names: list[str]) -> Plugin:
-        plugin = recorded_plugin(StoredRow(self.record, self.folder.path.parent), self.origin.method)
-        if plugin.load().version_for(names) != migrations.scoring_version(self.record):
+        plugin = source_of(row, moved.method, [row.folder.resolve().parents[1]])
+        if not is_the_rows(plugin, row):
+            raise UserError(f"{plugin.home} is not the code that this run had. Give that to --method-file.")
+        if not moved.method:
+            require_trust(plugin, moved.accepts)
+        plugin = dataclasses.replace(plugin, expected=reads_of(record, folder.path), row=row.folder)
+        method = migrations.scoring_settings(record, plugin, [*vocabulary.attrs, *vocabulary.objs])
+        if method is None:
             raise UserError(
-                f"The method {self.record.method} has another version than in this run. "
-                "Give it as it was to --method-file."
+                f"The method {record.method} has another version than in this run. Install the release that the record "
+                "names, or give the method as it was to --method-file."
             )
-        return plugin
+        places, lost = side_file_places(row, plugin.snapshot.root)
+        if lost:
+            raise UserError(f"{record.method} needs {some(lost)} as the run had it. Put that in the working folder.")
+        values = record.settings.model_dump() | {"method": renamed(method, places)}
+        values["protocol"] |= {"backbone": origin.backbone, "world": world or record.settings.protocol.world}
+        self.model_spec = ModelSpec(plugin, validated(Settings, values, str(folder.result)), vocabulary)
 
     def model(self, device: torch.device) -> Model:
         model = self.model_spec.build(self.record.seed, device)
@@ -89,27 +92,27 @@ class TrainedRun:
         self.check_backbone(backbone.digest())
         return backbone.to(device) if feature_kinds(self.model_spec.needs) else None
 
-    def experiment(self, planner: Planner, show: BankProgress) -> Experiment:
+    def experiment(self, workspace: Workspace, show: BankProgress) -> Experiment:
         """With banks for val and test. Training images, if any are wanted, are decoded without augmentation."""
         try:
-            dataset, protocol = planner.dataset(self.origin.dataset)[1], self.model_spec.settings.protocol
+            dataset, protocol = workspace.dataset(self.origin.dataset)[1], self.model_spec.settings.protocol
         except UserError as error:
             raise UserError(f"{error}\nIf the dataset has moved, give its place to --data.") from None
         if dataset.fingerprint != self.record.content.split:
             raise UserError(f"{self.origin.dataset} is not the split that this run had. Give that one to --data.")
-        self.check_backbone(planner.extractor(protocol).weights)
+        self.check_backbone(workspace.extractor(protocol).weights)
         protocol = protocol.model_copy(update={"views": 0})
         model_spec = dataclasses.replace(
             self.model_spec, settings=self.model_spec.settings.model_copy(update={"protocol": protocol})
         )
-        banks = {part: bank for part, bank in planner.banks(dataset, model_spec).items() if part != "train"}
+        banks = {part: bank for part, bank in workspace.banks(dataset, model_spec).items() if part != "train"}
         experiment = Experiment(model_spec, dataset, banks, self.record, self.origin)
-        planner.fill_banks([experiment], show)
+        workspace.fill_banks([experiment], show)
         return experiment
 
     @contextmanager
-    def evaluator(self, planner: Planner, show: BankProgress) -> Iterator[Evaluator]:
-        experiment = self.experiment(planner, show)
+    def evaluator(self, workspace: Workspace, show: BankProgress) -> Iterator[Evaluator]:
+        experiment = self.experiment(workspace, show)
         resources = TrialResources(
             threads=self.record.hardware.get("threads", 1), gpus=float(torch.cuda.is_available())
         )

@@ -1,6 +1,8 @@
 """One seed as a job: its lock, its ranks, and its failure."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,8 @@ from czsl_bench.errors import UserError, explain_os_error
 from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.ranks import Launcher, launch
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.records.formats import Failure, NewerFormat, write_run
+from czsl_bench.records.formats import Failure
+from czsl_bench.records.io import NewerFormat, write_run
 from czsl_bench.records.layout import SeedFolder
 from czsl_bench.training import checkpoints
 from czsl_bench.training.experiment import Experiment
@@ -25,20 +28,31 @@ class SeedJob:
     wait: bool = False  # for another command that holds the seed
 
 
+@contextmanager
+def claimed(folder: SeedFolder, wait: bool) -> Iterator[bool]:
+    """Holds a seed's lock, and says whether the seed is still to be trained. Raises Timeout if it is not to wait."""
+    with folder.lock().acquire(timeout=-1 if wait else 0):
+        if folder.result.exists():
+            yield False
+            return
+        folder.clear_scratch()
+        try:
+            yield True
+        finally:
+            folder.clear_scratch()
+
+
 def run_seed(
     experiment: Experiment, job: SeedJob, resources: TrialResources, launch: Launcher = launch
 ) -> dict[str, Any]:
     """Returns what the driver must be told. Only a lost rank raises, so that nothing else is tried again."""
-    folder = job.folder
+    folder, explain = job.folder, functools.partial(_explain, experiment.model_spec.plugin)
     try:
-        with folder.lock().acquire(timeout=-1 if job.wait else 0):
-            if folder.result.exists():
+        with claimed(folder, job.wait) as unfinished:
+            if not unfinished:
                 return {}
-            folder.clear_scratch()
-            warning = _set_aside_if_damaged(folder)
-            explain = functools.partial(_explain, experiment.model_spec.plugin)
+            warning = set_aside_if_damaged(folder)
             error = launch(functools.partial(_train, experiment, job.seed, folder), explain, resources)
-            folder.clear_scratch()
             if error and not folder.result.exists():
                 write_run(Failure(**experiment.header(job.seed).header(), error=error), folder.path)
                 return {"error": error, "warning": warning}
@@ -46,7 +60,7 @@ def run_seed(
     except Timeout:
         return {"busy": True}
     except (OSError, UserError) as error:
-        return {"error": _explain(experiment.model_spec.plugin, error)}
+        return {"error": explain(error)}
 
 
 def _train(experiment: Experiment, seed: int, folder: SeedFolder, resources: TrialResources) -> None:
@@ -58,7 +72,7 @@ def _explain(plugin: Plugin, error: BaseException) -> str:
     return (isinstance(error, OSError) and explain_os_error(error)) or plugin.explain(error)
 
 
-def _set_aside_if_damaged(folder: SeedFolder) -> str | None:
+def set_aside_if_damaged(folder: SeedFolder) -> str | None:
     try:
         if folder.checkpoint.exists():
             checkpoints.load(folder.checkpoint)

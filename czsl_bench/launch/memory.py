@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch.isolation.child import Child
-from czsl_bench.launch.isolation.supervisor import Patience, ProcessLost, Supervisor
+from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT, ProcessLost, Supervisor
 from czsl_bench.training import heartbeat
 from czsl_bench.training.loader import made_up_batch
 from czsl_bench.training.model import ModelSpec
@@ -27,7 +27,7 @@ _COPIES_OF_TRAINED = 5  # the gradient, two moments, the best so far, and a chec
 _ROOM_FOR_BACKWARD = 1.3
 _SMALL_BATCHES = (4, 8)
 _IMAGES_IN_A_FROZEN_PASS = 32
-_PATIENCE_WITH_A_STEP = Patience(asleep=10, computing=60)  # each of its operations is a heartbeat
+_TIMEOUT_IN_A_STEP = 60  # seconds; each of its operations is a heartbeat
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,16 @@ class MemoryEstimate:
 
 
 def estimate_memory(
-    model_spec: ModelSpec, processes: int, ceiling: int, patience: Patience | None = None
+    model_spec: ModelSpec, processes: int, ceiling: int, timeout: float = STALL_TIMEOUT
 ) -> MemoryEstimate:
     """Runs in a child, so that no plugin can take the driver down. A plugin's bugs are left for its trials to show."""
-    estimates, given = [MemoryEstimate()], patience or Patience()
+    estimates = [MemoryEstimate()]
 
     def note(estimate: MemoryEstimate) -> None:
         estimates.append(estimate)
-        supervisor.patience = min(given, _PATIENCE_WITH_A_STEP, key=lambda each: each.asleep)  # the model is built
+        supervisor.timeout = min(timeout, _TIMEOUT_IN_A_STEP)  # the model is built
 
-    supervisor = Supervisor(str, given, Path(os.devnull), note)
+    supervisor = Supervisor(str, timeout, Path(os.devnull), note)
     with suppress(ProcessLost):
         supervisor.run(functools.partial(_measure, model_spec, processes, ceiling))
     return estimates[-1]

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from czsl_bench.errors import UserError, count, size
-from czsl_bench.launch.isolation.supervisor import Patience
+from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.memory import PROCESS_BYTES
 from czsl_bench.system import usable_cores, usable_memory
 
 _MOST_THREADS_FOR_A_GPU = 8
 _MOST_TRIALS_ON_A_GPU = 8
-_SHARE_OF_A_GPU_FOR_TRIALS = 2 / 3  # the rest is for the banks that they share
+_SHARE_OF_A_GPU_FOR_TRIALS = 2 / 3  # the rest is for their copies of the banks
 _GPU_BYTES_OF_A_PROCESS = 1_000_000_000  # CUDA's context, and the blocks of scores
 _CORES_TO_DECODE = 4  # for a trial that reads images, not a bank
 
@@ -46,8 +46,8 @@ class ResourceOptions:
     stall_timeout: float | None = None
 
     @property
-    def patience(self) -> Patience:
-        return Patience.of(self.stall_timeout)
+    def timeout(self) -> float:
+        return self.stall_timeout or STALL_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class ResourceRequest:
     cores: int
     gpus: float
     memory: int
-    patience: Patience = field(default_factory=Patience)
+    timeout: float = STALL_TIMEOUT
     alone: "ResourceRequest | None" = None  # for another try, if we chose to share a GPU and it ran out of memory
 
     def fits(self, node: Node) -> bool:
@@ -87,7 +87,7 @@ def base_request(options: ResourceOptions, nodes: Sequence[Node]) -> ResourceReq
             f"A trial asks for {count(cores, 'core')} on one machine, but none has more than {most_cores:g}. "
             "Lower --processes or --cpus-per-trial."
         )
-    return ResourceRequest(processes, cores, gpus, 0, options.patience)
+    return ResourceRequest(processes, cores, gpus, 0, options.timeout)
 
 
 def with_memory(request: ResourceRequest, model_bytes: int, nodes: Sequence[Node], title: str) -> ResourceRequest:

@@ -37,7 +37,7 @@ def _settle(request: ResourceRequest, folder: str) -> TrialResources:
 
 def _seed_trial(config: dict[str, int], references: list[Any], folder: str) -> Outcome:
     experiment, job, request = ray.get(references[config["job"]])
-    return {"outcome": worker.supervised_seed(ray.get(experiment), job, _settle(request, folder), request.patience)}
+    return {"outcome": worker.supervised_seed(ray.get(experiment), job, _settle(request, folder), request.timeout)}
 
 
 def _search_trial(
@@ -51,7 +51,7 @@ def _search_trial(
         return True
 
     log = _log_of(logs, tune.get_context().get_trial_id())
-    if not worker.supervised_search(experiment, config, _settle(request, folder), request.patience, log, report):
+    if not worker.supervised_search(experiment, config, _settle(request, folder), request.timeout, log, report):
         raise SystemExit(0)
 
 

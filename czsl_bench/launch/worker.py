@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from czsl_bench.launch.isolation.child import Child, Explain
-from czsl_bench.launch.isolation.supervisor import Patience, ProcessLost, Supervisor
+from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.ranks import PRELOADED, Work, launch_under
 from czsl_bench.launch.search_trial import Stopped, run_search_trial
@@ -55,12 +55,11 @@ def _persisting(attempt: Callable[[], str | None]) -> str | None:
     return lost(cause)
 
 
-def supervised_seed(experiment: Experiment, job: SeedJob, resources: TrialResources, patience: Patience) -> Outcome:
+def supervised_seed(experiment: Experiment, job: SeedJob, resources: TrialResources, timeout: float) -> Outcome:
     warnings: list[str] = []
 
     def launch(work: Work, explain: Explain, resources: TrialResources) -> str | None:
-        clean = experiment.model_spec.plugin.built_in
-        supervisor = Supervisor(explain, patience, job.folder.path / LOG, clean=clean, warnings=warnings)
+        supervisor = Supervisor(explain, timeout, job.folder.path / LOG, warnings=warnings)
         return _persisting(functools.partial(launch_under, supervisor, work, resources))
 
     _prepare_to_fork()
@@ -72,7 +71,7 @@ def supervised_search(
     experiment: Experiment,
     values: Mapping[str, Any],
     resources: TrialResources,
-    patience: Patience,
+    timeout: float,
     log: Path,
     report: Callable[[Outcome], bool],
 ) -> bool:
@@ -81,13 +80,12 @@ def supervised_search(
 
     def relay(figures: Outcome) -> bool:
         nonlocal going_on
-        supervisor.clean &= not figures.get("error")
         going_on = going_on and report(figures)
         return going_on
 
     _prepare_to_fork()
     log.parent.mkdir(parents=True, exist_ok=True)
-    supervisor = Supervisor(plugin.explain, patience, log, relay, clean=plugin.built_in)
+    supervisor = Supervisor(plugin.explain, timeout, log, relay)
     work = functools.partial(_search_in_child, experiment, values, resources, log.parent)
     if error := _persisting(functools.partial(supervisor.run, work)):
         relay({"epoch": 0, "val_auc": -1.0, "error": error})

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from czsl_bench.errors import UserError
-from czsl_bench.plugins.ledger import changed_files
+from czsl_bench.plugins.reads import FileChanged, Recorder, changed, is_users
 from czsl_bench.plugins.snapshot import Snapshot, file_digest
-from czsl_bench.plugins.tracking import FileChanged, Tracker, module_file
+from czsl_bench.plugins.syntax import imported_packages
 
 
 class _Loader(SourceFileLoader):
@@ -36,8 +36,8 @@ class Importer:
 
     def __init__(self, top: str, snapshot: Snapshot, copies: Iterable[Path]) -> None:
         self.top, self.snapshot = top, snapshot
-        self.tracker = Tracker(snapshot, self._place(copies))
-        self.reads_on_import: dict[str, dict[str, str]] = {}  # by the module that was asked for
+        self.recorder = Recorder(snapshot, self._place(copies))
+        self._imported: set[str] = set()
         self._search_path: list[str] = []  # what the method has added to sys.path
         self._helpers: dict[str, ModuleType] = {}  # and has imported from there, while another method has its turn
 
@@ -66,15 +66,15 @@ class Importer:
             files = [] if below else [self.snapshot.home.name]
         for file in files:
             if file in self.snapshot.contents:
-                location = self.tracker.place / file
+                location = self.recorder.place / file
                 loader = _Loader(name, location, self.snapshot.root / file, self.snapshot.contents[file])
                 return importlib.util.spec_from_file_location(name, location, loader=loader)
         return None
 
-    def import_module(self, name: str, planned: Mapping[str, str], row: Path | None) -> ModuleType:
+    def import_module(self, name: str, expected: Mapping[str, str]) -> ModuleType:
         self._take_turn()
-        self.tracker.start(planned, row)
-        if name in self.reads_on_import and name in sys.modules:
+        self.recorder.start(expected)
+        if name in self._imported and name in sys.modules:
             return sys.modules[name]
         before = list(sys.path)
         try:
@@ -82,10 +82,23 @@ class Importer:
             module = importlib.import_module(name)
         finally:
             added = [folder for folder in sys.path if folder not in before]
-            self._search_path += [folder for folder in added if self.tracker.is_users(Path(os.path.abspath(folder)))]
-        self.tracker.note_imports()
-        self.reads_on_import[name] = dict(self.tracker.reads)
+            self._search_path += [folder for folder in added if is_users(Path(os.path.abspath(folder)))]
+        self._note_helpers()
+        self._imported.add(name)
         return module
+
+    def _note_helpers(self) -> None:
+        """A module that this process had already imported was not opened again."""
+        sources = [content for name, content in self.snapshot.contents.items() if name.endswith(".py")]
+        seen = {self.top}
+        while sources:
+            for package in imported_packages(sources.pop()) - seen:
+                seen.add(package)
+                if (top := _file_of(sys.modules.get(package))) and is_users(Path(top)):
+                    for name, module in list(sys.modules.items()):
+                        if name.partition(".")[0] == package and (file := _file_of(module)) and file.endswith(".py"):
+                            self.recorder.path(file, "read")
+                            sources.append(Path(file).read_bytes())
 
     def _take_turn(self) -> None:
         """Two methods may each have a `helper` on a path of their own, or be two versions of one package."""
@@ -102,10 +115,10 @@ class Importer:
         for other in [finder for finder in sys.meta_path if isinstance(finder, Importer) and finder.top == self.top]:
             other._withdraw()
         if self.top in sys.modules:  # something else has imported the package from the disk, and twice may not work
-            files = {self.tracker.place / name: wanted for name, wanted in self.snapshot.digests.items()}
-            if changed := [path for path, wanted in files.items() if file_digest(path) != wanted]:
+            files = {self.recorder.place / name: wanted for name, wanted in self.snapshot.digests.items()}
+            if edited := [path for path, wanted in files.items() if file_digest(path) != wanted]:
                 _current = None
-                raise FileChanged(changed)
+                raise FileChanged(edited)
         sys.meta_path.insert(0, self)
 
     def _end_turn(self) -> None:
@@ -114,7 +127,7 @@ class Importer:
         self._helpers = {
             name: sys.modules.pop(name)
             for name, module in list(sys.modules.items() if folders else ())
-            if (file := module_file(module)) in self.tracker.modules and os.path.abspath(file).startswith(folders)
+            if (file := _file_of(module)) in self.recorder.modules and os.path.abspath(file).startswith(folders)
         }
 
     def _withdraw(self) -> None:
@@ -122,6 +135,11 @@ class Importer:
             sys.meta_path.remove(self)
             for name in [name for name in sys.modules if name.partition(".")[0] == self.top]:
                 del sys.modules[name]
+
+
+def _file_of(module: object) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module would import on getattr
+    return file if isinstance(file, str) and os.path.isfile(file) else None
 
 
 _importers: dict[str, Importer] = {}
@@ -140,7 +158,7 @@ def forget_if_stale(top: str, snapshot: Snapshot) -> None:
     global _current
     importer = _importers.get(snapshot.key + top)
     if importer and (
-        changed_files(importer.tracker.reads, snapshot.root) or not snapshot.data_is_in(importer.tracker.place)
+        changed(importer.recorder.reads, snapshot.root) or not snapshot.data_is_in(importer.recorder.place)
     ):
         if importer is _current:
             importer._end_turn()

@@ -14,9 +14,9 @@ from czsl_bench.config.values import allow_infinite_defaults
 from czsl_bench.errors import UserError
 from czsl_bench.files import digest, read_text, write_atomically
 from czsl_bench.plugins.importer import Importer, forget_if_stale, importer_of
-from czsl_bench.plugins.registry import BUILT_IN, Entry, module_path
+from czsl_bench.plugins.reads import FileChanged
+from czsl_bench.plugins.registry import BUILT_IN, Entry, built_in_modules, module_path
 from czsl_bench.plugins.snapshot import Snapshot
-from czsl_bench.plugins.tracking import FileChanged
 
 KEPT_SOURCE = "source"  # in a row's folder
 
@@ -32,11 +32,12 @@ class Plugin:
     name: str
     path: Path  # the file that defines the method
     target: str  # an entry point's "module" or "module:Class"; empty for a loose file or a folder
-    source: str  # the digest that a new row's id holds
+    source: str  # the digest that its id holds; a built-in method's holds its version in place of that
     built_in: bool
     snapshot: Snapshot = field(hash=False, repr=False)
-    reads: Mapping[str, str] = field(default_factory=dict, hash=False)  # the digests that other files must have
-    row: Path | None = None  # the folder whose ledger gets the files that it reads
+    expected: Mapping[str, str] = field(default_factory=dict, hash=False)  # what it read for the seed that it serves
+    copied_from: Path | None = None  # the copy in a row's folder, if that is what was read
+    row: Path | None = None  # a folder that may have a copy of its files
 
     @classmethod
     def read(cls, entry: Entry, skipped: Collection[Path] = ()) -> "Plugin":
@@ -72,6 +73,22 @@ class Plugin:
     def _module(self) -> str:
         return self.target.partition(":")[0] or f"czsl_plugin_{self.snapshot.key}"
 
+    def built_in_lineage(self) -> dict[str, int]:
+        """The versions of the built-in methods that it is or descends from, nearest first."""
+        names = built_in_modules()
+        return {
+            names[kind.__module__]: kind.version
+            for kind in self.load().__mro__
+            if kind.__module__ in names and issubclass(kind, Method)
+        }
+
+    def versions(self) -> tuple[int, int | None]:
+        """Its own; and that of the built-in method that it extends, if its own hides that."""
+        method = self.load()
+        owner = next(kind for kind in method.__mro__ if "version" in vars(kind))
+        hides = owner is not Method and owner.__module__ not in built_in_modules()
+        return method.version, next(iter(self.built_in_lineage().values()), None) if hides else None
+
     @property
     def _top(self) -> str:
         return self._module.partition(".")[0]
@@ -92,7 +109,7 @@ class Plugin:
 
     def _import(self) -> types.ModuleType:
         if not self.built_in:
-            return self._importer().import_module(self._module, self.reads, self.row)
+            return self._importer().import_module(self._module, self.expected)
         if self._module not in sys.modules:  # an editable install can change under a sweep
             path = module_path(self._module) or self.path
             if Snapshot.of_file(path).code != self.snapshot.code:
@@ -108,12 +125,9 @@ class Plugin:
         if self.row:
             yield self.kept_in(self.row)
 
-    def with_imports(self) -> "Plugin":
-        """Loads it, and holds it from now on to the files from elsewhere that loading has read."""
-        self.load()
-        return (
-            self if self.built_in else dataclasses.replace(self, reads=self._importer().reads_on_import[self._module])
-        )
+    def reads(self) -> dict[str, str]:
+        """What its code has read in this process, from outside its own files."""
+        return {} if self.built_in else dict(self._importer().recorder.reads)
 
     def kept_in(self, row: Path) -> Path:
         loose_file = not (self.target or self.snapshot.is_folder)

@@ -1,5 +1,6 @@
 """From names to plugins and their cards, without importing any plugin."""
 
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,8 +13,6 @@ from czsl_bench.errors import UserError, suggestion
 from czsl_bench.plugins.snapshot import files_under
 
 BUILT_IN = "czsl-bench"
-# A user's method may have had one of these names before the built-in one did.
-_YIELDING_NAMES = ("ade", "caila", "canet", "cot", "dfsp", "ivr", "troika", "visprod")
 _SUITES = Path(__file__).parents[1] / "suites"  # in a checkout, a link to suites/
 
 
@@ -93,6 +92,11 @@ def built_in_folders() -> set[Path]:
     return {entry.path.parent for entry in _installed_methods() if entry.package == BUILT_IN and entry.path}
 
 
+@functools.cache
+def built_in_modules() -> dict[str, str]:
+    return {entry.target: entry.name for entry in _installed_methods() if entry.package == BUILT_IN}
+
+
 def suites() -> dict[str, Path]:
     """The built-in ones, and those in suites/ of the working folder, which outweigh them."""
     return {path.stem: path for folder in (_SUITES, Path("suites")) for path in sorted(folder.glob("*.toml"))}
@@ -108,7 +112,7 @@ def datasets() -> Catalogue:
 
 
 def only(entries: list[Entry], kind: str) -> Entry:
-    if kind == "method" and entries[0].name in _YIELDING_NAMES:
+    if kind == "method":  # the user's own wins over a built-in one
         entries = [entry for entry in entries if entry.package != BUILT_IN] or entries
     if len(entries) > 1:
         origins = " and ".join(str(entry.path or entry.origin) for entry in entries)

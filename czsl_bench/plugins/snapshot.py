@@ -82,7 +82,7 @@ class Snapshot:
                 raise UserError(
                     f"{folder} is over the limit for a method's folder, {size(MAX_BYTES)} in {MAX_FILES:,} files; "
                     f"it holds {largest} ({size(paths[largest].stat().st_size)}). Move large files out of it, and "
-                    "read them by their paths: they are still tracked."
+                    "name them by a Path in the method's Config."
                 )
         whole = total <= MAX_BYTES and len(paths) <= MAX_FILES
         contents = {name: path.read_bytes() for name, path in paths.items() if whole or name.endswith(".py")}

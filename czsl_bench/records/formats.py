@@ -1,18 +1,12 @@
 """What a run leaves behind. docs/records.md describes the format."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field
 
-from czsl_bench.config.values import without_infinities
-from czsl_bench.errors import UserError
-from czsl_bench.evaluation.metrics import val_tolerance
-from czsl_bench.files import digest, write_atomically
-from czsl_bench.plugins.ledger import Ledger
-from czsl_bench.records import migrations
+from czsl_bench.config.values import renamed, without_infinities
+from czsl_bench.files import digest
 from czsl_bench.records.figures import Details, Metrics, Stored
 
 FORMAT: Final = 3
@@ -44,8 +38,9 @@ class Content(Stored):
     split: str
     backbone: str
     words: str
-    source: str  # as the id holds it
-    code: str = ""  # of a plugin's own files, without comments and formatting; format 1 has none
+    source: str
+    code: str = ""  # of a plugin's own files, without comments and formatting
+    files: dict[str, str] = Field(default_factory=dict)  # those that the method's settings name
 
 
 class Budget(Stored):
@@ -69,13 +64,13 @@ class Marks(Stored):
     backbone_trained: float | None = None  # the share of its pretrained parameters
     shared_images: int | None = None  # in val and test, with the pixels of a training image
     changed: tuple[str, ...] | None = None  # the settings in which the user departed from the preset, for all datasets
-    outdated: bool = False  # the built-in method has been corrected since
+    outdated: bool = False  # its figures are from before a correction
 
 
 class IdRule(Stored):
-    """The settings that do not enter the id as they stand, by their dotted keys. The defaults are format 1's."""
+    """The settings that do not enter the id as they stand, by their dotted keys."""
 
-    omitted: tuple[str, ...] = ("train.checkpoint_every", "train.workers")
+    omitted: tuple[str, ...] = ()
     counted_as: dict[str, Any] = Field(default_factory=dict)
 
     def apply(self, table: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,6 +96,8 @@ class Run(Stored):
     processes: int
     marks: Marks
     id_rule: IdRule = IdRule()
+    parent_version: int | None = None  # of the built-in method that a plugin extends, if its own version hides that
+    former_choices: dict[str, Any] | None = None  # what the id holds, if its row was started under an earlier format
 
     def conditions(self) -> dict[str, Any]:
         """What runs must share to be ranked together."""
@@ -110,21 +107,30 @@ class Run(Stored):
 
     def choices(self) -> dict[str, Any]:
         """What else runs of one method must share to be averaged."""
+        tables = {"train": self.settings.train, "method": self.settings.method}
+        if self.content.files:
+            tables["method"] = renamed(self.settings.method, self.content.files)
         return {
-            "version": self.method_version,
+            "version": [self.method_version, self.parent_version] if self.parent_version else self.method_version,
             "source": None if self.built_in else self.content.source,
             "processes": self.processes,
             "rescored": self.marks.rescored,
             **{
                 f"{table}.{name}": value
-                for table in ("train", "method")
-                for name, value in self.id_rule.apply(table, getattr(self.settings, table)).items()
+                for table, values in tables.items()
+                for name, value in self.id_rule.apply(table, values).items()
             },
         }
 
-    def identity(self) -> str:
-        """All that can change the figures, but for the seed."""
+    def declared_id(self) -> str:
+        """A pure function of all that was declared and can change the figures, but for the seed."""
         return digest([self.method, self.conditions(), self.choices()])[:12]
+
+    def identity(self) -> str:
+        """The id that its row shows, and is stored under."""
+        if self.former_choices is None:
+            return self.declared_id()
+        return digest([self.method, self.conditions(), self.former_choices | {"rescored": self.marks.rescored}])[:12]
 
     def marked(self, **marks: object) -> Self:
         return self.model_copy(update={"marks": self.marks.model_copy(update=marks)})
@@ -155,53 +161,14 @@ class Record(Run):
     details: Details
     notes: list[str] = Field(default_factory=list)  # for the user, on how it was trained
     parameters: int | None = None  # how many were trained
-    reads: dict[str, str] = Field(default_factory=dict)  # digests of what the method read from outside its source
+    reads: dict[str, str] = Field(default_factory=dict)  # digests of what the method read and had not declared
     versions: dict[str, str] = Field(default_factory=dict)
     hardware: dict[str, Any] = Field(default_factory=dict)
     times: dict[str, Any] = Field(default_factory=dict)
-
-    @property
-    def is_of_chosen_model(self) -> bool:
-        """Before format 3 the trained model was scored, whose unsaved state might be that of a later epoch."""
-        chosen = next((entry.val_auc for entry in self.val_curve if entry.epoch == self.epoch), None)
-        if self.format >= 3 or chosen is None:
-            return True
-        gain = self.metrics.val[f"auc@{self.k}"] - chosen
-        return abs(gain) <= val_tolerance(chosen) or (gain > 0 and self.option is not None)
 
 
 class Failure(Run):
     error: str
 
 
-class NewerFormat(UserError):
-    pass
-
-
 AnyRun = TypeVar("AnyRun", bound=Run)
-
-
-def read_run(kind: type[AnyRun], path: Path) -> AnyRun:
-    try:
-        content = path.read_bytes()
-        run = kind.model_validate_json(content)
-        return run if run.format == FORMAT else run.marked(**migrations.marks_of(run))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValidationError as invalid:
-        faults = invalid.errors()
-    for fault in faults:
-        if fault["loc"] == ("format",) and isinstance(fault["input"], int) and fault["input"] > FORMAT:
-            raise NewerFormat(f"{path} has format {fault['input']}, from a newer czsl-bench. Upgrade to read it.")
-    where = ".".join(str(part) for part in faults[0]["loc"])
-    raise UserError(f"{path} is damaged ({where + ': ' if where else ''}{faults[0]['msg']}).")
-
-
-def write_run(run: Record | Failure, folder: Path) -> None:
-    name = RESULT if isinstance(run, Record) else FAILURE
-    if isinstance(run, Record) and (reads := Ledger(folder.parent).reads()):
-        names = {file: Path(file).name if Path(file).is_absolute() else file for file in sorted(reads)}
-        run = run.model_copy(update={"reads": {name: reads[file] for file, name in names.items()}})
-    write_atomically(folder / name, json.dumps(run.model_dump(mode="json"), indent=1) + "\n")
-    if isinstance(run, Record):
-        (folder / FAILURE).unlink(missing_ok=True)

@@ -1,57 +1,108 @@
-"""Keeps a run's id as it is while settings are added."""
+"""Which settings enter a run's id, and which stored row has that id."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from czsl_bench.config.settings import Train
-from czsl_bench.config.validation import flatten
+from czsl_bench.config.precedence import checked_settings
+from czsl_bench.config.settings import Settings, Train
+from czsl_bench.config.values import renamed
+from czsl_bench.errors import UserError
 from czsl_bench.markers import AddedLater, SpeedOnly
-from czsl_bench.records.formats import IdRule, Run
+from czsl_bench.plugins import reads
+from czsl_bench.plugins.side_files import SideFile, side_files
+from czsl_bench.records import migrations
+from czsl_bench.records.formats import FORMAT, Content, IdRule, Run, StoredSettings
+from czsl_bench.records.layout import StoredRow
 
-# Gives a method's stored settings as they would be stored today.
-Canonical = Callable[[dict[str, Any]], dict[str, Any]]
+if TYPE_CHECKING:
+    from czsl_bench.plugins.plugin import Plugin
 
 
-def id_rule(tables: Mapping[str, BaseModel]) -> IdRule:
-    """From the markers on the fields of the protocol, train and method settings."""
-    omitted, counted_as = [], {}
-    for table, values in tables.items():
+def _as_it_acts(train: Train, finetune: bool) -> Train:
+    """With its default in place of each setting that has no effect."""
+    acting = [epoch for epoch in train.lr_milestones if epoch < train.epochs and train.schedule == "step"]
+    idle = {"backbone_lr": not finetune, "lr_factor": not acting, "compile_backend": not train.compile}
+    defaults = {name: getattr(Train(), name) for name in idle if idle[name]}
+    acts = {"lr_milestones": tuple(sorted(acting)), "eval_every": min(train.eval_every, train.epochs)}
+    return train.model_copy(update=defaults | acts)
+
+
+def id_rule(settings: Settings, config: BaseModel) -> IdRule:
+    """From the markers on the settings' fields, and from which settings act."""
+    train = _as_it_acts(settings.train, settings.protocol.finetune)
+    omitted = [] if train.ema and train.ema_warmup else ["train.ema_warmup"]
+    for table, values in {"protocol": settings.protocol, "train": train, "method": config}.items():
         for name, setting in type(values).model_fields.items():
-            key = f"{table}.{setting.serialization_alias or name}"
-            markers = {type(marker): marker for marker in setting.metadata}
-            if SpeedOnly in markers and markers[SpeedOnly].in_id_as is not None:
-                counted_as[key] = markers[SpeedOnly].in_id_as
-            elif SpeedOnly in markers or (
+            markers = set(map(type, setting.metadata))
+            if SpeedOnly in markers or (
                 AddedLater in markers and getattr(values, name) == setting.get_default(call_default_factory=True)
             ):
-                omitted.append(key)
-    train = tables["train"]
-    if isinstance(train, Train) and not (train.ema and train.ema_warmup):
-        omitted.append("train.ema_warmup")
-    return IdRule(omitted=tuple(omitted), counted_as=counted_as)
+                omitted.append(f"{table}.{setting.serialization_alias or name}")
+    given, acting = settings.train.model_dump(mode="json"), train.model_dump(mode="json")
+    return IdRule(
+        omitted=tuple(omitted),
+        counted_as={f"train.{name}": acting[name] for name in given if given[name] != acting[name]},
+    )
 
 
-def continuing(run: Run, stored: Iterable[Run], canonical: Canonical = dict) -> Run:
-    """`run` under the id of a stored row that differs from it only in speed or in a set's order, if there is one.
+def stored(settings: Settings, files: Iterable[SideFile] = ()) -> StoredSettings:
+    """The settings with files by their names alone: a record holds no absolute path."""
+    values = settings.model_dump(mode="json")
+    family, _, model = settings.protocol.backbone.partition(":")
+    values["protocol"]["words"] = [Path(source).name for source in settings.protocol.words]
+    values["method"] = renamed(values["method"], {file.given: file.name for file in files})
+    if family == "hf" and Path(model).is_dir():
+        values["protocol"]["backbone"] = f"hf:{Path(model).resolve().name}"
+    return StoredSettings.model_validate(values)
 
-    Such a row has another id if it was stored before its setting was marked SpeedOnly, or before sets were sorted.
+
+def declared(settings: Settings, plugin: "Plugin", content: Content) -> dict[str, Any]:
+    """The fields of a Run that follow from its settings and its method."""
+    config = plugin.load().Config.model_validate(settings.method)
+    files, (version, parent_version) = side_files(config), plugin.versions()
+    digests = {file.name: file.digest for file in files if file.digest}
+    code = "" if plugin.built_in else plugin.source
+    return {
+        "settings": stored(settings, files),
+        "content": content.model_copy(update={"source": plugin.source, "code": code, "files": digests}),
+        "id_rule": id_rule(settings, config),
+        "method_version": version,
+        "parent_version": parent_version,
+    }
+
+
+def todays_id(row: StoredRow, plugin: "Plugin", names: Sequence[str]) -> str | None:
+    """That of what the row declared. None if an earlier format's row cannot be trained today."""
+    run = row.run
+    if run.format == FORMAT:
+        return run.declared_id()
+    if not migrations.computes_the_same(run, row.folder, plugin, names):
+        return None
+    try:
+        settings = checked_settings(run.settings.model_dump(), run.method, plugin.load().Config)
+    except UserError:
+        return None
+    # A declared file counts as it is now, so it must be as the row read it.
+    files = side_files(plugin.load().Config.model_validate(settings.method))
+    for name in reads.changed(row.reads(), plugin.snapshot.root):
+        if any(file.holds(name, plugin.snapshot.root) for file in files):
+            return None
+    return run.model_copy(update=declared(settings, plugin, run.content)).declared_id()
+
+
+def in_its_row(run: Run, rows: Iterable[StoredRow], plugin: "Plugin", names: Sequence[str]) -> Run:
+    """`run` under the id that its row shows, if an earlier format started that row.
+
+    Of several, those go first whose undeclared reads are unchanged, and then the one with more finished seeds.
     """
-    speed_only = run.id_rule.counted_as.keys()
-
-    def in_row_of(other: Run) -> Run:
-        theirs = flatten({"train": other.settings.train, "method": other.settings.method}) | other.id_rule.counted_as
-        counted_as = {key: theirs[key] for key in speed_only if key in theirs}
-        own, listed = run.settings.method, other.settings.method
-        if unlike := [name for name in own if isinstance(own[name], list | dict) and own[name] != listed.get(name)]:
-            today = canonical(listed)
-            counted_as |= {
-                f"method.{name}": listed[name] for name in unlike if name in listed and today.get(name) == own[name]
-            }
-        return run.model_copy(update={"id_rule": run.id_rule.model_copy(update={"counted_as": counted_as})})
-
-    rows = [(other, candidate) for other in stored if (candidate := in_row_of(other)).identity() == other.identity()]
-    # Of several, the one that had these very settings.
-    rows.sort(key=lambda row: (row[0].settings.method != run.settings.method, row[1].identity() != run.identity()))
-    return rows[0][1] if rows else run
+    alike = [row for row in rows if row.run.conditions() == run.conditions()]
+    own = [row for row in alike if todays_id(row, plugin, names) == run.declared_id()]
+    if len(own) > 1:
+        root = plugin.snapshot.root
+        own.sort(key=lambda row: (bool(reads.changed(row.reads(), root)), -len(row.finished), row.run.identity()))
+    if not own or own[0].run.identity() == run.declared_id():
+        return run
+    return run.model_copy(update={"former_choices": own[0].run.former_choices})

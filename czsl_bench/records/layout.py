@@ -3,9 +3,10 @@
 import fcntl
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,9 @@ from filelock import FileLock
 
 from czsl_bench.errors import UserError
 from czsl_bench.files import read_text, write_atomically
-from czsl_bench.records.formats import FAILURE, RESULT, Record, Run, read_run
+from czsl_bench.records.formats import FAILURE, RESULT, Record, Run
+from czsl_bench.records.io import read_run, reads_of
+from czsl_bench.records.migrations import ledger_reads
 from czsl_bench.records.scanning import folders_under
 
 State = Literal["done", "outdated", "running", "failed", "interrupted", "missing"]
@@ -42,6 +45,7 @@ class Origin:
     backbone: str
     words: Sequence[str] = ()
     target: str = ""  # a packaged method's entry point
+    files: dict[str, str] = field(default_factory=dict)  # the method's side files, by their names in the record
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / ORIGIN, json.dumps(asdict(self), indent=1))
@@ -61,6 +65,17 @@ class Origin:
 class StoredRow:
     run: Run  # its plan, or any of its seeds
     folder: Path  # the one above its seeds'
+    finished: Sequence[Path] = ()  # the folders of its seeds that have a record, wherever they lie
+
+    def reads_by_seed(self) -> Iterator[tuple[int, dict[str, str]]]:
+        if not self.finished and (ledger := ledger_reads(self.folder)):
+            yield from ((int(path.parent.name[5:]), ledger) for path in self.folder.glob("seed-*[0-9]/checkpoint.*"))
+        for folder in self.finished:
+            with suppress(UserError):  # the sweep reports damage
+                yield (record := read_run(Record, folder / RESULT)).seed, reads_of(record, folder)
+
+    def reads(self) -> dict[str, str]:
+        return {name: found for _, reads in self.reads_by_seed() for name, found in reads.items()}
 
 
 @dataclass(frozen=True)
@@ -94,7 +109,7 @@ class SeedFolder:
     def is_done(self) -> bool:
         """A record that cannot be read is left for the sweep to set aside or refuse."""
         with suppress(UserError):
-            return read_run(Record, self.result).is_of_chosen_model
+            return not read_run(Record, self.result).marks.outdated
         return self.result.exists()
 
     def state(self) -> State:
@@ -130,11 +145,13 @@ class RunsFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
-        self._finished: dict[tuple[str, str], Path] = {}
+        self._finished: dict[str, dict[str, Path]] = defaultdict(
+            dict
+        )  # by the names of the row's and the seed's folder
         self._headers: dict[Path, Path] = {}  # a file for each row, by the row's folder
         for folder, files in folders_under(self.root):
             if RESULT in files:
-                self._finished[folder.parent.name, folder.name] = folder
+                self._finished[folder.parent.name][folder.name] = folder
                 self._headers.setdefault(folder.parent, folder / RESULT)
             elif PLAN in files:
                 self._headers[folder] = folder / PLAN
@@ -144,11 +161,15 @@ class RunsFolder:
         for folder, path in self._headers.items():
             if folder.name.rpartition("-")[0] == file_name(method):
                 with suppress(UserError):  # the sweep reports damage, where it matters
-                    yield StoredRow(read_run(Run, path), folder)
+                    yield self.row(read_run(Run, path), folder)
+
+    def row(self, run: Run, folder: Path) -> StoredRow:
+        seeds = self._finished[folder.name]
+        return StoredRow(run, folder, [seeds[name] for name in seeds if re.fullmatch(r"seed-\d+", name)])
 
     def experiment(self, run: Run) -> Path:
         return self.root / file_name(run.dataset) / f"{file_name(run.method)}-{run.identity()}"
 
     def seed(self, run: Run, seed: int) -> SeedFolder:
         usual = self.experiment(run) / f"seed-{seed}"
-        return SeedFolder(self._finished.get((usual.parent.name, usual.name), usual))
+        return SeedFolder(self._finished[usual.parent.name].get(usual.name, usual))

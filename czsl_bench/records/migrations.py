@@ -1,10 +1,24 @@
-"""What a run of an earlier format would say today."""
+"""All that knows formats 1 and 2. They are migrated in memory, and their files stay as they are."""
 
 import functools
+import json
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from czsl_bench.files import read_toml
+from czsl_bench.errors import UserError
+from czsl_bench.evaluation.metrics import val_tolerance
+from czsl_bench.files import digest, read_text, read_toml
+from czsl_bench.names import as_words
+from czsl_bench.plugins.snapshot import Snapshot
+from czsl_bench.records.formats import FORMAT, AnyRun, IdRule, Record, Run
+
+if TYPE_CHECKING:
+    from czsl_bench.plugins.plugin import Plugin
+
+_RULE_OF_FORMAT_1 = IdRule(omitted=("train.checkpoint_every", "train.workers"))
+_PROMPTS = "zero-shot"  # from which the other prompt methods descend
 
 
 @functools.cache
@@ -12,16 +26,26 @@ def _facts() -> dict[str, Any]:
     return read_toml(Path(__file__).with_suffix(".toml"))
 
 
-def _correction(run: Any) -> dict[str, Any] | None:
-    correction = _facts()["corrected"].get(run.method) if run.built_in else None
-    return correction if correction and str(run.method_version) in correction["versions"] else None
+def migrated(run: AnyRun) -> AnyRun:
+    """As today's format would have it. It keeps its number, and the id that it shows."""
+    if run.format == FORMAT:
+        return run
+    rule = _RULE_OF_FORMAT_1 if run.format == 1 else run.id_rule
+    run = run.model_copy(update={"id_rule": rule})
+    changes: dict[str, Any] = {"former_choices": run.choices()}
+    if not run.marks.imported:
+        changes["marks"] = run.marks.model_copy(update=_marks(run))
+        if run.settings.train.get("ema"):
+            changes["settings"] = run.settings.model_copy(update={"train": run.settings.train | {"ema_warmup": False}})
+            changes["id_rule"] = rule.model_copy(update={"omitted": (*rule.omitted, "train.ema_warmup")})
+        if run.built_in and run.format == 2 and run.method in _facts()["versions"]:
+            changes["method_version"] = _facts()["versions"][run.method]
+    return run.model_copy(update=changes)
 
 
-def marks_of(run: Any) -> dict[str, Any]:
-    """Those that follow from a record of format 1 or 2."""
-    if run.marks.imported:
-        return {}
-    marks: dict[str, Any] = {"outdated": _correction(run) is not None}
+def _marks(run: Run) -> dict[str, Any]:
+    corrected = run.built_in and run.method in _facts()["corrected"]
+    marks: dict[str, Any] = {"outdated": corrected or (isinstance(run, Record) and not _is_of_chosen_model(run))}
     if run.built_in:
         marks["reads_from_backbone"] = tuple(_facts()["reads_from_backbone"].get(run.method, ["pooled"]))
     if run.settings.protocol.finetune or not run.marks.adapted:
@@ -31,16 +55,70 @@ def marks_of(run: Any) -> dict[str, Any]:
     return marks
 
 
-def settings_of(run: Any) -> dict[str, Any]:
-    """A run's settings, with those that it had before they could be set."""
-    values: dict[str, Any] = run.settings.model_dump()
-    values["train"].setdefault("ema_warmup", not values["train"].get("ema"))
-    if correction := _correction(run):
-        values["method"] |= correction["settings"]
-    return values
+def _is_of_chosen_model(record: Record) -> bool:
+    """The trained model was scored, whose unsaved state might be that of a later epoch."""
+    chosen = next((entry.val_auc for entry in record.val_curve if entry.epoch == record.epoch), None)
+    if chosen is None:
+        return True
+    gain = record.metrics.val[f"auc@{record.k}"] - chosen
+    return abs(gain) <= val_tolerance(chosen) or (gain > 0 and record.option is not None)
 
 
-def scoring_version(run: Any) -> int:
-    """The version of the method that scores a run's model as the run did."""
-    correction = _correction(run)
-    return int(correction["versions"][str(run.method_version)] if correction else run.method_version)
+def checkpoint_notes(notes: dict[str, Any]) -> dict[str, Any]:
+    """Of a checkpoint or a model."""
+    return {"input_shapes": {}, "optimizers": {}} | notes
+
+
+def ledger_reads(row: Path) -> dict[str, str] | None:
+    """Format 2 listed a whole row's reads beside its seeds. A file's first digest stood, unless the method wrote it."""
+    if not (path := row / "reads.jsonl").exists():
+        return None
+    entries: dict[str, str | None] = {}
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError, TypeError):  # a line that a kill cut short
+            name, found = json.loads(line)
+            entries[name] = found and entries.get(name, found)
+    return {name: found for name, found in entries.items() if found}
+
+
+def has_code(run: Run, row: Path, plugin: "Plugin") -> bool:
+    """Whether this is the run's code. Format 1 knew it letter for letter, and its row's plan may have more."""
+    if run.content.code:
+        return run.content.code == plugin.snapshot.code
+    with suppress(OSError, ValueError, KeyError):
+        if code := json.loads((row / "plan.json").read_bytes())["content"]["code"]:
+            return bool(code == plugin.snapshot.code)
+    with suppress(UserError):
+        if digest(read_text(kept := plugin.kept_in(row))) == run.content.source:
+            return Snapshot.of_file(kept).code == plugin.snapshot.code
+    if plugin.snapshot.is_folder:
+        return run.content.source == digest(*(path.read_bytes() for path in sorted(plugin.home.rglob("*.py"))))
+    return run.content.source == digest(plugin.text)
+
+
+def _had_wrong_prompts(run: Run, plugin: "Plugin", names: Sequence[str]) -> bool:
+    """Format 1's took only dots for spaces."""
+    reworded = (as_words(name).split() != name.lower().replace(".", " ").split() for name in names)
+    return run.format == 1 and _PROMPTS in plugin.built_in_lineage() and any(reworded)
+
+
+def computes_the_same(run: Run, row: Path, plugin: "Plugin", names: Sequence[str]) -> bool:
+    """Whether a run of an earlier format was trained by what this method is today. `names` are the dataset's."""
+    if run.built_in != plugin.built_in or not (run.built_in or has_code(run, row, plugin)):
+        return False
+    lineage = plugin.built_in_lineage()
+    as_then = all(version == _facts()["versions"].get(name, 1) for name, version in lineage.items())
+    return as_then and not _had_wrong_prompts(run, plugin, names)
+
+
+def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[str, Any] | None:
+    """The method's settings under which it scores a stored model as its run did. None if no settings do."""
+    if run.format == FORMAT:
+        return run.settings.method if plugin.versions() == (run.method_version, run.parent_version) else None
+    settings = dict(run.settings.method)
+    for name, version in plugin.built_in_lineage().items():
+        correction = _facts()["corrected"].get(name, {"version": _facts()["versions"].get(name, 1), "settings": {}})
+        if version != correction["version"]:
+            return None
+        settings |= correction["settings"]
+    return None if _had_wrong_prompts(run, plugin, names) else settings

@@ -11,7 +11,7 @@ from filelock import Timeout
 from czsl_bench.errors import UserError
 from czsl_bench.records.formats import FAILURE, RESULT
 from czsl_bench.records.layout import PLAN, SeedFolder
-from czsl_bench.records.rows import rows_under, title
+from czsl_bench.records.row_files import rows_under, title
 from czsl_bench.records.selection import Selection
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from czsl_bench.evaluation import metrics
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.figures import OTHER, Confusion, Details, Metrics, Mistake, PairAccuracy
-from czsl_bench.records.formats import Record, Run, write_run
+from czsl_bench.records.formats import Record, Run
+from czsl_bench.records.io import write_run
 from czsl_bench.records.layout import SeedFolder
 
 _WORST_PAIRS, _MISTAKES_OF_A_PAIR = 25, 3  # enough that the seeds' lists share their worst ten

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from czsl_bench.errors import UserError
-from czsl_bench.records.formats import FAILURE, RESULT, Failure, Record, read_run
+from czsl_bench.records.formats import FAILURE, RESULT, Failure, Record
+from czsl_bench.records.io import read_run
 
 
 def folders_under(runs: Path) -> Iterator[tuple[Path, list[str]]]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from czsl_bench.errors import UserError, some, suggestion
-from czsl_bench.records.formats import FAILURE, RESULT, Record, Run, read_run
+from czsl_bench.records.formats import FAILURE, RESULT, Record, Run
+from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import PLAN
-from czsl_bench.records.rows import RowFiles, differences, rows_under, title
+from czsl_bench.records.row_files import RowFiles, differences, rows_under, title
 
 _SHORTEST_ID = 4
 
@@ -30,7 +31,7 @@ def called(rows: Sequence[AnyRow], wanted: str) -> list[AnyRow]:
     """The rows that go by this name, by this id or its start, or by the name of this method's file."""
     name = Path(wanted).stem if wanted.endswith(".py") else wanted
     return (
-        [row for row in rows if name in row.names]
+        [row for row in rows if name in row.names or name == row.identity]
         or [row for row in rows if name.lower() in map(str.lower, row.names)]
         or [row for row in rows if len(wanted) >= _SHORTEST_ID and row.identity.startswith(wanted)]
     )

@@ -53,7 +53,8 @@ class Column:
     def heading(self, with_k: bool = False) -> str:
         if self.kind == "setting":
             return self.key
-        return HEADINGS[self.metric] + f"@{self.k}" * with_k + " at val bias" * (self.metric in VAL_BIAS_NAMES)
+        name = f"{HEADINGS[self.metric]}@{self.k}" if with_k else HEADINGS[self.metric]
+        return f"{name} at val bias" if self.metric in VAL_BIAS_NAMES else name
 
     def text(self, value: float) -> str:
         if self.key == "params":

@@ -92,7 +92,7 @@ class Leaderboard:
         for namesakes in grouped(rows, lambda row: (row.run.method, _protocol(row))).values():
             for row in namesakes:
                 row.namesakes = len(namesakes)
-        rows = [row for row in rows if identities is None or row.identity in identities]
+        rows = [row for row in rows if identities is None or row.run.identity() in identities]
         if not rows:
             found = "".join(f"{problem}\n" for problem in stored.problems)
             raise UserError(

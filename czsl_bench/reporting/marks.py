@@ -120,7 +120,7 @@ MARKS = {
     "margin_effect": _said(lambda row: row.margin_effect, "≈", lambda row: margin_warning(row.margin_effect)),
     "still_improving": Mark(lambda row: row.still_improving, _improving),
     "outdated": _said(
-        lambda row: row.outdated, "≠", lambda _: "its figures are from before a correction. Run it again."
+        lambda row: row.marks.outdated, "≠", lambda _: "its figures are from before a correction. Run it again."
     ),
     "reads_from_backbone": Mark(
         lambda row: row.marks.reads_from_backbone and list(row.marks.reads_from_backbone), _reads, _union

@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console
@@ -15,11 +14,7 @@ from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.markup.csv import as_csv
 from czsl_bench.reporting.markup.latex import latex
 from czsl_bench.reporting.markup.markdown import markdown
-from czsl_bench.reporting.tables import Style, Table
-
-
-def tables_of(board: Leaderboard, columns: Sequence[str] = (), published: bool = False) -> list[Table]:
-    return Layout(board, Style(columns=columns, published=published)).tables()
+from czsl_bench.reporting.tables import Style
 
 
 def _data(board: Leaderboard, style: Style) -> list[dict[str, Any]]:
@@ -27,9 +22,12 @@ def _data(board: Leaderboard, style: Style) -> list[dict[str, Any]]:
         return Layout(board, style).tables()[0].as_dicts()
     dicts = row_dicts(board, style.columns, Cards() if style.published else None)
     if style.mean_rank:
-        lines = [line for table in Layout(board, style).tables() for line in table.blocks[0].lines]
-        for entry, line in zip(dicts, lines, strict=False):  # the published rows come after ours
-            entry["mean_rank"] = line.cells[-1].value
+        layout = Layout(board, style)
+        entries = iter(dicts)  # the published rows come after ours
+        for ranking in board.rankings:
+            ranks = layout.mean_ranks([[row] for row in ranking.rows], [ranking])
+            for place in range(len(ranking.rows)):
+                next(entries)["mean_rank"] = ranks.get(place)
     return dicts
 
 

@@ -1,5 +1,6 @@
 """Groups seeds into rows, and tells the rows of one method apart."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from czsl_bench.evaluation.metrics import KEYS, VAL_BIAS_KEYS
 from czsl_bench.evaluation.statistics import Seeds
 from czsl_bench.records.formats import Marks, Record, Run
-from czsl_bench.records.rows import names_of
+from czsl_bench.records.row_files import names_of
 from czsl_bench.records.scanning import StoredRuns
 
 FIGURES = (*(f"{part}_{key}" for part in ("val", "test") for key in KEYS), *(f"test_{key}" for key in VAL_BIAS_KEYS))
@@ -66,6 +67,8 @@ class Row:
     failed: set[int] = field(default_factory=set)
     asked: int = 1  # seeds
     revision: int = 1  # of the method's source, counted in the order in which they were first run
+    reads: dict[str, str] = field(default_factory=dict)  # what its seeds read and had not declared
+    unlike_reads: Sequence[str] = ()  # those in which other seeds of the same id differ
     shared_images: int | None = None  # as any record on its split has it
     # Against the ranking's other rows of the same method:
     namesakes: int = 1  # how many there are, with this one
@@ -89,6 +92,11 @@ class Row:
         """A setting that was added later is absent where it has its default."""
         if key == "source":
             return "built in" if self.run.built_in else f"revision {self.revision}"
+        if key == "id":
+            return self.identity
+        value = self.settings.get(key)
+        if isinstance(value, str) and value in self.run.content.files:
+            return f"{key}={value} #{self.run.content.files[value][:6]}"
         return f"{key}={as_typed(self.choices.get(key, 'default'))}"
 
     @cached_property
@@ -103,7 +111,8 @@ class Row:
 
     @cached_property
     def choices(self) -> dict[str, Any]:
-        return self.run.choices()
+        reads = {"reads": " ".join(f"{name} #{self.reads.get(name, '')[:6]}" for name in self.unlike_reads)}
+        return self.run.choices() | (reads if self.unlike_reads else {})
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -134,10 +143,6 @@ class Row:
             name: [mark for marks in own if (mark := getattr(marks, name)) is not None] for name in Marks.model_fields
         }
         return own[0].model_copy(update={name: max(found, key=bool) for name, found in known.items() if found})
-
-    @property
-    def outdated(self) -> bool:
-        return self.marks.outdated or not all(record.is_of_chosen_model for record in self.records.values())
 
     @property
     def missing(self) -> list[int]:
@@ -181,21 +186,29 @@ def in_order_of_use(rows: Iterable[Row], digest: Callable[[Row], str]) -> dict[s
 def rows_of(stored: StoredRuns) -> list[Row]:
     rows: dict[str, Row] = {}
 
-    def row_of(run: Run) -> Row:
-        identity = run.identity()
-        row = rows.get(identity) or rows.setdefault(identity, Row(identity, run))
+    def row_of(run: Run, reads: Mapping[str, str]) -> Row:
+        """Seeds that read other content under one name are never averaged."""
+        for number in itertools.count(1):
+            identity = run.identity() if number == 1 else f"{run.identity()}-{number}"
+            row = rows.get(identity) or rows.setdefault(identity, Row(identity, run))
+            if all(row.reads.get(name, found) == found for name, found in reads.items()):
+                break
+        row.reads |= reads
         row.asked = max(row.asked, 1 if run.marks.imported else run.seeds)
         return row
 
     for folder, record in sorted(stored.records, key=lambda found: found[1].seed):
-        row = row_of(record)
+        row = row_of(record, record.reads)
         kept = row.records.setdefault(record.seed, record).metrics
         if (kept.val, kept.test) != (record.metrics.val, record.metrics.test):
             stored.problems.append(f"{folder} repeats {row.folders[record.seed]} with other figures. It is left out.")
         row.folders.setdefault(record.seed, folder)
     for _, failure in stored.failures:
-        row = row_of(failure)
+        row = row_of(failure, {})
         row.failed |= {failure.seed} - row.records.keys()
+    for alike in grouped(rows.values(), lambda row: row.identity.partition("-")[0]).values():
+        for row in alike if len(alike) > 1 else ():
+            row.unlike_reads = differing([other.reads for other in alike])
     for namesakes in grouped(
         (row for row in rows.values() if not row.run.built_in), lambda row: row.run.method
     ).values():
@@ -212,15 +225,16 @@ def rows_of(stored: StoredRuns) -> list[Row]:
 
 def unlike_choices(rows: Sequence[Row]) -> list[str]:
     """Not a setting that all have alike, and that only some ids hold because it acts only in those rows."""
-    unlike_settings = differing([row.settings for row in rows])
+    unlike_settings, everywhere = differing([row.settings for row in rows]), set(rows[0].choices)
+    everywhere = everywhere.intersection(*(row.choices for row in rows))
     keys = differing([row.choices for row in rows])
-    return [key for key in keys if key in unlike_settings or key not in rows[0].settings]
+    return [key for key in keys if key in everywhere or key in unlike_settings or key not in rows[0].settings]
 
 
 def tell_apart(rows: Iterable[Row]) -> None:
     """The rows that a table shows of one protocol."""
     for namesakes in grouped(rows, lambda row: row.run.method).values():
-        distinct = unlike_choices(namesakes) if len(namesakes) > 1 else []
+        distinct = unlike_choices(namesakes) or ["id"] if len(namesakes) > 1 else []
         variants = [next(iter(row.variants), "") for row in namesakes]
         for row, variant in zip(namesakes, variants, strict=True):
             row.hidden_namesakes = len(namesakes) < row.namesakes

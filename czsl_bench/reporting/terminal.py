@@ -17,7 +17,7 @@ _PLAIN_NOTES = {"Bold:": "*:", "its bold": "its *", "Underlined:": "_:"}
 
 def _cell(cell: Cell, plain: bool) -> Text:
     sign, style = ("*", "bold") if cell.bold else ("_", "underline") if cell.underlined else ("", "")
-    return Text(sign * plain + cell.with_std("±"), style)
+    return Text((sign if plain else "") + cell.with_std("±"), style)
 
 
 def _show(table: Table, console: Console, width: int) -> None:
@@ -52,7 +52,7 @@ def _show(table: Table, console: Console, width: int) -> None:
             if number == 0:
                 console.print(head, width=width)
             if block.label and any(line.cells[at].value is not None for line in block.lines for at in band):
-                console.print(Text("\n" * bool(number) + block.label, "italic"), body, width=width)
+                console.print(Text(f"\n{block.label}" if number else block.label, "italic"), body, width=width)
     console.print()
     for note in table.notes:
         for word, sign in _PLAIN_NOTES.items() if plain else ():

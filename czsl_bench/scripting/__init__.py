@@ -79,9 +79,9 @@ def run(
 
 def load_results(runs: Name | None = None, *, dataset: Datasets = None, per_seed: bool = False) -> "DataFrame":
     """The rows of `czsl-bench table --format json` or, with `per_seed`, a row for each record."""
-    from czsl_bench.config.precedence import Config
+    from czsl_bench.config.precedence import UserSettings
 
-    return _frame(Path(runs) if runs else Config.load().paths.runs, dataset, per_seed, None)
+    return _frame(Path(runs) if runs else UserSettings.load().paths.runs, dataset, per_seed, None)
 
 
 def _frame(runs: Path, dataset: Datasets, per_seed: bool, identities: Collection[str] | None) -> "DataFrame":

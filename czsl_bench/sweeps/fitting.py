@@ -42,6 +42,9 @@ def with_own_settings(
     preset = card.presets.get(settings.preset or "", Preset())
     users = {key.split(".")[1] for key in given if key.startswith("method.")}
     config = method.Config.model_validate({k: v for k, v in settings.method.items() if k in {*users, *preset.method}})
-    sizes = Sizes(feature_dim, seen_pairs, settings.train.epochs, int(preset.train.get("epochs", Train().epochs)))
+    epochs, preset_epochs = settings.train.epochs, int(preset.train.get("epochs", Train().epochs))
+    sizes = Sizes(
+        feature_dim, seen_pairs, epochs, preset_epochs, epochs != preset_epochs and "train.epochs" not in given
+    )
     own = {f"method.{key}": value for key, value in method.settings_for(config, sizes).items() if key not in users}
     return checked_settings({**settings.model_dump(), **own}, name, method.Config) if own else settings

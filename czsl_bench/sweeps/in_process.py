@@ -3,7 +3,7 @@
 import bdb
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import torch
@@ -11,14 +11,15 @@ import torch
 from czsl_bench.errors import UserError, some
 from czsl_bench.launch.external import ExternalLaunch
 from czsl_bench.launch.isolation.imports import import_for_training
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.jobs import claimed, set_aside_if_damaged
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.records.formats import Failure, write_run
+from czsl_bench.records.formats import Failure
+from czsl_bench.records.io import write_run
 from czsl_bench.records.layout import SeedFolder
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment
-from czsl_bench.sweeps.planner import bytes_to_bank, wanted_banks
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import announce, review_records
+from czsl_bench.sweeps.workspace import bytes_to_bank, wanted_banks
 from czsl_bench.training.callbacks import EpochLineCallback
 from czsl_bench.training.model import Model
 from czsl_bench.training.rank import Rank, TrialResources
@@ -91,7 +92,7 @@ class InProcessSeed:
     def _build(self) -> Model:
         spec = self.planned.experiment.model_spec
         if spec.loads_backbone:
-            self.plan.planner.extractor(spec.settings.protocol).unload()
+            self.plan.workspace.extractor(spec.settings.protocol).unload()
         model = spec.build(self.seed, self.rank.device)
         if not model.trains:
             self.planned.runs_once()
@@ -106,35 +107,19 @@ class InProcessSeed:
         with ProgressDisplay() as display:
             show = display.bank if self.rank.index == 0 else lambda *_: None
             team = self.rank if self.rank.count > 1 else None
-            self.plan.planner.fill_banks([self.planned.experiment], show, rank=team)
+            self.plan.workspace.fill_banks([self.planned.experiment], show, rank=team)
         torch.set_num_threads(threads)
 
     def _lead(self) -> None:
-        started, raised = False, list[BaseException]()
-
-        def launch(_: object, explain: Callable[[BaseException], str], __: TrialResources) -> str | None:
-            nonlocal started
-            started = self.rank.gather(True)[0]
-            self.folder.failure.unlink(missing_ok=True)
-            try:
-                self._work()
-            except (Exception, SystemExit) as error:
-                raised.append(error)
-            return None
-
         announce(self.plan, self.planned)
-        job, experiment = SeedJob(self.seed, self.folder), self.planned.experiment
-        if (outcome := run_seed(experiment, job, self.resources, launch)).get("busy"):
+        if self.folder.state() == "running":
             log.info("Waiting for another command, which is training this seed.")
-            outcome = run_seed(experiment, dataclasses.replace(job, wait=True), self.resources, launch)
-        if outcome.get("warning"):
-            log.warning(outcome["warning"])
-        if raised:
-            raise raised[0]
-        if outcome.get("error"):
-            raise UserError(outcome["error"])
-        if not started:
-            self.rank.gather(False)
+        with claimed(self.folder, wait=True) as unfinished:
+            if unfinished and (warning := set_aside_if_damaged(self.folder)):
+                log.warning(warning)
+            if self.rank.gather(unfinished)[0]:
+                self.folder.failure.unlink(missing_ok=True)
+                self._work()
 
     def _work(self) -> None:
         experiment = self.planned.experiment

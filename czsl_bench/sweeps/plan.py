@@ -1,43 +1,42 @@
 """What a command asks for, spelt out as experiments and seeds."""
 
 import dataclasses
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError
 
 from czsl_bench.config.cards import Preset
-from czsl_bench.config.precedence import Config, Source, preset_settings
+from czsl_bench.config.precedence import Source, UserSettings, preset_settings
 from czsl_bench.config.settings import Settings
-from czsl_bench.config.values import plain_values, without_infinities
-from czsl_bench.errors import Unsupported, UserError
+from czsl_bench.errors import Unsupported, UserError, some
 from czsl_bench.launch.isolation.imports import import_method
-from czsl_bench.launch.isolation.supervisor import Patience
+from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.memory import MemoryEstimate, estimate_memory
-from czsl_bench.plugins import registry
+from czsl_bench.plugins import reads, registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import NoMethod, Plugin
-from czsl_bench.records.formats import Record, read_run
+from czsl_bench.records.formats import Record
+from czsl_bench.records.identity import in_its_row
+from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder, SeedFolder
-from czsl_bench.records.sources import identified
 from czsl_bench.records.tuning import Tuning
-from czsl_bench.sweeps.planner import Planner
+from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.training.experiment import Experiment
 
 log = logging.getLogger(__name__)
+
+
+class ChangedReads(UserError):
+    """It stops one experiment, and the others still run."""
 
 
 @dataclass(frozen=True)
 class SweepSpec:
     methods: Sequence[str]
     datasets: Sequence[str]
-    config: Config
+    config: UserSettings
     seeds: int = 1
     processes: int = 1
     variants: Mapping[str, Source] = field(default_factory=dict)
@@ -65,11 +64,11 @@ class PlannedExperiment:
 
 class Plan:
     def __init__(
-        self, spec: SweepSpec, load: Callable[[Plugin], object] = import_method, planner: Planner | None = None
+        self, spec: SweepSpec, load: Callable[[Plugin], object] = import_method, workspace: Workspace | None = None
     ) -> None:
         """`load` imports a method for the first time in this process."""
         self.spec, self.paths, self._load = spec, spec.config.paths, load
-        self.planner, self.runs = planner or Planner(self.paths), RunsFolder(self.paths.runs)
+        self.workspace, self.runs = workspace or Workspace(self.paths), RunsFolder(self.paths.runs)
         self.refused: list[str] = []  # why some methods cannot run; the others still do
         by_folder = {self.runs.experiment(planned.experiment.run).name: planned for planned in self._asked_for()}
         self.experiments = list(by_folder.values())
@@ -78,7 +77,7 @@ class Plan:
     def _asked_for(self) -> Iterator[PlannedExperiment]:
         spec = self.spec
         entries = {found[0].name: found for found in self._entries()}
-        datasets = [self.planner.dataset(wanted)[0].name for wanted in spec.datasets]
+        datasets = [self.workspace.dataset(wanted)[0].name for wanted in spec.datasets]
         for source in [None, *spec.variants.values()]:
             config = spec.config.including(source) if source else spec.config
             config.check_scopes("method", entries, registry.methods())
@@ -108,7 +107,7 @@ class Plan:
                     log.info(f"'{entry.name}' is your {entry.origin}, not the built-in method of that name.")
                 self._load(plugin := Plugin.read(entry, skipped_folders))
                 registry.method_card(entry)
-                loaded.append((entry, plugin.with_imports()))
+                loaded.append((entry, plugin))
             except UserError as error:
                 # methods/ may also hold packages of helpers.
                 helpers = isinstance(error, NoMethod) and entry.is_folder and entry.name not in self.spec.methods
@@ -121,6 +120,8 @@ class Plan:
         for dataset, (entry, plugin), variant in itertools.product(self.spec.datasets, loaded, variants):
             try:
                 yield self._experiment(dataset, entry, plugin, variant)
+            except ChangedReads as error:
+                self.refused.append(str(error))
             except Unsupported as error:
                 if "all" not in self.spec.methods or entry.name in self.spec.methods:
                     raise
@@ -134,17 +135,17 @@ class Plan:
         config = self.spec.config
         if variant is not None:
             config = config.including(self.spec.variants[variant])
-        data = self.planner.dataset(dataset)[1]
+        data = self.workspace.dataset(dataset)[1]
         tunings = Tuning.stored(self.runs.root, entry.name, data.name)
         if self.spec.tuned and not any(tuning.split == data.fingerprint for tuning in tunings):
             where = f"this split of {data.name}" if tunings else data.name
             raise Unsupported(entry.name, f"has not been tuned on {where}. Run `czsl-bench tune` first.")
-        settings = self.planner.settings(entry, plugin, dataset, config)
+        settings = self.workspace.settings(entry, plugin, dataset, config)
         if self.spec.tuned:
             # A search changes no part of the protocol, so the header of the untuned run tells which one is nearest.
-            tunings = Tuning.nearest_first(tunings, self.planner.experiment(plugin, dataset, settings).run)
+            tunings = Tuning.nearest_first(tunings, self.workspace.experiment(plugin, dataset, settings).run)
             config = config.including(Source("the tuned settings", tunings[0].values))
-            settings = self.planner.settings(entry, plugin, dataset, config)
+            settings = self.workspace.settings(entry, plugin, dataset, config)
         planned = self.planned(entry, plugin, dataset, settings, variant)
         run = planned.experiment.run
         if tuning := next((tuning for tuning in Tuning.nearest_first(tunings, run) if tuning.chose(settings)), None):
@@ -160,37 +161,32 @@ class Plan:
     def planned(
         self, entry: registry.Entry, plugin: Plugin, dataset: str, settings: Settings, variant: str | None
     ) -> PlannedExperiment:
-        """With its id, which is that of a stored row if it continues one."""
+        """Under the id that its row shows. Nothing is written."""
         spec = self.spec
-        experiment = self.planner.experiment(plugin, dataset, settings, spec.processes, spec.seeds, variant)
-        canonical = functools.partial(_as_stored_today, plugin)
-        run, reads = identified(experiment.run, plugin, self.runs.rows_of(entry.name), canonical)
-        plugin = dataclasses.replace(plugin, reads=reads, row=self.runs.experiment(run))
-        words = [str(path.absolute()) if (path := Path(name)).is_file() else name for name in settings.protocol.words]
-        experiment = dataclasses.replace(
-            experiment,
-            run=run,
-            model_spec=dataclasses.replace(experiment.model_spec, plugin=plugin),
-            origin=dataclasses.replace(experiment.origin, words=tuple(words), target=plugin.target),
-        )
+        experiment = self.workspace.experiment(plugin, dataset, settings, spec.processes, spec.seeds, variant)
+        split = experiment.dataset.split
+        run = in_its_row(experiment.run, self.runs.rows_of(entry.name), plugin, [*split.attrs, *split.objs])
+        row = self.runs.row(run, self.runs.experiment(run))
+        model_spec = dataclasses.replace(experiment.model_spec, plugin=dataclasses.replace(plugin, row=row.folder))
+        experiment = dataclasses.replace(experiment, run=run, model_spec=model_spec)
+        for seed, read in [] if plugin.built_in else row.reads_by_seed():
+            if unlike := reads.changed(read, plugin.snapshot.root):
+                raise ChangedReads(
+                    f"{experiment.title} reads {some(unlike)}, which has changed since seed {seed} was trained, so "
+                    f"that seed is not done. Restore it, or `czsl-bench remove {run.identity()}`.\n"
+                    + reads.HOW_TO_DECLARE
+                )
         planned = PlannedExperiment(experiment, entry, [self.runs.seed(run, seed) for seed in range(spec.seeds)])
         with suppress(UserError):  # no such record yet, or one that the sweep will set aside
             if not read_run(Record, planned.folders[0].result).marks.trained:
                 planned.runs_once()
         return planned
 
-    def measure(self, ceiling: int, patience: Patience | None = None) -> None:
+    def measure(self, ceiling: int, timeout: float = STALL_TIMEOUT) -> None:
         """Finds out what each unfinished experiment needs, and whether it has anything to train."""
         for planned in self.experiments:
             if planned.pending():
                 experiment = planned.experiment
-                planned.memory_estimate = estimate_memory(experiment.model_spec, self.spec.processes, ceiling, patience)
+                planned.memory_estimate = estimate_memory(experiment.model_spec, self.spec.processes, ceiling, timeout)
                 if not planned.memory_estimate.trains:
                     planned.runs_once()
-
-
-def _as_stored_today(plugin: Plugin, values: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return without_infinities(plain_values(plugin.load().Config.model_validate(values)))
-    except ValidationError:
-        return {}

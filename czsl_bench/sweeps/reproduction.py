@@ -8,25 +8,26 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from czsl_bench.config.precedence import Config, checked_settings
+from czsl_bench.config.precedence import UserSettings, checked_settings
 from czsl_bench.config.settings import Settings
 from czsl_bench.config.validation import flatten, nest, validated
+from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError, some
 from czsl_bench.launch.external import ExternalLaunch
 from czsl_bench.launch.jobs import SeedJob, run_seed
-from czsl_bench.plugins import registry
-from czsl_bench.plugins.ledger import changed_files
-from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.plugins import reads, registry
 from czsl_bench.records import migrations
-from czsl_bench.records.formats import Record, read_run
+from czsl_bench.records.formats import Record
+from czsl_bench.records.identity import stored
+from czsl_bench.records.io import read_run
+from czsl_bench.records.kept_source import is_the_rows, side_file_places, source_of
 from czsl_bench.records.layout import Origin, StoredRow
 from czsl_bench.records.selection import Selection
-from czsl_bench.records.sources import has_code_of, kept_plugin, named_plugin, reads_of
 from czsl_bench.sweeps.in_process import InProcessSeed
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment, SweepSpec
-from czsl_bench.sweeps.planner import Planner, stored
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import announce
+from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.version import __version__
 
 
@@ -47,7 +48,8 @@ class Original:
             )
         first, folder = records[0], finished[0][0].parent
         # A record that was copied out alone has no row's folder above it.
-        return cls(records, StoredRow(first, folder.parent if folder.name.startswith("seed-") else folder))
+        row = folder.parent if folder.name.startswith("seed-") else folder
+        return cls(records, StoredRow(first, row, [file.parent for file, _ in finished]))
 
 
 class Inputs:
@@ -56,35 +58,22 @@ class Inputs:
     No card, preset or bench.toml has a say in the settings: only the record, and then --set.
     """
 
-    def __init__(self, original: Original, config: Config, data: str | None, method_file: str | None) -> None:
+    def __init__(self, original: Original, config: UserSettings, data: str | None, method_file: str | None) -> None:
         self.original, self.record, self.config = original, original.records[0], config
-        self.origin, self.planner = Origin.of(self.record, original.row.folder), Planner(config.paths)
+        self.origin, self.workspace = Origin.of(self.record, original.row.folder), Workspace(config.paths)
         self.dataset = data or self.origin.dataset
         try:
-            self.planner.dataset(self.dataset)
+            self.workspace.dataset(self.dataset)
         except UserError as error:
             raise UserError(f"{error}\nGive the place of the dataset {self.record.dataset} to --data.") from None
-        self.plugin = named_plugin(original.row, method_file) if method_file else self._plugin()
+        skipped = [folder.resolve() for _, folder in UserSettings.load().paths]
+        self.plugin = source_of(original.row, method_file, skipped)
+        self.places, self.lost = side_file_places(original.row, self.plugin.snapshot.root)
 
-    def _plugin(self) -> Plugin:
-        """The present one if it is the row's; else the row's copy; else the present one."""
-        row, present = self.original.row, None
-        skipped = [folder.resolve() for _, folder in Config.load().paths]
-        for wanted in (self.origin.method, self.record.method):
-            with suppress(UserError):
-                present = present or named_plugin(row, wanted, skipped)
-        if present and (self.record.built_in or has_code_of(present, row)):
-            return present
-        kept = kept_plugin(row)
-        if plugin := (kept if kept and has_code_of(kept, row) else present or kept):
-            return plugin
-        raise UserError(
-            f"The method {self.record.method} is not here, and the run has no copy of it. Give it to --method-file."
-        )
-
-    def values(self) -> dict[str, Any]:
-        values = migrations.settings_of(self.record)
+    def values(self, places: Mapping[str, str]) -> dict[str, Any]:
+        values = self.record.settings.model_dump()
         values["protocol"] |= {"backbone": self.origin.backbone, "words": self._words()}
+        values["method"] = renamed(values["method"], places)
         return values | self.config.sources[-1].for_run(self.record.method, self.record.dataset)
 
     def _words(self) -> Sequence[str]:
@@ -96,9 +85,9 @@ class Inputs:
 
     def differences(self) -> dict[str, str]:
         """By topic. An empty text says that it is as it was."""
-        then, dataset = self.record, self.planner.dataset(self.dataset)[1]
-        settings = validated(Settings, nest(self.values()), "Settings")
-        now, data = self.planner.content(dataset, settings.protocol, ""), _changes({"k": then.k}, {"k": dataset.k})
+        then, dataset = self.record, self.workspace.dataset(self.dataset)[1]
+        settings = validated(Settings, nest(self.values({})), "Settings")
+        now, data = self.workspace.content(dataset, settings.protocol), _changes({"k": then.k}, {"k": dataset.k})
         if then.content.split != now.split:
             data.insert(0, f"another split, or other images, in {self.dataset}")
         shown = stored(settings)
@@ -115,15 +104,15 @@ class Inputs:
 
     def _source_differences(self, names: Sequence[str]) -> Iterator[str]:
         then, row, plugin = self.record, self.original.row, self.plugin
-        if then.built_in and plugin.built_in:
-            if (version := plugin.load().version_for(names)) != then.method_version:
-                yield f"version was {then.method_version}, is {version}"
-            elif then.content.source != plugin.source:
-                yield "the built-in method was edited, but has the same version"
-        elif not has_code_of(plugin, row):
-            yield f"{plugin.home} is not the code that the run had"
-        if changed := changed_files(reads_of(row.folder) or then.reads, plugin.snapshot.root):
-            yield f"files that it read have changed or gone: {some(changed)}"
+        if not (then.built_in and plugin.built_in):
+            if then.built_in or not is_the_rows(plugin, row):
+                yield f"{plugin.home} is not the code that the run had"
+        elif then.marks.outdated or migrations.scoring_settings(then, plugin, names) is None:
+            yield f"version was {then.method_version}, is {plugin.load().version}"
+        elif then.content.source != plugin.source:
+            yield "the built-in method was edited, but has the same version"
+        if unlike := self.lost + reads.changed(row.reads() or then.reads, plugin.snapshot.root):
+            yield f"what it read has changed or gone: {some(unlike)}"
 
 
 class Reproduction(Plan):
@@ -131,14 +120,14 @@ class Reproduction(Plan):
         self.inputs, record = inputs, inputs.record
         seeds = inputs.original.records[-1].seed + 1
         spec = SweepSpec([record.method], [inputs.dataset], inputs.config, seeds, record.processes)
-        super().__init__(spec, planner=inputs.planner)
+        super().__init__(spec, workspace=inputs.workspace)
 
     def _asked_for(self) -> Iterator[PlannedExperiment]:
         record, plugin = self.inputs.record, self.inputs.plugin
         self._load(plugin)
-        settings = checked_settings(self.inputs.values(), plugin.name, plugin.load().Config)
+        settings = checked_settings(self.inputs.values(self.inputs.places), plugin.name, plugin.load().Config)
         entry = registry.Entry(plugin.name, plugin.path)
-        planned = self.planned(entry, plugin.with_imports(), self.inputs.dataset, settings, record.variant)
+        planned = self.planned(entry, plugin, self.inputs.dataset, settings, record.variant)
         planned.mark(tuned=record.marks.tuned, changed=record.marks.changed)
         if not record.marks.trained:
             planned.runs_once()
@@ -152,7 +141,7 @@ class Reproduction(Plan):
         if processes == 1:
             return read_run(Record, InProcessSeed(self, record.seed, launch, resources).train().result)
         with ProgressDisplay() as display:
-            self.planner.fill_banks([planned.experiment], display.bank)
+            self.workspace.fill_banks([planned.experiment], display.bank)
         announce(self, planned)
         folder = planned.folders[record.seed]
         if error := run_seed(planned.experiment, SeedJob(record.seed, folder, wait=True), resources).get("error"):

@@ -15,7 +15,9 @@ from czsl_bench.launch import cluster, worker
 from czsl_bench.launch.isolation.imports import import_probed
 from czsl_bench.launch.jobs import SeedJob
 from czsl_bench.launch.resources import Node, ResourceOptions, ResourceRequest, base_request, gpu_share, with_memory
-from czsl_bench.records.formats import Failure, NewerFormat, Record, read_run, write_run
+from czsl_bench.plugins.trust import trust
+from czsl_bench.records.formats import FORMAT, Failure, Record
+from czsl_bench.records.io import NewerFormat, read_run, write_run
 from czsl_bench.records.layout import PLAN
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
@@ -33,10 +35,10 @@ def review_records(plan: Plan) -> None:
             try:
                 if folder.result.exists():
                     record = read_run(Record, folder.result)
-                    if not record.is_of_chosen_model:
+                    if record.marks.outdated:
                         folder.result.replace(folder.result.with_suffix(".outdated"))
                         log.warning(f"{folder.result} is not of the chosen model. Its seed will be trained again.")
-                    edited |= record.content.source != planned.experiment.run.content.source
+                    edited |= record.format == FORMAT and record.content.source != planned.experiment.run.content.source
             except NewerFormat:
                 raise
             except UserError as error:
@@ -54,7 +56,7 @@ def sweep_plan(options: ResourceOptions, **spec: Any) -> Iterator[Plan]:
     """A plan for `run` or `tune`. No method's import can end this process, and until the block ends none can print
     among the results."""
     with stdout_to_stderr():
-        yield Plan(make_sweep_spec(**spec), functools.partial(import_probed, patience=options.patience))
+        yield Plan(make_sweep_spec(**spec), functools.partial(import_probed, timeout=options.timeout))
 
 
 def requests_for(
@@ -65,7 +67,7 @@ def requests_for(
     `trials` is how many can run at once, if that is not all the missing seeds.
     """
     whole = base_request(options, nodes)
-    plan.measure(int(max(node.memory for node in nodes)), options.patience)
+    plan.measure(int(max(node.memory for node in nodes)), options.timeout)
     trials = trials or sum(len(planned.pending()) for planned in plan.experiments)
     requests = []
     for planned in [planned for planned in plan.experiments if planned.pending()]:
@@ -106,7 +108,7 @@ def ready(
             images = [experiment.dataset.images("train").paths[0] for experiment in decoded]
             cluster.check_shared({"paths.runs": plan.paths.runs, "paths.cache": plan.paths.cache}, images)
         requests = requests_for(plan, options, cluster.nodes_with_gpu_memory() if options.address else [local], trials)
-        plan.planner.fill_banks([planned.experiment for planned, _ in requests], display.bank)
+        plan.workspace.fill_banks([planned.experiment for planned, _ in requests], display.bank)
         if requests and not options.address:
             stack.enter_context(cluster.connected(None, local))
         yield requests
@@ -145,6 +147,7 @@ def announce(plan: Plan, planned: PlannedExperiment) -> None:
     write_atomically(folder / PLAN, experiment.run.model_dump_json(indent=1))
     experiment.origin.save(folder)
     experiment.model_spec.plugin.keep(folder)
+    trust(experiment.model_spec.plugin)
 
 
 Job = tuple[Experiment, SeedJob, ResourceRequest]

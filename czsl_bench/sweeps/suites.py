@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from czsl_bench.config.precedence import Config, Source
+from czsl_bench.config.precedence import Source, UserSettings
 from czsl_bench.config.validation import Strict, flatten, validated
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.files import read_toml
 from czsl_bench.plugins import registry
-from czsl_bench.sweeps.plan import Plan, SweepSpec
+from czsl_bench.sweeps.plan import SweepSpec
 
 MAX_SEEDS = 10_000
 DEFAULT_SEEDS = 3
@@ -48,7 +48,7 @@ def make_sweep_spec(
     """The command line outweighs the suite."""
     suite = suite and _suite_file(Path(suite))
     named = validated(Suite, read_toml(suite), str(suite)) if suite else Suite()
-    config = Config.load(overrides).including(Source(str(suite), flatten(named.settings)))
+    config = UserSettings.load(overrides).including(Source(str(suite), flatten(named.settings)))
     variants = {name: Source(f"{suite}, variant {name}", flatten(values)) for name, values in named.variants.items()}
     if any(key.startswith("paths.") for source in variants.values() for key in source.values):
         raise UserError(f"{suite}: all variants share the paths. Move them under [settings].")
@@ -56,7 +56,3 @@ def make_sweep_spec(
     if not methods or not datasets:
         raise UserError("Give --method and --dataset, or a --suite that names them. `czsl-bench list` shows the names.")
     return SweepSpec(methods, datasets, config, seeds or named.seeds, processes, variants, tuned)
-
-
-def make_plan(**arguments: Any) -> Plan:
-    return Plan(make_sweep_spec(**arguments))

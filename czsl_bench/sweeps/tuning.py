@@ -15,7 +15,6 @@ from czsl_bench.errors import UserError, printable
 from czsl_bench.launch.resources import ResourceOptions, ResourceRequest
 from czsl_bench.launch.search_trial import with_values
 from czsl_bench.plugins.inheritance import starting_card
-from czsl_bench.plugins.ledger import LEDGER
 from czsl_bench.records.formats import Budget
 from czsl_bench.records.layout import SeedFolder
 from czsl_bench.records.tuning import Trial, Tuning
@@ -46,13 +45,8 @@ def run_searches(
 ) -> Iterator[tuple[PlannedExperiment, Tuning, Path]]:
     spaces = {id(planned): _space(plan, planned) for planned in plan.experiments}
     for planned in plan.experiments:
-        model_spec, folder = (
-            planned.experiment.model_spec,
-            Path(f"{plan.runs.experiment(planned.experiment.run)}.search"),
-        )
-        (folder / LEDGER).unlink(missing_ok=True)  # an earlier search's
-        model_spec = replace(model_spec, plugin=replace(model_spec.plugin, row=folder))
-        planned.experiment = replace(planned.experiment.without_test(), model_spec=model_spec, trackers=trackers)
+        folder = Path(f"{plan.runs.experiment(planned.experiment.run)}.search")
+        planned.experiment = replace(planned.experiment.without_test(), trackers=trackers)
         planned.folders = [SeedFolder(folder)]  # it gets the trials' logs, and never a record
     with ready(plan, options, display, trials) as requests:
         for planned, request in requests:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from czsl_bench.errors import UserError
 from czsl_bench.files import write_atomically
-from czsl_bench.records.formats import NewerFormat
+from czsl_bench.records.io import NewerFormat
+from czsl_bench.records.migrations import checkpoint_notes
 from czsl_bench.training.model import Vocabulary
 
 FORMAT = 1
@@ -58,7 +59,7 @@ def load(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups.setdefault(group, {})[name] = tensor
-    return groups, json.loads(metadata["notes"])
+    return groups, checkpoint_notes(json.loads(metadata["notes"]))
 
 
 def save_model(path: Path, weights: Mapping[str, Tensor], vocabulary: Vocabulary) -> None:
@@ -70,7 +71,7 @@ def save_model(path: Path, weights: Mapping[str, Tensor], vocabulary: Vocabulary
 def load_model(path: Path) -> tuple[dict[str, Tensor], Vocabulary]:
     groups, notes = load(path)
     arrays = {name: tensor.numpy() for name, tensor in groups["vocabulary"].items()}
-    shapes = {name: tuple(shape) for name, shape in notes.get("input_shapes", {}).items()}
+    shapes = {name: tuple(shape) for name, shape in notes["input_shapes"].items()}
     vocabulary = Vocabulary(
         tuple(notes["attrs"]), tuple(notes["objs"]), feature_dim=notes["feature_dim"], input_shapes=shapes, **arrays
     )

@@ -2,8 +2,9 @@
 
 import gc
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,13 +15,14 @@ from czsl_bench import draws
 from czsl_bench.api import Batch, Method, Needs, Task, TextEncoder
 from czsl_bench.config.settings import Settings
 from czsl_bench.data.split import Split
-from czsl_bench.errors import UserError
+from czsl_bench.errors import UserError, some
 from czsl_bench.features.backbones import image_tower, load_backbone, load_both_sides, load_text_encoder
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.backbones.pretrained import Pretrained, own_tensors
 from czsl_bench.features.backbones.text_tower import HfTextEncoder
 from czsl_bench.features.inputs import FEATURES, SECOND_VIEW, as_x, input_names, kind_of, needs_pixels
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.plugins.side_files import SideFile, path_digest
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,7 @@ class ModelSpec:
     plugin: Plugin
     settings: Settings
     vocabulary: Vocabulary
+    side_files: Sequence[SideFile] = ()
 
     @property
     def method_config(self) -> Method.Config:
@@ -196,9 +199,20 @@ class ModelSpec:
     def needs(self) -> Needs:
         return self.plugin.load().needs_for(self.method_config)
 
-    @property
-    def method_version(self) -> int:
-        return self.plugin.load().version_for([*self.vocabulary.attrs, *self.vocabulary.objs])
+    def undeclared_reads(self) -> dict[str, str]:
+        root = self.plugin.snapshot.root
+        reads = self.plugin.reads().items()
+        return {name: found for name, found in reads if not any(file.holds(name, root) for file in self.side_files)}
+
+    def require_side_files(self) -> None:
+        """As they were when the id was worked out."""
+        if unlike := [
+            file.given for file in self.side_files if file.digest not in (None, path_digest(Path(file.given)))
+        ]:
+            raise UserError(
+                f"{some(unlike)} is not as it was when this row was planned. Run the command again: its content now "
+                "gets a row of its own. If the method writes there, mark the setting SpeedOnly()."
+            )
 
     @property
     def stored_inputs(self) -> tuple[str, ...]:

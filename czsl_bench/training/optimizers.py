@@ -33,11 +33,6 @@ def make_optimizers(model: Model, train: Train) -> dict[str, Optimizer]:
     return {MAIN: _optimizer(groups, train), **own} if groups else own
 
 
-def make_optimizer(model: Model, train: Train) -> Optimizer:
-    """One optimiser for all parameters."""
-    return _optimizer(_groups(model, train, taken=set()), train)
-
-
 def _groups(model: Model, train: Train, taken: set[Tensor]) -> list[dict[str, Any]]:
     groups = [{"lr": train.lr, **group} for group in model.method.param_groups(train.lr)]
     if model.backbone is not None:

@@ -40,7 +40,7 @@ class Rank:
         self.index: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
         self.device = torch.device("cuda", torch.cuda.current_device()) if resources.uses_gpu else torch.device("cpu")
-        self.gpu_share = min(resources.gpus, 1.0)
+        self.gpu_share = min(resources.gpus, 1.0) or 1.0
         if self.count != resources.processes:
             raise RuntimeError(f"Accelerate joined {self.count} processes, not {resources.processes}.")
 

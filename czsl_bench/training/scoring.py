@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from czsl_bench.api import Method
 from czsl_bench.data.split import Split
@@ -30,6 +30,7 @@ IMAGE_BLOCK = 256
 PAIR_BLOCK = 1024
 _MOST_EMBEDDED_AT_ONCE = 256  # a whole backbone may run on them
 _SHARE_OF_FREE_MEMORY = 0.25  # larger embeddings wait on the host
+Embeddings = Any  # a tensor, or a tuple or dict of tensors, with a row for each image or pair
 
 
 class Block(NamedTuple):
@@ -37,7 +38,7 @@ class Block(NamedTuple):
     columns: slice
     pairs: Tensor
     scores: Tensor
-    embeddings: tuple[Tensor, Tensor]  # of its images and its pairs
+    embeddings: tuple[Embeddings, Embeddings]  # of its images and its pairs
 
 
 @torch.no_grad()
@@ -47,25 +48,37 @@ def start(model: Model) -> None:
 
 
 @torch.no_grad()
-def embed_images(model: Model, reader: InputReader, rows: Tensor) -> Tensor:
-    def in_batches(size: int) -> Tensor:
+def embed_images(model: Model, reader: InputReader, rows: Tensor) -> Embeddings:
+    def in_batches(size: int) -> Embeddings:
         slices = [slice(first, first + size) for first in range(0, len(rows), size)]
         centre, embeddings = torch.zeros_like(rows), None
         for places, (inputs,) in zip(slices, reader.read([(rows, centre, centre)], slices), strict=True):
-            embedded, given = model.method.embed_images(model.features(inputs)), len(rows[places])
-            if not isinstance(embedded, Tensor) or embedded.shape[:1] != (given,):
-                raise NotImplementedError(
-                    f"embed_images must return one tensor, with a row for each of {given} images."
-                )
+            embedded = checked(model.method.embed_images(model.features(inputs)), "embed_images", len(rows[places]))
             if embeddings is None:
-                embeddings = _room_for(len(rows), embedded)
-            embeddings[places] = embedded
+                embeddings = tree_map(functools.partial(_room_for, len(rows)), embedded)
+            tree_map(Tensor.copy_, _rows(embeddings, places), embedded)
             heartbeat.beat()
-        assert embeddings is not None
         return embeddings
 
     size = min(EMBEDDED_AT_ONCE * devices.scale(reader.device), _MOST_EMBEDDED_AT_ONCE)
     return devices.within_memory(in_batches, size, EMBEDDED_AT_ONCE)[0]
+
+
+def checked(embedded: Embeddings, hook: str, given: int) -> Embeddings:
+    tensors = tree_leaves(embedded)
+    if not tensors or not all(isinstance(each, Tensor) and each.shape[:1] == (given,) for each in tensors):
+        raise NotImplementedError(
+            f"{hook} must return a tensor, or a tuple or dict of them, with a row for each of its {given}."
+        )
+    return embedded
+
+
+def _rows(embeddings: Embeddings, rows: slice) -> Embeddings:
+    return tree_map(lambda tensor: tensor[rows], embeddings)
+
+
+def _count(embeddings: Embeddings) -> int:
+    return len(tree_leaves(embeddings)[0])
 
 
 def _room_for(count: int, like: Tensor) -> Tensor:
@@ -78,29 +91,32 @@ def _room_for(count: int, like: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def score_blocks(method: Method, images: Tensor, candidates: Tensor) -> Iterator[Block]:
+def score_blocks(method: Method, images: Embeddings, candidates: Tensor) -> Iterator[Block]:
     """A block's scores are the method's own tensor, which holds only until the method is next called."""
     method.eval()
     device = method.seen.device
-    candidates, scale = candidates.to(device), devices.scale(device)
+    candidates, scale, image_count = candidates.to(device), devices.scale(device), _count(images)
 
-    def embed(start: int, width: int) -> tuple[slice, Tensor]:
+    def embed(start: int, width: int) -> tuple[slice, Embeddings]:
         columns = slice(start, min(start + width, len(candidates)))
-        return columns, _copies(method.embed_pairs(_copies(candidates[columns])))
+        pairs = _copies(candidates[columns])
+        return columns, _copies(checked(method.embed_pairs(pairs), "embed_pairs", len(pairs)))
 
-    def score(start: int, columns: slice, embedded: Tensor, height: int) -> Block:
-        rows = slice(start, min(start + height, len(images)))
-        some, pairs = images[rows].to(device), candidates[columns]
+    def score(start: int, columns: slice, embedded: Embeddings, height: int) -> Block:
+        rows = slice(start, min(start + height, image_count))
+        some, pairs = tree_map(lambda tensor: tensor[rows].to(device), images), candidates[columns]
         scores = method.score(*(map(_copies, (some, embedded)) if _overrides(method, "score") else (some, embedded)))
-        if scores.shape != (len(some), len(pairs)):
-            raise NotImplementedError(f"score gave {list(scores.shape)} for {len(some)} images and {len(pairs)} pairs.")
+        if scores.shape != (_count(some), len(pairs)):
+            raise NotImplementedError(
+                f"score gave {list(scores.shape)} for {_count(some)} images and {len(pairs)} pairs."
+            )
         return Block(rows, columns, pairs, scores, (some, embedded))
 
     height, width, columns = IMAGE_BLOCK * scale, PAIR_BLOCK * scale, slice(0)
     while columns.stop < len(candidates):
         (columns, embedded), width = devices.within_memory(functools.partial(embed, columns.stop), width, PAIR_BLOCK)
         done = 0
-        while done < len(images):
+        while done < image_count:
             block, height = devices.within_memory(
                 functools.partial(score, done, columns, embedded), height, max(IMAGE_BLOCK // scale, 1)
             )
@@ -133,12 +149,12 @@ def under_option(method: Method, block: Block, option: float | None) -> Tensor:
     return scores
 
 
-def all_scores(method: Method, images: Tensor, pairs: Tensor, option: float | None) -> Tensor:
+def all_scores(method: Method, images: Embeddings, pairs: Tensor, option: float | None) -> Tensor:
     """[B, P], for so few that they may be held at once."""
     scores = None
     for block in score_blocks(method, images, pairs):
         own = under_option(method, block, option)
-        scores = own.new_empty(len(images), len(pairs)) if scores is None else scores
+        scores = own.new_empty(_count(images), len(pairs)) if scores is None else scores
         scores[block.rows, block.columns] = own
     assert scores is not None
     return scores
@@ -159,7 +175,7 @@ def _require(finite: Tensor) -> None:
 @torch.no_grad()
 def summarize(
     method: Method,
-    images: Tensor,
+    images: Embeddings,
     labels: np.ndarray,
     split: Split,
     unseen: np.ndarray,

@@ -45,6 +45,7 @@ def train_on_rank(
 ) -> None:
     """`take_model` hands over a model that is already built. The caller must keep no hold on it."""
     started = time.perf_counter()
+    experiment.model_spec.require_side_files()
     trackers = experiment.trackers if rank.index == 0 else ()
     with (
         Trainer(experiment, seed, rank, take_model() if take_model else None) as trainer,
@@ -64,6 +65,9 @@ def train_on_rank(
             evaluating, notes = time.perf_counter(), _notes(trainer)
             option, summaries = _evaluate_saved(trainer, folder)
         history.seconds["eval"] += time.perf_counter() - evaluating
+        experiment.model_spec.require_side_files()
+        for reads in rank.gather(experiment.model_spec.undeclared_reads()):
+            history.reads |= reads
         if trackers:
             tracker.log_chosen(metrics(summaries["val"]), history.best_epoch, trainer.total_epochs)
     if rank.index == 0:
@@ -79,6 +83,7 @@ def train_on_rank(
             val_curve=history.epochs,
             stream=history.stream,
             resumed=history.resumed,
+            reads=dict(sorted(history.reads.items())),
             parameters=sum(p.numel() for p in trainer.model.parameters() if p.requires_grad),
             **environment_info(rank, seconds),
             notes=notes,

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from czsl_bench.api import Batch
-from czsl_bench.errors import UserError
+from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.files import digest
+from czsl_bench.plugins import reads
 from czsl_bench.system import return_freed_memory
 from czsl_bench.training import checkpoints, rules
 from czsl_bench.training.evaluator import Evaluator
@@ -41,6 +42,7 @@ class History:
     best_auc: float = -1.0
     stream: str | None = None
     resumed: list[int] = field(default_factory=list)
+    reads: dict[str, str] = field(default_factory=dict)  # what the method has read and had not declared
     seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "train": 0.0, "eval": 0.0})
 
 
@@ -167,8 +169,8 @@ class Trainer:
         """Notes each image and view in `fed`, and takes the time spent waiting for them off that of the steps."""
         places = [shard.places for shards in self.steps for shard in shards]
         asked = time.perf_counter()
-        for some, (batch, samples) in zip(places, self.loader.batches(plan, places), strict=True):
-            fed[some, 0], fed[some, 1] = samples.images.numpy(), samples.views.numpy()
+        for own, (batch, samples) in zip(places, self.loader.batches(plan, places), strict=True):
+            fed[own, 0], fed[own, 1] = samples.images.numpy(), samples.views.numpy()
             self.history.seconds["steps"] -= time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
@@ -186,6 +188,7 @@ class Trainer:
         }
 
     def save(self, path: Path) -> None:
+        self.history.reads |= self.experiment.model_spec.undeclared_reads()
         scaler = self.rank.accelerator.scaler
         groups = {
             "weights": self.model.state_dict(),
@@ -209,10 +212,15 @@ class Trainer:
         self.model.load_state_dict(groups["weights"])
         self.optimization.average.load(groups.get("average", {}), len(notes["history"]["epochs"]) * len(self.steps))
         for name, optimizer in self.optimization.optimizers.items():
-            load_state(optimizer, groups.get(_group_of(name), {}) | notes.get("optimizers", {}).get(name, {}))
+            load_state(optimizer, groups.get(_group_of(name), {}) | notes["optimizers"].get(name, {}))
         if notes["scaler"] and self.rank.accelerator.scaler:
             self.rank.accelerator.scaler.load_state_dict(notes["scaler"])
         self.best_weights, self.history = groups.get("best", {}), History(**notes["history"])
+        if unlike := reads.changed(self.history.reads, self.experiment.model_spec.plugin.snapshot.root):
+            raise UserError(
+                f"The method reads {some(unlike)}, which has changed since this seed's checkpoint. Restore it, or "
+                f"`czsl-bench remove` the seed. {reads.HOW_TO_DECLARE}"
+            )
         self.history.resumed.append(len(self.history.epochs))
 
 

@@ -4,8 +4,6 @@ An attribute is a matrix that acts on an object's vector. Regularisers ask that 
 that they commute.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,36 +12,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from czsl_bench.api import Batch, Method, Task
-from czsl_bench.layers import choose, lr_groups, masked_mean, on_host, other_pairs, pair_table, triplet
-
-
-def batched_lu(operation: Callable[..., Tensor], *batches: Tensor) -> Tensor:
-    """On several CPU threads torch factorises a batch of wide matrices wrongly (pytorch/pytorch#142815)."""
-    if batches[0].is_cpu and (not on_host(batches[0]) or torch.get_num_threads() > 1):
-        return torch.stack([operation(*arguments) for arguments in zip(*batches, strict=True)])
-    return operation(*batches)
-
-
-def tiled_product(matrices: Tensor, attr: Tensor, vectors: Tensor) -> Tensor:
-    """matrices[attr[i]] @ vectors[i] for each i, in shapes that do not depend on `attr`.
-
-    Each attribute's vectors fill tiles of one size, of which there are at most twice as many as attributes.
-    """
-    size = -(-len(attr) // len(matrices))
-    tile_count = min(len(attr) // size + len(matrices), len(attr))
-    counts = attr.new_zeros(len(matrices)).index_add(0, attr, torch.ones_like(attr))
-    tiles = (counts + size - 1) // size
-    padding = tiles * size - counts
-    # In the order of the attributes, a vector lies behind the padding of all those before its own.
-    place = attr.argsort(stable=True).argsort() + (padding.cumsum(0) - padding)[attr]
-    owner = (tiles.cumsum(0) <= torch.arange(tile_count, device=attr.device)[:, None]).sum(1) % len(matrices)
-    rows = vectors.new_zeros(tile_count * size, vectors.shape[1]).index_put((place,), vectors)
-    products = rows.view(tile_count, size, -1) @ matrices.index_select(0, owner).mT
-    return products.flatten(0, 1).index_select(0, place)
+from czsl_bench.layers import (
+    choose,
+    grouped_product,
+    grouped_solve,
+    lr_groups,
+    masked_mean,
+    other_pairs,
+    pair_table,
+    triplet,
+)
 
 
 class Operators(nn.Module):
-    """One matrix for each attribute. Vectors are grouped by attribute, so no matrix is copied for each of them."""
+    """One matrix for each attribute."""
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
@@ -51,27 +33,11 @@ class Operators(nn.Module):
 
     def forward(self, attr: Tensor, vectors: Tensor) -> Tensor:
         """ReLU(M_a v)."""
-        if on_host(attr):
-            return self._grouped(torch.bmm, attr, vectors).relu()
-        return tiled_product(self.matrices, attr, vectors).relu()
+        return grouped_product(self.matrices, attr, vectors).relu()
 
     def undo(self, attr: Tensor, vectors: Tensor) -> Tensor:
         """ReLU(M_a^-1 v)."""
-        vectors = vectors.to(self.matrices.dtype)
-        if on_host(attr):
-            return self._grouped(partial(batched_lu, torch.linalg.solve), attr, vectors).relu()
-        # Unlike inv, inv_ex does not wait to learn whether a matrix is singular. The loss is then not finite.
-        inverses = batched_lu(lambda matrices: torch.linalg.inv_ex(matrices)[0], self.matrices)
-        return tiled_product(inverses, attr, vectors).relu()
-
-    def _grouped(self, operation: Callable[[Tensor, Tensor], Tensor], attr: Tensor, vectors: Tensor) -> Tensor:
-        used, group = attr.unique(return_inverse=True)
-        place = F.one_hot(group).cumsum(0).gather(1, group[:, None])[:, 0] - 1
-        columns = vectors.new_zeros(len(used), int(place.max()) + 1, vectors.shape[1]).index_put(
-            (group, place), vectors
-        )
-        matrices = self.matrices if len(used) == len(self.matrices) else self.matrices.index_select(0, used)
-        return operation(matrices, columns.transpose(1, 2).to(matrices.dtype))[group, :, place]
+        return grouped_solve(self.matrices, attr, vectors).relu()
 
 
 class AttrOp(Method):

@@ -76,15 +76,13 @@ class CANet(Method):
         u_a = F.normalize(self.attr_embedder(x), dim=1)
         return (conditional @ u_a[:, :, None])[:, :, 0] / conditional.norm(dim=2).clamp(min=1e-12), obj_cosines
 
-    def embed_images(self, x: Tensor) -> Tensor:
-        return torch.cat([F.normalize(self.pair_embedder(x), dim=1), *self.primitive_cosines(x)], dim=1)
+    def embed_images(self, x: Tensor) -> tuple[Tensor, ...]:
+        return F.normalize(self.pair_embedder(x), dim=1), *self.primitive_cosines(x)
 
-    def embed_pairs(self, pairs: Tensor) -> Tensor:
-        """g, then the two indices, by which `score` looks an image's cosines up."""
-        return torch.cat([F.normalize(self.compose(pairs), dim=1), pairs.float()], dim=1)
+    def embed_pairs(self, pairs: Tensor) -> tuple[Tensor, ...]:
+        return F.normalize(self.compose(pairs), dim=1), *pairs.unbind(1)
 
-    def score(self, images: Tensor, pairs: Tensor) -> Tensor:
-        u_c, attr_cosines, obj_cosines = images.split([self.words.width, len(self.task.attrs), len(self.task.objs)], 1)
-        g, (attr, obj) = pairs[:, :-2], pairs[:, -2:].long().unbind(1)
+    def score(self, images: tuple[Tensor, ...], pairs: tuple[Tensor, ...]) -> Tensor:
+        (u_c, attr_cosines, obj_cosines), (g, attr, obj) = images, pairs
         p_pair, p_attr, p_obj = ((1 + cosine) / 2 for cosine in (u_c @ g.T, attr_cosines, obj_cosines))
         return p_pair.lerp(p_attr.index_select(1, attr) * p_obj.index_select(1, obj), self.config.alpha)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from czsl_bench.api import Batch, Needs, Task
-from czsl_bench.layers import cosines
+from czsl_bench.layers import FeedForward, cosines, head_count
 from czsl_methods.csp import CSP
-from czsl_methods.troika import FeedForward, head_count
 
 
 class Block(nn.Module):

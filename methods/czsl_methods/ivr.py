@@ -134,15 +134,13 @@ class IVR(Method):
             return F.normalize(g, dim=1)
         return g / self.composer(self.words, self.seen).norm(dim=0)
 
-    def embed_images(self, x: Tensor) -> Tensor:
+    def embed_images(self, x: Tensor) -> tuple[Tensor, ...]:
         z = self.embedder(x)
-        return torch.cat([F.normalize(z, dim=1), self.attr_side.probabilities(z), self.obj_side.probabilities(z)], 1)
+        return F.normalize(z, dim=1), self.attr_side.probabilities(z), self.obj_side.probabilities(z)
 
-    def embed_pairs(self, pairs: Tensor) -> Tensor:
-        """g, then the two indices, by which `score` looks an image's probabilities up."""
-        return torch.cat([self.compose(pairs), pairs.float()], dim=1)
+    def embed_pairs(self, pairs: Tensor) -> tuple[Tensor, ...]:
+        return self.compose(pairs), *pairs.unbind(1)
 
-    def score(self, images: Tensor, pairs: Tensor) -> Tensor:
-        z, p_attr, p_obj = images.split([self.config.width, len(self.task.attrs), len(self.task.objs)], dim=1)
-        g, (attr, obj) = pairs[:, :-2], pairs[:, -2:].long().unbind(1)
+    def score(self, images: tuple[Tensor, ...], pairs: tuple[Tensor, ...]) -> Tensor:
+        (z, p_attr, p_obj), (g, attr, obj) = images, pairs
         return z @ g.T + p_attr.index_select(1, attr) * p_obj.index_select(1, obj)

@@ -5,16 +5,23 @@ what is left over give attribute and object features, whose losses regularise a 
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from czsl_bench.api import Batch, Heatmap, Method, Needs, Retrieval, Task
-from czsl_bench.layers import Words, batch_mean, cosines, lr_groups, masked_mean, on_host, pair_table
+from czsl_bench.layers import (
+    Words,
+    cosines,
+    lr_groups,
+    masked_batch_norm,
+    masked_mean,
+    pair_table,
+    where_counted,
+)
 
 ComposerKind = Literal["linear", "mlp", "object-conditioned", "object-conditioned-light"]
 NO_ROW = -1
@@ -44,33 +51,6 @@ class Composer(nn.Module):
             attrs, objs = self.attr_gate(words.attrs), self.obj_gate(words.objs)
             context = self.mix(attrs.index_select(0, pairs[:, 0]) * objs.index_select(0, pairs[:, 1]))
         return self.output(self.dropout(torch.cat([e_o, context], dim=1)))
-
-
-def masked_batch_norm(norm: nn.BatchNorm1d, f: Tensor, counted: Tensor) -> Tensor:
-    """`norm` in training on [B, positions, n], with the statistics of the samples where `counted` [B] is true."""
-    assert norm.running_mean is not None and norm.running_var is not None and norm.momentum is not None
-
-    def mean_over_counted(values: Tensor) -> Tensor:
-        return values.where(counted[:, None], 0).sum(0) / counted.sum().clamp(min=1)
-
-    over_ranks = isinstance(norm, nn.SyncBatchNorm)
-    average = partial(batch_mean, mask=counted) if over_ranks else mean_over_counted
-    precise = f.to(norm.weight.dtype)
-    variances, means = torch.var_mean(precise, dim=1, correction=0)
-    mean = average(means)
-    variance = average(variances + (means - mean).square())
-    with torch.no_grad():
-        samples = counted.sum()
-        if over_ranks:
-            distributed.all_reduce(samples)
-        values = (samples * f.shape[1]).to(mean.dtype)
-        share = norm.momentum * values.clamp(max=1)
-        # Through .data, or autograd would object: an earlier call of `norm` saved them, though it will not use them.
-        norm.running_mean.data.lerp_(mean, share)
-        norm.running_var.data.lerp_(variance * values / (values - 1).clamp(min=1), share)
-        norm.get_buffer("num_batches_tracked").add_(1)
-    scale = norm.weight * (variance.where(samples > 0, 1) + norm.eps).rsqrt()
-    return torch.addcmul(norm.bias - mean * scale, precise, scale).to(f.dtype)
 
 
 class Encoder(nn.Module):
@@ -166,16 +146,13 @@ class OADis(Method):
 
         # A sample that lacks a partner takes no further part, not even in BatchNorm's statistics.
         paired = batch.same_attr.found & batch.same_obj.found
-        drops = on_host(paired)  # elsewhere such samples are masked, which keeps every shape fixed
-        rows = paired if drops and not paired.all() else slice(None)
-        partners = batch.same_attr.x[rows], batch.same_obj.x[rows]
-        parts, _, _ = self.disentangle(f[rows], *partners, counted=None if drops else paired)
+        parts, _, _ = self.disentangle(f, batch.same_attr.x, batch.same_obj.x, paired)
 
         w_attr, w_obj = self.attr_classes(self.words.attrs), self.obj_classes(self.words.objs)
-        a, o = batch.attr[rows], batch.obj[rows]
+        a, o = batch.attr, batch.obj
         attr = (self.classify(parts.image_attr, w_attr, a) + self.classify(parts.shared_attr, w_attr, a)) / 2
         obj = (self.classify(parts.image_obj, w_obj, o) + self.classify(parts.shared_obj, w_obj, o)) / 2
-        seen = self.classify(self.recompose(parts.shared_attr, parts.shared_obj), w_seen, batch.pair[rows])
+        seen = self.classify(self.recompose(parts.shared_attr, parts.shared_obj), w_seen, batch.pair)
         losses = {
             "cls": cls,
             "attr": config.attr_weight * masked_mean(attr, paired),
@@ -188,9 +165,7 @@ class OADis(Method):
             for w, row_of in ((w_seen, self.seen_row), (self.composer(self.words, self.heldout), self.heldout_row)):
                 label = row_of[batch.same_obj.attr, batch.same_attr.obj]
                 known = paired & (label != NO_ROW)
-                if drops:
-                    unseen = unseen + masked_mean(self.classify(hallucinated[known[rows]], w, label[known]), known)
-                elif len(w):
+                if len(w):
                     unseen = unseen + masked_mean(self.classify(hallucinated, w, label.clamp(min=0)), known)
             losses["hallucinated"] = config.hallucinated_weight * unseen
         return losses
@@ -209,10 +184,8 @@ class OADis(Method):
         unlike = -self.config.difference_sharpness * similarity
         return Affinity(alike.softmax(1).mean(2), alike.softmax(2).mean(1), unlike.softmax(2).mean(1))
 
-    def disentangle(
-        self, f: Tensor, x_attr: Tensor, x_obj: Tensor, counted: Tensor | None = None
-    ) -> tuple[Parts, Affinity, Affinity]:
-        f_attr, f_obj = self.encoder(x_attr, counted), self.encoder(x_obj, counted)
+    def disentangle(self, f: Tensor, x_attr: Tensor, x_obj: Tensor, paired: Tensor) -> tuple[Parts, Affinity, Affinity]:
+        f_attr, f_obj = where_counted(self.encoder, x_attr, paired), where_counted(self.encoder, x_obj, paired)
         f_lengths = f.norm(dim=2).clamp(min=1e-12)
         by_attr, by_obj = self.affinity(f, f_attr, f_lengths), self.affinity(f, f_obj, f_lengths)
         image_attr, image_obj = pool(f, by_attr.m_f, by_obj.m_f)
@@ -235,7 +208,8 @@ class OADis(Method):
 
     def pictures(self, batch: Batch) -> list[Heatmap | Retrieval]:
         assert batch.same_attr is not None and batch.same_obj is not None
-        parts, by_attr, by_obj = self.disentangle(self.encoder(batch.x), batch.same_attr.x, batch.same_obj.x)
+        every = torch.ones_like(batch.same_attr.found)
+        parts, by_attr, by_obj = self.disentangle(self.encoder(batch.x), batch.same_attr.x, batch.same_obj.x, every)
         grid = batch.x.shape[2:]
         hallucinated = torch.stack([batch.same_obj.attr, batch.same_attr.obj], dim=1)
         return [

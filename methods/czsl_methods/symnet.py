@@ -138,18 +138,17 @@ class SymNet(Method):
             "object classifier": (self.w_obj[batch.obj] * obj_ce(self.object_classifier(batch.x))).mean(),
         }
 
-    def embed_images(self, x: Tensor) -> Tensor:
-        """The probabilities of the attributes, then those of the objects."""
+    def embed_images(self, x: Tensor) -> tuple[Tensor, Tensor]:
         f = self.embedder(x)
-        attrs = (self.remove.moves(f, self.v) - self.add.moves(f, self.v)).softmax(1)
-        return torch.cat([attrs, self.object_classifier(x).softmax(1)], dim=1)
+        p_attr = (self.remove.moves(f, self.v) - self.add.moves(f, self.v)).softmax(1)
+        return p_attr, self.object_classifier(x).softmax(1)
 
     def embed_pairs(self, pairs: Tensor) -> Tensor:
-        """The two columns of an image's embedding that belong to each pair."""
-        return torch.stack([pairs[:, 0], len(self.v) + pairs[:, 1]], dim=1)
+        return pairs
 
-    def score(self, images: Tensor, pairs: Tensor) -> Tensor:
-        return images[:, pairs[:, 0]] * images[:, pairs[:, 1]]
+    def score(self, images: tuple[Tensor, Tensor], pairs: Tensor) -> Tensor:
+        p_attr, p_obj = images
+        return p_attr[:, pairs[:, 0]] * p_obj[:, pairs[:, 1]]
 
     def param_groups(self, lr: float) -> list[dict[str, Any]]:
         return lr_groups(self, lr, {self.object_classifier: self.config.object_lr})

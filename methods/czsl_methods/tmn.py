@@ -68,7 +68,7 @@ class TMN(Method):
 
     @classmethod
     def settings_for(cls, config: Config, sizes: Sizes) -> dict[str, Any]:
-        return {"negatives": min(config.negatives, sizes.seen_pairs - 1)}
+        return {"negatives": min(config.negatives, sizes.seen_pairs - 1)} if sizes.stretched else {}
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)

@@ -11,27 +11,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from czsl_bench.api import Batch, Needs, Task
+from czsl_bench.layers import FeedForward, head_count
 from czsl_methods.csp import CSP
-
-_HEAD_WIDTH = 64
-
-
-def head_count(width: int) -> int:
-    return width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
-
-
-class FeedForward(nn.Module):
-    """A LayerNorm, then CLIP's MLP."""
-
-    def __init__(self, width: int, dropout: float) -> None:
-        super().__init__()
-        self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        # u sigmoid(1.702 u) is silu(1.702 u) / 1.702. Scaling the narrow tensors saves two passes over the wide one.
-        scaled = F.linear(1.702 * self.norm(x), self.up.weight, 1.702 * self.up.bias)
-        return self.down.bias.add(F.linear(self.dropout(F.silu(scaled)), self.down.weight), alpha=1 / 1.702)
 
 
 class Adapter(nn.Module):
@@ -156,19 +137,15 @@ class Troika(CSP):
     def start_scoring(self) -> None:
         self.primitives = self.primitive_prompts(self.attrs_and_objs(*self.prompt_parts()[1:]))
 
-    def embed_images(self, x: Tensor) -> Tensor:
-        """The attributes' and the objects' probabilities, the feature and the memory, in one row."""
+    def embed_images(self, x: Tensor) -> tuple[Tensor, ...]:
         image, memory = self.image_tokens(x)
         attr, obj = self.logits([self.attr_head(image), self.obj_head(image)], memory, self.primitives, self.counts)
-        return torch.cat([attr.softmax(1), obj.softmax(1), image, memory.flatten(1)], dim=1)
+        return image, memory, attr.softmax(1), obj.softmax(1)
 
-    def embed_pairs(self, pairs: Tensor) -> Tensor:
-        """The pair's two indices, then its prompt."""
-        prompts = self.pair_prompts(self.attrs_and_objs(*self.prompt_parts()[1:]), pairs)
-        return torch.cat([pairs.to(self.gate.dtype), prompts], dim=1)
+    def embed_pairs(self, pairs: Tensor) -> tuple[Tensor, ...]:
+        return self.pair_prompts(self.attrs_and_objs(*self.prompt_parts()[1:]), pairs), *pairs.unbind(1)
 
-    def score(self, images: Tensor, pairs: Tensor) -> Tensor:
-        attr, obj, rest = images.tensor_split([self.counts[0], sum(self.counts)], dim=1)
-        tokens, indices = rest.unflatten(1, (-1, len(self.gate))), pairs[:, :2].long()
-        (logits,) = self.logits([tokens[:, 0]], tokens[:, 1:], pairs[:, 2:], [len(pairs)])
-        return logits + attr[:, indices[:, 0]] * obj[:, indices[:, 1]]
+    def score(self, images: tuple[Tensor, ...], pairs: tuple[Tensor, ...]) -> Tensor:
+        (image, memory, p_attr, p_obj), (prompts, attr, obj) = images, pairs
+        (logits,) = self.logits([image], memory, prompts, [len(prompts)])
+        return logits + p_attr[:, attr] * p_obj[:, obj]

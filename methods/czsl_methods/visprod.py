@@ -6,7 +6,6 @@ of Karthik, Mancini and Akata, "KG-SP", CVPR 2022, with which tables call it Vis
 
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -44,12 +43,12 @@ class VisualProduct(Method):
             "obj": F.cross_entropy(self.obj_head(batch.x), batch.obj),
         }
 
-    def embed_images(self, x: Tensor) -> Tensor:
-        return torch.cat([self.attr_head(x).softmax(1), self.obj_head(x).softmax(1)], dim=1)
+    def embed_images(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.attr_head(x).softmax(1), self.obj_head(x).softmax(1)
 
     def embed_pairs(self, pairs: Tensor) -> Tensor:
         return pairs
 
-    def score(self, images: Tensor, pairs: Tensor) -> Tensor:
-        p_attr, p_obj = images.tensor_split([len(self.task.attrs)], dim=1)
+    def score(self, images: tuple[Tensor, Tensor], pairs: Tensor) -> Tensor:
+        p_attr, p_obj = images
         return p_attr.index_select(1, pairs[:, 0]) * p_obj.index_select(1, pairs[:, 1])

@@ -4,7 +4,7 @@ The score is the cosine of the image and "a photo of ATTRIBUTE OBJECT". CoOp and
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
@@ -20,11 +20,12 @@ class ZeroShot(Method):
     class Config(Method.Config):
         thresholds: NonNegativeInt = 9  # on feasibility, tried on val in the open world
         # Prompts encoded together. "auto" follows the device's memory, here and below.
-        chunk: Annotated[PositiveInt | Literal["auto"], SpeedOnly(in_id_as=16)] = "auto"
+        chunk: Annotated[PositiveInt | Literal["auto"], SpeedOnly()] = "auto"
         # The activations of this many prompts wait for the backward pass; the rest are recomputed.
-        kept_prompts: Annotated[NonNegativeInt | Literal["auto"], SpeedOnly(in_id_as=160)] = "auto"
+        kept_prompts: Annotated[NonNegativeInt | Literal["auto"], SpeedOnly()] = "auto"
 
     needs = Needs(text=True)
+    version = 2
     dropped_score = -1.0  # of a pair that a threshold rules out
     config: Config
     prefix: Tensor  # [tokens, width]
@@ -42,11 +43,6 @@ class ZeroShot(Method):
         self.register_buffer("name_lengths", torch.tensor([len(name) for name in names]), persistent=False)
         self.register_buffer("feasible", feasibility(task.attr_vectors, task.obj_vectors, task.seen), persistent=False)
 
-    @classmethod
-    def version_for(cls, names: Sequence[str]) -> int:
-        """The first prompts took only dots for spaces, so names such as `in_the_air` now give other figures."""
-        return cls.version + any(as_words(name).split() != name.lower().replace(".", " ").split() for name in names)
-
     def name_means(self) -> Tensor:
         """[attrs + objs, width]: the mean of each name's tokens."""
         return self.names.sum(1) / self.name_lengths[:, None].to(self.names)
@@ -59,17 +55,14 @@ class ZeroShot(Method):
         cosines = self.score(self.embed_images(batch.x), self.embed_pairs(self.seen))
         return {"ce": F.cross_entropy(self.text.logit_scale * cosines, batch.pair)}
 
-    def embed_images(self, x: Tensor) -> Tensor:
+    def embed_images(self, x: Tensor) -> Any:
         return F.normalize(x, dim=1)
 
-    def embed_pairs(self, pairs: Tensor) -> Tensor:
+    def embed_pairs(self, pairs: Tensor) -> Any:
         return F.normalize(self.encode(pairs, *self.prompt_parts()), dim=1)
 
     def encode(self, pairs: Tensor, prefix: Tensor, names: Tensor, lengths: Tensor) -> Tensor:
-        prompts = self.prompts(prefix, self.attrs_and_objs(names, lengths), pairs)
-        if hasattr(self.text, "encode_prompts"):  # a text encoder of the caller's own need not have it
-            return self.text.encode_prompts(prompts)
-        return self.text.encode(*prompts.packed())
+        return self.text.encode_prompts(self.prompts(prefix, self.attrs_and_objs(names, lengths), pairs))
 
     def attrs_and_objs(self, names: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
         attrs = len(self.task.attrs)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from czsl_bench.config.precedence import Config, parse_assignments
+from czsl_bench.config.precedence import UserSettings, parse_assignments
 from czsl_bench.config.settings import Protocol, Train
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
@@ -13,7 +13,7 @@ from support import ROOT, invoke, plan, write
 
 def resolved(method="oadis", dataset="shapes", *assignments):
     entry, card = registry.methods()[method][0], registry.dataset_card(registry.datasets()[dataset][0])
-    config = Config.load(parse_assignments(assignments))
+    config = UserSettings.load(parse_assignments(assignments))
     return config.resolve(method, registry.method_card(entry), Plugin.read(entry).load().Config, dataset, card)
 
 

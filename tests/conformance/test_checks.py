@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from czsl_bench.cli.main import cli
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import checks
 from czsl_bench.errors import UserError
 from czsl_bench.launch.isolation.global_state import global_settings
@@ -82,8 +82,8 @@ def with_line(hook, line):
     return write("methods/mine.py", source)
 
 
-def habits_found():
-    results = checks.check(registry.method_entries("mine")[0], Config.load())
+def side_effects_found():
+    results = checks.check(registry.method_entries("mine")[0], UserSettings.load())
     return {result.name: result.fault for result in itertools.islice(results, 2) if result.fault}
 
 
@@ -101,12 +101,12 @@ def habits_found():
         ("start_epoch", "torch.backends.cudnn.benchmark = epoch > 0", GLOBALS, "cudnn.benchmark in start_epoch"),
     ],
 )
-def test_check_names_the_line_of_a_habit_and_undoes_it(hook, line, check, named):
+def test_check_names_the_hook_of_a_side_effect_and_undoes_it(hook, line, check, named):
     with_line(hook, line)
     before = global_settings()
-    ((found, fault),) = habits_found().items()
-    assert found == check and f"\n  {line}\n" in fault
-    assert named in fault
+    ((found, fault),) = side_effects_found().items()
+    what, _, where = named.replace(" in ", " of ").partition(" of ")
+    assert found == check and what in fault and fault.lower().startswith(where)
     assert global_settings() == before
 
 
@@ -119,9 +119,9 @@ def test_check_names_the_line_of_a_habit_and_undoes_it(hook, line, check, named)
         ("__init__", "with torch.random.fork_rng():\n            torch.manual_seed(0)"),
     ],
 )
-def test_what_stays_inside_a_call_is_no_habit(hook, line):
+def test_what_stays_inside_a_call_is_no_side_effect(hook, line):
     with_line(hook, line)
-    assert habits_found() == {}
+    assert side_effects_found() == {}
 
 
 def run_check(*arguments):
@@ -153,11 +153,10 @@ def test_check_stops_a_method_that_hangs_and_what_it_started():
     wait_for(lambda: not psutil.pid_exists(started) or psutil.Process(started).status() == "zombie", 10)
 
 
-def test_a_wait_is_advice_and_a_wrong_setting_is_the_users_error():
-    with_line("forward", "batch.x.sum().item()")
+def test_a_sound_method_passes_and_a_wrong_setting_is_the_users_error():
+    write("methods/mine.py", PLUGIN)
     status, output = run_check()
-    assert status == 0 and [line[:2] for line in output.splitlines()].count("ok") == 10
-    assert "reads a value on the host\n        batch.x.sum().item()" in output.partition("\nnote  ")[2]
+    assert status == 0 and [line[:2] for line in output.splitlines()] == ["ok"] * 10
     with pytest.raises(UserError, match=r"method\.scale"):
         run_check("--set", "method.scale=2")
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from czsl_bench.config.settings import Paths
-from czsl_bench.data import csv_files, sources, splitter, standard
+from czsl_bench.data import csv_files, locations, splitter, standard
 from czsl_bench.data.labels import read_labels
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
-from czsl_bench.sweeps.planner import Planner
+from czsl_bench.sweeps.workspace import Workspace
 from support import SHARED, invoke, needs_shared, plan, toy_rows, write, write_standard
 
 
@@ -235,7 +235,7 @@ def test_a_dim_image_of_16_bits_is_named_and_gives_another_fingerprint_and_bank(
     assert dataset.fingerprint == as_released.fingerprint
     dataset, as_released, experiment = with_brightest(250)
     assert dataset.fingerprint != as_released.fingerprint
-    assert Planner(Paths()).banks(as_released, experiment.model_spec)["train"] != experiment.banks["train"]
+    assert Workspace(Paths()).banks(as_released, experiment.model_spec)["train"] != experiment.banks["train"]
     assert "1 image black on the scale of 16 bits" in verified(own_toy)["warnings"][0]
 
 
@@ -270,7 +270,7 @@ def test_a_folder_of_any_name_is_known_by_its_published_counts(own_toy, name):
     pairs = [(f"a{attr}", f"o{obj}") for attr, obj in dict.fromkeys(everything)][: counts["train_pairs"]]
     rows = [{"image": "red dog/0.png", "attr": "a0", "obj": "o0", "set": "train"}]
     root = write_standard(own_toy.parent, rows, {"train": pairs, "val": pairs[:1], "test": pairs[:1]})
-    assert sources.read_split(sources.locate(str(root), Paths()))[0].name == name
+    assert locations.read_split(locations.locate(str(root), Paths()))[0].name == name
 
 
 @needs_shared

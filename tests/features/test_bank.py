@@ -22,7 +22,7 @@ from support import NOISE, invoke, plan
 
 def fill(method, toy, settings=None, show=lambda *_: None):
     planned = plan(method, toy, settings)
-    planned.planner.fill_banks([planned.experiments[0].experiment], show)
+    planned.workspace.fill_banks([planned.experiments[0].experiment], show)
     return planned.experiments[0].experiment
 
 
@@ -83,7 +83,7 @@ def test_an_image_that_changes_after_planning_never_reaches_the_bank(own_toy):
     content = path.read_bytes()
     NOISE.save(path)
     with pytest.raises(UserError, match=f"{path.name} has changed"):
-        planned.planner.fill_banks([experiment], lambda *_: None)
+        planned.workspace.fill_banks([experiment], lambda *_: None)
     path.write_bytes(content)
     assert files_of(fill("compcos", own_toy).banks["train"].folder) == whole
 

@@ -13,8 +13,7 @@ import torchvision
 from torch import nn
 
 from czsl_bench.api import Method, Needs
-from czsl_bench.config.precedence import Config
-from czsl_bench.conformance.checks import toy_tasks
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.errors import UserError
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
@@ -23,7 +22,7 @@ from czsl_bench.training import checkpoints
 from czsl_bench.training.model import Model
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
-from support import PLUGIN, ROOT, Interrupt, banked, invoke, plan, table_rows, train, write
+from support import PLUGIN, ROOT, Interrupt, banked, invoke, plan, table_rows, toy_tasks, train, write
 from tiny_models import tiny_clip, tiny_siglip
 
 LORA = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "adapt-the-backbone.md").read_text(), re.DOTALL)[1]
@@ -132,7 +131,7 @@ def test_a_tower_is_fed_the_views_of_the_bank_and_two_ranks_train_as_one(toy):
 
 def test_a_towers_statistics_stay_fixed_and_late_unfreezing_is_refused():
     write("methods/thawed.py", UNFREEZES.replace("network.colour", "network[-1]"))
-    task = toy_tasks(registry.method_entries("thawed")[0], Config.load())[0]
+    task = toy_tasks(registry.method_entries("thawed")[0], UserSettings.load())[0]
     model = task.build()
     model.sync_batch_norm()
     model.method.train()

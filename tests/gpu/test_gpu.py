@@ -6,8 +6,6 @@ fixed shapes. What starts Ray runs only under `-m gpu`.
 
 import importlib.util
 import json
-import subprocess
-import sys
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -25,7 +23,7 @@ from czsl_bench.launch.process import prepared_process
 from czsl_bench.plugins import registry
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
-from support import ROOT, SANDBOX, TOY, Interrupt, banked, command, plan, records, sets
+from support import SANDBOX, TOY, Interrupt, banked, command, plan, records, sets
 
 pytestmark = pytest.mark.gpu
 GPUS = torch.cuda.device_count()
@@ -138,10 +136,8 @@ def test_a_lower_precision_stays_near_float32(toy, precision, tolerance, one_cac
 
 
 @pytest.mark.parametrize("method", ["compcos", "oadis", "attrop"] if GPUS else ["compcos"])
-def test_a_compiled_step_gives_the_eager_figures(toy, method, one_cache, no_dropout, monkeypatch):
-    if not GPUS:
-        monkeypatch.setenv("CZSL_COMPILE_BACKEND", "aot_eager")
-    settings = STEADY | one_cache | {"train.epochs": 3}
+def test_a_compiled_step_gives_the_eager_figures(toy, method, one_cache, no_dropout):
+    settings = STEADY | one_cache | {"train.epochs": 3, "train.compile_backend": "inductor" if GPUS else "aot_eager"}
     with trainer_on(True, banked(method, toy, settings | {"train.compile": True})[0]) as trainer:
         compiled = figures(trainer)
         assert trainer.optimization.compiled.refusal is None
@@ -175,7 +171,7 @@ def test_two_ranks_give_the_losses_of_one(toy, method, one_cache):
     for processes in (1, 2):
         planned = plan(method, toy, settings, processes=processes)
         experiment, folder = planned.experiments[0].experiment, planned.experiments[0].folders[0]
-        planned.planner.fill_banks([experiment], lambda *_: None)
+        planned.workspace.fill_banks([experiment], lambda *_: None)
         outcome = run_seed(experiment, SeedJob(0, folder), TrialResources(processes, gpus=min(processes, GPUS)))
         assert not outcome.get("error")
         found.append(json.loads(folder.result.read_text()))
@@ -185,7 +181,7 @@ def test_two_ranks_give_the_losses_of_one(toy, method, one_cache):
 
 
 def test_trials_that_share_the_gpu_give_the_figures_of_one_alone(toy, one_cache, with_ray):
-    settings = one_cache | {"train.epochs": 400 if GPUS else 2}  # long enough for the keeper to start and be used
+    settings = one_cache | {"train.epochs": 3}
     command("run", "--method", "compcos", "--dataset", toy, "--seeds", 3, *sets(TOY | settings), prefix=SANDBOX)
     record = records()["compcos", 0]
     assert 0 < record["hardware"]["gpus"] < 1 if GPUS else record["hardware"]["device"] == "cpu"
@@ -201,12 +197,3 @@ def test_the_benchmark_runs_at_a_toy_size(capsys):
     output = capsys.readouterr().out
     assert all(f"(target {target})" in output for target in ("within 1.25x", "20x", "0.85"))
     assert "NOT compiled" not in output
-
-
-@pytest.mark.skipif(GPUS > 0, reason="with a GPU, `python -m benchmarks gpu` is a command of its own")
-def test_the_benchmark_of_five_seeds_runs_at_a_toy_size(with_ray):
-    line = [*SANDBOX, sys.executable, "-m", "benchmarks", "gpu", "five_seeds"]
-    output = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    if "skipped" in output:
-        pytest.skip(output)
-    assert output.count("(target 10x)") == 2

@@ -12,9 +12,10 @@ from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
 from czsl_bench.features.views import centre_view
 from czsl_bench.inference.pictures import draw_pictures
-from czsl_bench.inference.restore import PathOverrides, TrainedRun
-from czsl_bench.records.formats import Record, read_run
-from czsl_bench.sweeps.planner import Planner
+from czsl_bench.inference.restore import RestoreOptions, TrainedRun
+from czsl_bench.records.formats import Record
+from czsl_bench.records.io import read_run
+from czsl_bench.sweeps.workspace import Workspace
 from support import PLUGIN, invoke, table_rows, toy_rows, train, write
 
 
@@ -56,12 +57,12 @@ def test_the_option_is_chosen_on_val(toy):
     assert (flip["option"], flip["metrics"]) == (-1, plain["metrics"])
 
 
-def test_a_changed_plugin_or_dataset_is_not_used(own_toy):
+def test_other_code_or_another_dataset_is_not_used(own_toy):
     write("methods/mine.py", PLUGIN)
     train("mine", own_toy)
     write("old/mine.py", PLUGIN), write("methods/mine.py", PLUGIN + "EDITED = 1")
-    with pytest.raises(UserError, match="has changed"):
-        invoke("rescore", "mine")
+    with pytest.raises(UserError, match="not the code that this run had"):
+        invoke("rescore", "mine", "--method-file", "methods/mine.py")
     write(own_toy, own_toy.read_text().rsplit("images", 1)[0])
     with pytest.raises(UserError, match="not the split"):
         invoke("rescore", "mine", "--method-file", "old/mine.py")
@@ -80,8 +81,8 @@ PICTURES = """
 def test_inspect_lays_each_map_over_its_own_image_and_finds_the_nearest(toy):
     write("methods/drawn.py", f"from czsl_bench.api import Heatmap, Needs, Retrieval\n{PLUGIN}{PICTURES}")
     ((folder, _),) = train("drawn", toy, {"train.epochs": 10, "train.lr": 0.03})
-    trained = TrainedRun(folder, read_run(Record, folder.result), PathOverrides())
-    with trained.evaluator(Planner(Paths()), lambda *_: None) as evaluator:
+    trained = TrainedRun(folder, read_run(Record, folder.result), RestoreOptions())
+    with trained.evaluator(Workspace(Paths()), lambda *_: None) as evaluator:
         grid, split = np.reshape(draw_pictures(evaluator, 3, 0).axes, (3, 5)), evaluator.experiment.dataset.split
     shown = {
         centre_view(read_image(toy.parent / image), 32).tobytes(): (attr, obj, part)

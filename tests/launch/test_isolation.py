@@ -18,7 +18,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.launch import worker
 from czsl_bench.launch.isolation.global_state import global_settings, restoring_globals
 from czsl_bench.launch.isolation.imports import import_method, import_probed
-from czsl_bench.launch.isolation.supervisor import Patience, Supervisor
+from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.launch.jobs import SeedJob
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
@@ -27,7 +27,6 @@ from czsl_bench.training.rank import TrialResources
 from support import PLUGIN, banked, train, wait_for, write
 
 IMPORTS = "import ctypes, os, sys, time\n"
-PATIENT = Patience(20, 60)
 
 
 @pytest.fixture(autouse=True)
@@ -43,10 +42,10 @@ def method(name, each_epoch="pass", on_import=""):
     return name
 
 
-def supervised(name, toy, settings=None, processes=1, patience=PATIENT):
+def supervised(name, toy, settings=None, processes=1, timeout=60):
     """As a Ray worker trains a seed. Returns its record or failure, and its log."""
     experiment, folder = banked(name, toy, settings)
-    worker.supervised_seed(experiment, SeedJob(0, folder), TrialResources(processes), patience)
+    worker.supervised_seed(experiment, SeedJob(0, folder), TrialResources(processes), timeout)
     stored = json.loads((folder.result if folder.result.exists() else folder.failure).read_text())
     return stored, (folder.path / "train.log").read_text()
 
@@ -116,7 +115,7 @@ def test_a_global_setting_is_seen_and_put_back(statement):
 )
 def test_an_import_that_would_end_the_driver_is_refused(statement, expected):
     with pytest.raises(UserError, match=re.compile(f"'bad' cannot be loaded.*{expected}", re.DOTALL)):
-        import_probed(plugin(method("bad", on_import=statement)), Patience(1, 60))
+        import_probed(plugin(method("bad", on_import=statement)), 1)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +157,7 @@ def test_a_crashed_rank_is_blamed_and_not_its_partner(toy):
 
 def test_ranks_that_disagree_fail_with_each_ones_stack(toy):
     name = method("disagrees", "os.environ['RANK'] == '0' and torch.distributed.recv(torch.zeros(1), 1)")
-    error = supervised(name, toy, processes=2, patience=Patience(2, 60))[0]["error"]
+    error = supervised(name, toy, processes=2, timeout=2)[0]["error"]
     assert re.search(r"Rank 0:.*in start_epoch.*Rank 1:.*no progress for 2 s.*if they disagree", error, re.DOTALL)
 
 
@@ -172,9 +171,9 @@ def test_a_hang_is_told_from_slow_work():
         while True:
             pass
 
-    supervisor = Supervisor(str, Patience(0.8, 1.5))
+    supervisor = Supervisor(str, 1)
     assert supervisor.run(live) is None
-    assert re.search(r"in spin.*no progress for 1.5 s", supervisor.run(spin), re.DOTALL)
+    assert re.search(r"in spin.*no progress for 1 s", supervisor.run(spin), re.DOTALL)
 
 
 def test_no_process_outlives_a_killed_supervisor():
@@ -201,7 +200,7 @@ def test_a_search_trial_reports_and_can_be_stopped(toy, tmp_path):
         return len(reports) < 2
 
     log = tmp_path / "trial" / "train.log"
-    assert not worker.supervised_search(experiment, {"train.lr": 0.1}, TrialResources(), PATIENT, log, report)
+    assert not worker.supervised_search(experiment, {"train.lr": 0.1}, TrialResources(), 60, log, report)
     assert (reports, log.read_text()) == ([1, 2], "0\n1\n")
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from czsl_bench import system
 from czsl_bench.errors import UserError
-from czsl_bench.launch.isolation.supervisor import Patience
 from czsl_bench.launch.memory import estimate_memory
 from czsl_bench.launch.resources import Node, ResourceOptions, base_request, gpu_share, with_memory
 from czsl_bench.sweeps.runner import requests_for
@@ -118,7 +117,7 @@ def test_fresh_views_add_the_frozen_backbone(toy):
 
 def test_a_method_that_hangs_or_prints_while_it_is_measured_disturbs_nothing(toy, capfd):
     step = "import os, time; os.write(1, b'measured'); time.sleep(60)"
-    assert estimate(toy, "hangs", step=step, patience=Patience(0.5, 60)) == 0
+    assert estimate(toy, "hangs", step=step, timeout=0.5) == 0
     assert "measured" not in str(capfd.readouterr())
 
 

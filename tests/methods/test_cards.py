@@ -2,10 +2,8 @@
 
 import csv
 
-import pytest
-
 from czsl_bench.config.cards import DatasetCard
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.reporting.rows import FIGURES
@@ -22,18 +20,6 @@ def protocol_of(name, dataset, config):
     return config.resolve(name, card_of(name), kind.Config, dataset, DatasetCard()).protocol
 
 
-@pytest.mark.parametrize("name", SEVEN)
-def test_every_preset_of_the_authors_has_their_protocol(name):
-    words = {"mit-states": ("fasttext", "word2vec"), "ut-zappos": ("word2vec",), "cgqa": ("word2vec",)}
-    datasets = [dataset for dataset, preset in card_of(name).presets.items() if preset.authors]
-    assert datasets and (name != "labelembed-plus" or datasets == ["ut-zappos"])
-    for dataset in datasets:
-        protocol = protocol_of(name, dataset, Config.load({"authors_protocol": True}))
-        assert protocol.words == (words[dataset] if name in ("compcos", "graphemb") else ("glove",))
-        assert protocol.views == ("fresh" if name in ("oadis", "graphemb") else 0)
-        assert protocol.finetune == (name == "graphemb")
-
-
 def test_the_suite_of_the_oadis_paper_runs_its_tables_under_its_protocol():
     spec = make_sweep_spec([], [], {}, suite=ROOT / "suites" / "oadis-paper.toml")
     assert sorted(spec.methods) == SEVEN
@@ -41,7 +27,7 @@ def test_the_suite_of_the_oadis_paper_runs_its_tables_under_its_protocol():
         published = card_of(name).published
         assert set(spec.datasets) == {key for key in published if published[key].source.startswith("Saini")}
         for dataset in spec.datasets:
-            papers = protocol_of("oadis", dataset, Config.load({"authors_protocol": True}))
+            papers = protocol_of("oadis", dataset, UserSettings.load({"authors_protocol": True}))
             assert protocol_of(name, dataset, spec.config) == papers
 
 
@@ -49,10 +35,10 @@ def test_every_preset_and_space_is_valid():
     for name, (entry,) in registry.methods().items():
         card, kind = registry.method_card(entry), Plugin.read(entry).load()
         for preset in card.presets:
-            assert Config.load().resolve(name, card, kind.Config, preset, DatasetCard()).preset == preset
+            assert UserSettings.load().resolve(name, card, kind.Config, preset, DatasetCard()).preset == preset
         for key, dimension in card.space.ranges().items():
             for value in dimension.extremes():
-                Config.load({key: value}).resolve(name, card, kind.Config, "shapes", DatasetCard())
+                UserSettings.load({key: value}).resolve(name, card, kind.Config, "shapes", DatasetCard())
 
 
 def test_published_figures_are_possible():

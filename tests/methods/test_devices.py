@@ -1,15 +1,13 @@
 """What every registered method must do to keep a GPU busy, and to give the same figures on any number of threads."""
 
-import os
-
 import pytest
 import torch
 
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import toy_task
-from czsl_bench.conformance.checks import toy_tasks
-from czsl_bench.conformance.host_reads import host_reads
 from czsl_bench.plugins import registry
+from host_reads import host_reads
+from support import toy_tasks
 
 # Settings that take other paths through a step than those of the `shapes` preset.
 VARIANTS = [
@@ -27,7 +25,7 @@ every_case = pytest.mark.parametrize(("name", "settings"), CASES, ids=[f"{n}{'-v
 
 
 def tasks_of(name, settings, preset="shapes"):
-    return toy_tasks(registry.methods()[name][0], Config.load(settings), preset)
+    return toy_tasks(registry.methods()[name][0], UserSettings.load(settings), preset)
 
 
 @every_case
@@ -38,16 +36,15 @@ def test_no_step_or_block_waits_for_the_device(name, settings):
 
 @every_case
 def test_a_step_is_one_graph(name, settings):
-    """Variants in the closed world, the rest in the open one. CZSL_COMPILE_BACKEND=aot_eager traces backward too."""
+    """Variants in the closed world, the rest in the open one."""
     task = tasks_of(name, settings)[0 if settings else 1]
-    backend = os.environ.get("CZSL_COMPILE_BACKEND", "eager")
     model, batch = task.build(), task.batch(0)
     if not model.trains:
         pytest.skip("it has no step")
     torch.compiler.reset()
     model.train().method.start_epoch(1)
     losses = []
-    for step in (torch.compile(model, fullgraph=True, backend=backend), model):
+    for step in (torch.compile(model, fullgraph=True, backend="eager"), model):
         for module in model.modules():  # a CPU's shortcut may draw its dropout in another shape
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0

@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from czsl_bench.api import Needs
 from czsl_bench.config.cards import DatasetCard
-from czsl_bench.config.precedence import Config
-from czsl_bench.conformance.checks import toy_tasks
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.errors import UserError
 from czsl_bench.launch.ranks import launch
 from czsl_bench.layers import batch_mean
@@ -22,7 +21,7 @@ from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.training import checkpoints
 from czsl_bench.training.rank import TrialResources
 from czsl_bench.training.sampler import Sampler, batch_shards
-from support import PLUGIN, ROOT, plan, train, write
+from support import PLUGIN, ROOT, plan, toy_tasks, train, write
 
 LATER = ["ade", "canet", "cot", "ivr", "visprod"]
 LAST_EPOCH = 1000
@@ -31,11 +30,11 @@ LAST_EPOCH = 1000
 def resolve(name, dataset, **settings):
     entry = registry.methods()[name][0]
     plugin, card = Plugin.read(entry), registry.method_card(entry)
-    return Config.load(settings).resolve(name, card, plugin.load().Config, dataset, DatasetCard())
+    return UserSettings.load(settings).resolve(name, card, plugin.load().Config, dataset, DatasetCard())
 
 
 def model_and_batch(name):
-    task = toy_tasks(registry.methods()[name][0], Config.load(), "shapes")[0]
+    task = toy_tasks(registry.methods()[name][0], UserSettings.load(), "shapes")[0]
     model = task.build()
     model.method.start_epoch(LAST_EPOCH)
     return model, task.batch(0, 7)

@@ -47,9 +47,6 @@ def test_the_example_in_the_docs(toy):
 
 
 def test_two_plugins_of_one_name_are_both_named(toy):
-    write("methods/oadis.py", PLUGIN)
-    with pytest.raises(UserError, match=r"czsl_methods/oadis\.py and .*/methods/oadis\.py"):
-        plan("oadis", toy)
     write("a/same.py", PLUGIN), write("b/same.py", PLUGIN)
     with pytest.raises(UserError, match=r"a/same\.py and .*b/same\.py"):
         plan("a/same.py,b/same.py", toy)

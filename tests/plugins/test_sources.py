@@ -5,23 +5,30 @@ import linecache
 import pickle
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from safetensors.torch import save_file
 
+from czsl_bench.cli.main import cli
 from czsl_bench.errors import UserError
 from czsl_bench.files import digest
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import importer, registry, snapshot
-from czsl_bench.plugins.ledger import Ledger
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.plugins.syntax import syntax_digest
+from czsl_bench.records.formats import Record
+from czsl_bench.records.io import read_run
 from czsl_bench.sweeps.runner import announce
-from czsl_bench.training.rank import TrialResources
-from support import PLUGIN, invoke, plan, table_rows, write
+from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.training.trainer import Trainer
+from czsl_methods.tmn import TMN
+from support import PLUGIN, Interrupt, banked, invoke, plan, table_rows, train, write
+from tiny_models import tiny_clip
 
 ONE_EPOCH = {"train.epochs": 1}
 IMPORTS = "import json, sys\nfrom pathlib import Path\nimport numpy, safetensors.torch\nHERE = Path(__file__).parent\n"
@@ -35,7 +42,7 @@ def reporting(value, head=""):
 def planned(method, toy):
     """As `run` leaves it just before its workers start."""
     whole = plan(method, toy, ONE_EPOCH, seeds=2)
-    whole.planner.fill_banks([item.experiment for item in whole.experiments], lambda *_: None)
+    whole.workspace.fill_banks([item.experiment for item in whole.experiments], lambda *_: None)
     for item in whole.experiments:
         announce(whole, item)
     return whole.experiments[0]
@@ -94,39 +101,95 @@ def save(path, value):
         ("lib/helper.py", "helper.VALUE", 'sys.path.insert(0, str(HERE.parent / "lib"))\nimport helper'),
     ],
 )
-def test_a_file_that_a_loose_method_reads_cannot_change_behind_its_id(toy, file, value, head):
+def test_a_seed_whose_undeclared_file_has_changed_is_not_done(toy, file, value, head):
     write("methods/mine.py", reporting(value, head))
     save(file, 1)
     first = planned("mine", toy)
     assert worker(first) == 1 and planned("mine", toy).pending() == [1]
     save(file, 2)
-    assert Path(file).name in worker(first, 1) and first.pending() == [1]
-    as_a_new_process()
-    second = planned("mine", toy)
-    assert identity(second) != identity(first) and (second.pending(), worker(second)) == ([0, 1], 2)
+    with pytest.raises(UserError, match=rf"(?s){Path(file).name}, which has changed .* a Path in the method's Config"):
+        planned("mine", toy)
     save(file, 1)
     as_a_new_process()
     assert (identity(again := planned("mine", toy)), again.pending()) == (identity(first), [1])
 
 
-def test_records_alone_still_know_what_was_read(toy):
-    write("methods/mine.py", reporting('json.loads((HERE / "scale.json").read_text())'))
-    save("methods/scale.json", 1)
-    worker(planned("mine", toy))
-    for path in list(Path("runs").rglob("*")):
-        path.unlink() if path.is_file() and path.name != "result.json" else None
-    assert planned("mine", toy).pending() == [1]
-    save("methods/scale.json", 2)
-    assert planned("mine", toy).pending() == [0, 1]
+@pytest.mark.parametrize(
+    ("value", "change", "named"),
+    [
+        ("float(os.environ.get('SCALE', 1))", "SCALE", "$SCALE"),
+        ("float(os.getenv('SCALE', 1))", "SCALE", "$SCALE"),
+        ("1 + ('SCALE' in os.environ)", "SCALE", "$SCALE"),
+        ("len(list(Path('priors').glob('*.txt')))", "priors/b.txt", "./priors/"),
+        ("1 + Path('extra.txt').exists()", "extra.txt", "./extra.txt"),
+        ("1 + os.path.isdir('more')", "more/a.txt", "./more"),
+        ("int(open('.hidden/a.txt').read())", ".hidden/a.txt", "./.hidden/a.txt"),
+    ],
+)
+def test_variables_listings_and_hidden_or_absent_files_count_too(toy, monkeypatch, value, change, named):
+    write("methods/mine.py", reporting(value, "import os")), write("priors/a.txt", "1"), write(".hidden/a.txt", "1")
+    assert worker(planned("mine", toy)) == 1 and planned("mine", toy).pending() == [1]
+    monkeypatch.setenv(change, "2") if change == "SCALE" else write(change, "2")
+    whole = plan("mine,tmn", toy, ONE_EPOCH)
+    assert len(whole.experiments) == 1 and f"reads {named}, which has changed since seed 0" in whole.refused[0]
+    assert named in json.loads(invoke("reproduce", "mine", "--dry-run", "--json").stdout)["differences"]["source"]
+
+
+def test_seeds_whose_undeclared_reads_differ_are_never_averaged(toy):
+    write("methods/mine.py", reporting('int(open("side.txt").read())')), write("side.txt", "1")
+    item = planned("mine", toy)
+    assert worker(item) == 1
+    write("side.txt", "2")
+    assert worker(item, 1) == 2
+    first, second = sorted(table_rows(), key=lambda row: row["seeds"])
+    assert (first["seeds"], second["seeds"]) == ([0], [1]) and first["name"] != second["name"]
+    assert "./side.txt" in first["name"]
+
+
+def test_a_seed_does_not_resume_on_other_reads(toy):
+    write("methods/mine.py", reporting('int(open("side.txt").read())')), write("side.txt", "1")
+    experiment, folder = banked("mine", toy, {})
+    with Trainer(experiment, 0, Rank(TrialResources())) as trainer:
+        trainer.fit([Interrupt(1, folder.checkpoint)])
+    write("side.txt", "2")
+    assert "side.txt, which has changed since this seed's checkpoint" in train("mine", toy)[0][1]["error"]
+
+
+def test_a_record_holds_no_absolute_path_and_its_seed_still_knows_the_file(toy, tmp_path_factory):
+    file = write(tmp_path_factory.mktemp("far") / "side.txt", "1")
+    write("methods/mine.py", reporting(f"int(open({str(file)!r}).read())"))
+    worker(item := planned("mine", toy))
+    assert list(json.loads(item.folders[0].result.read_text())["reads"]) == [".../side.txt"]
+    write(file, "2")
+    with pytest.raises(UserError, match="which has changed"):
+        planned("mine", toy)
 
 
 def test_what_a_method_writes_and_what_libraries_read_is_no_input(toy):
-    write(".secret/token", "5")
-    steps = 'torch.save(torch.rand(1), "best.pt") or 0 * torch.load("best.pt")[0] + int(open(".secret/token").read())'
-    write("methods/mine.py", reporting(f"({steps})", "import colorsys"))
+    steps = 'torch.save(torch.rand(1), "best.pt") or 0 * torch.load("best.pt")[0] + len(dict(os.environ)) * 0 + 5'
+    head = "import colorsys, os, tempfile\nos.environ['MINE'] = '1'\nos.environ['MINE'], os.getenv('RANK')"
+    write("methods/mine.py", reporting(f"({steps})", head))
     item = planned("mine", toy)
     assert (worker(item), worker(item, 1), planned("mine", toy).pending()) == (5, 5, [])
     assert json.loads(item.folders[1].result.read_text())["reads"] == {}
+
+
+DECLARED = "\n    class Config(Method.Config):\n        priors: Path = Path('priors')\n"
+SUM_OF_PRIORS = "sum(int(file.read_text()) for file in self.config.priors.glob('*.txt'))"
+
+
+def test_a_declared_folder_counts_by_its_content(toy):
+    write("methods/mine.py", reporting(SUM_OF_PRIORS) + DECLARED), write("priors/a.txt", "1")
+    assert worker(first := planned("mine", toy)) == 1
+    write("priors/b.txt", "2")
+    assert "priors is not as it was when this row was planned" in worker(first, 1)
+    with pytest.raises(UserError, match="needs priors as the run had it"):
+        invoke("export", "mine", "--output", "a.npz")
+    assert worker(second := planned("mine", toy)) == 3 and identity(second) != identity(first)
+    assert json.loads(second.folders[0].result.read_text())["reads"] == {}
+    assert len({row["name"] for row in table_rows()}) == 2
+    Path("priors/b.txt").unlink()
+    assert planned("mine", toy).pending() == [1]
 
 
 def test_two_methods_each_get_their_own_helper(toy):
@@ -137,14 +200,14 @@ def test_two_methods_each_get_their_own_helper(toy):
         save(f"{number}/helper.py", number)
     plugins = [item.experiment.model_spec.plugin for item in plan("1/m1.py,2/m2.py", toy).experiments]
     assert [sys.modules[plugin.load().__module__].VALUE for plugin in plugins] == [1, 2]
-    assert [plugin.reads for plugin in plugins] == [{"helper.py": syntax_digest(b"VALUE = %d" % n)} for n in (1, 2)]
+    assert [plugin.reads() for plugin in plugins] == [{"helper.py": syntax_digest(b"VALUE = %d" % n)} for n in (1, 2)]
 
 
 def test_a_helper_counts_even_if_another_method_imported_it_first(toy, monkeypatch):
     write("lib/common_part.py", "import deeper_part"), write("lib/deeper_part.py", "VALUE = 1")
     monkeypatch.syspath_prepend(Path("lib").absolute())
     write("methods/a.py", f"import common_part\n{PLUGIN}"), write("methods/b.py", f"import common_part\n{PLUGIN}")
-    reads = [set(item.experiment.model_spec.plugin.reads) for item in plan("a,b", toy).experiments]
+    reads = [set(item.experiment.model_spec.plugin.reads()) for item in plan("a,b", toy).experiments]
     del sys.modules["common_part"], sys.modules["deeper_part"]
     assert reads == 2 * [{"../lib/common_part.py", "../lib/deeper_part.py"}]
 
@@ -219,9 +282,11 @@ def test_a_folders_card_size_and_imports(toy, monkeypatch):
         plan("mine", toy)
 
 
-def test_a_users_method_outweighs_a_built_in_one_that_took_its_name_later():
-    entries = [registry.Entry("ade", Path("a.py"), registry.BUILT_IN), registry.Entry("ade", Path("methods/ade.py"))]
-    assert registry.only(entries, "method") == entries[1]
+def test_a_local_method_wins_over_a_built_in_one_with_a_note(toy, caplog):
+    write("methods/compcos.py", PLUGIN)
+    with caplog.at_level("INFO"):
+        assert not plan("compcos", toy).experiments[0].experiment.run.built_in
+    assert "not the built-in method of that name" in caplog.text
 
 
 def test_a_package_runs_as_it_was_digested_and_its_data_counts(toy, monkeypatch):
@@ -278,48 +343,127 @@ def test_the_digest_of_a_syntax_tree():
     assert len({syntax_digest(source.encode()) for source in unlike}) == len(unlike)
 
 
-def as_format_1(item, source):
-    """Rewrites a finished row as the first release stored it, with its digest of the source. Returns its id."""
-    record, row = json.loads(item.folders[0].result.read_text()), item.folders[0].path.parent
-    record["format"], record["content"]["source"] = 1, source
-    del record["content"]["code"], record["reads"]
-    run = item.experiment.run.model_validate(record)
-    write(item.folders[0].result, json.dumps(record)), write(row / "plan.json", run.model_dump_json())
-    shutil.rmtree(row / "source", ignore_errors=True), (row / "reads.jsonl").unlink(missing_ok=True)
-    row.rename(row.with_name(f"mine-{run.identity()}"))
-    return run.identity()
+def as_stored(item, number, source, reads=None, **changes):
+    """Rewrites a row's finished seeds as an earlier format stored them. Returns the id that it gave them."""
+    row = item.folders[0].path.parent
+    for file in row.glob("seed-*/result.json"):
+        record = json.loads(file.read_text()) | {"format": number, "reads": reads or {}, **changes}
+        record["content"] |= {"source": source, "files": {}} | ({"code": ""} if number == 1 else {})
+        del record["settings"]["train"]["ema_warmup"], record["settings"]["train"]["compile_backend"]
+        write(file, json.dumps(record))
+    (row / "plan.json").unlink(), shutil.rmtree(row / "source", ignore_errors=True)
+    stored = read_run(Record, file).identity()
+    row.rename(row.with_name(f"{record['method']}-{stored}"))
+    return stored
 
 
 def test_a_loose_methods_stored_id_stays_also_after_a_comment(toy):
-    text = reporting("helper.VALUE", 'sys.path.insert(0, "lib")\nimport helper')
-    write("methods/mine.py", text), save("lib/helper.py", 1)
+    write("methods/mine.py", text := reporting("1"))
     worker(item := planned("mine", toy))
-    stored = as_format_1(item, digest(text))
+    stored = as_stored(item, 1, digest(text))
     write("methods/mine.py", f"# a comment\n{text}")
     item = planned("mine", toy)
     assert (identity(item), item.pending(), worker(item, 1)) == (stored, [1], 1)
+    assert item.experiment.run.declared_id() != stored and identity(planned("mine", toy)) == stored
     assert [(row["id"], row["n"]) for row in table_rows()] == [(stored, 2)]
     assert "red" in invoke("predict", "mine", toy.parent / "images/red dog/0.png", "--top", 16).stdout
-    save("lib/helper.py", 2)
-    assert planned("mine", toy).pending() == [0, 1]
+    invoke("rescore", "mine")
+    assert [row["n"] for row in table_rows()] == [2, 2]
 
 
-def test_a_packages_stored_id_stays_until_its_data_changes(toy, monkeypatch):
+def test_a_packages_stored_id_stays(toy, monkeypatch):
     write_folder("site/their_lab", entry="mine.py")
     install(monkeypatch)
     worker(item := planned("mine", toy))
-    stored = as_format_1(item, digest(*(path.read_bytes() for path in sorted(Path("site/their_lab").rglob("*.py")))))
-    assert plan("mine", toy, ONE_EPOCH).identities() == {stored}
-    write("site/their_lab/__init__.py", "# a comment")
-    assert plan("mine", toy, ONE_EPOCH).identities() == {stored}
+    stored = as_stored(item, 1, digest(*(path.read_bytes() for path in sorted(Path("site/their_lab").rglob("*.py")))))
+    assert identity(planned("mine", toy)) == stored
     write("site/their_lab/data/scale.json", "20")
     assert planned("mine", toy).pending() == [0, 1]
 
 
-def test_a_ledger_keeps_the_first_digest_and_survives_a_line_cut_short():
-    one, other = Ledger(Path()), Ledger(Path())
-    assert one.enter({"a": "1", "b": "1"}) == []
-    with one.path.open("a") as file:
-        file.write('\n["c", "1')
-    assert other.enter({"a": "2", "b": None, "c": "3"}) == ["a"]
-    assert one.enter({"b": "4"}) == [] and one.reads() == other.reads() == {"a": "1", "c": "3"}
+def test_of_two_stored_rows_that_collide_the_one_with_more_seeds_is_continued(toy):
+    write("methods/mine.py", reporting("1"))
+    ids = {}
+    for source, seeds in (("a", 1), ("b", 2), ("c", 1)):
+        item = planned("mine", toy)
+        [worker(item, seed) for seed in range(seeds)]
+        ids[source] = as_stored(item, 2, source)
+        Path("runs").rename(source)
+    for source in ids:
+        shutil.copytree(source, "runs", dirs_exist_ok=True)
+    item = planned("mine", toy)
+    assert (identity(item), item.pending()) == (ids["b"], [])
+    assert {row["id"] for row in table_rows()} == set(ids.values())
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_row_of_format_2_is_held_to_the_files_that_it_read(toy, declared):
+    write("methods/mine.py", reporting("int(open('priors/a.txt').read())") + DECLARED * declared)
+    read = {"./priors/a.txt": snapshot.file_digest(write("priors/a.txt", "1"))}
+    worker(item := planned("mine", toy))
+    write(item.folders[0].path.parent / "reads.jsonl", json.dumps(*read.items()) + '\n["cut", "sh')
+    stored = as_stored(item, 2, "as it was")
+    item = planned("mine", toy)
+    assert (identity(item), item.pending()) == (stored, [1])
+    write("priors/a.txt", "2")
+    if declared:
+        item = planned("mine", toy)
+        assert identity(item) != stored and item.pending() == [0, 1]
+    else:
+        with pytest.raises(UserError, match=r"a\.txt, which has changed"):
+            planned("mine", toy)
+
+
+@pytest.mark.parametrize(
+    ("number", "version", "name", "done"),
+    [(1, 1, "dark grey", True), (2, 1, "dark grey", True), (2, 2, "dark_grey", True), (1, 1, "dark_grey", False)],
+)
+def test_the_prompt_methods_right_rows_are_done_and_their_wrong_ones_are_not(own_toy, number, version, name, done):
+    (clip := Path("clip").absolute()).mkdir()
+    tiny_clip(clip).save_pretrained(clip)
+    write(own_toy, own_toy.read_text().replace(",dark grey,", f",{name},"))
+    settings = {"protocol.backbone": f"hf:{clip}", **ONE_EPOCH}
+    train("csp", own_toy, settings)
+    item = plan("csp", own_toy, settings).experiments[0]
+    stored = as_stored(item, number, "", method_version=version)
+    item = plan("csp", own_toy, settings).experiments[0]
+    assert (identity(item) == stored, not item.pending()) == (done, done) and table_rows()[0]["id"] == stored
+    with nullcontext() if done else pytest.raises(UserError, match="another version"):
+        invoke("export", "csp", "--output", "a.npz")
+
+
+def test_a_subclass_with_a_version_of_its_own_follows_its_parents(toy, monkeypatch):
+    write("methods/mine.py", "from czsl_methods.tmn import TMN\n\nclass Mine(TMN):\n    version = 5\n")
+    before = plan("mine", toy).identities()
+    monkeypatch.setattr(TMN, "version", 2)
+    assert plan("mine", toy).identities() != before
+
+
+@pytest.mark.parametrize("home", ["methods/mine.py", "methods/mine/__init__.py"])
+def test_a_runs_own_copy_is_used_and_a_strangers_only_after_a_question(toy, monkeypatch, home):
+    write(home, PLUGIN + "print('their code ran')\n")
+    train("mine", toy)
+    invoke("export", "mine", "--output", "then.npz")
+    write(home, PLUGIN.replace("16", "8"))
+    invoke("export", "mine", "--output", "now.npz"), invoke("rescore", "mine")
+    assert np.array_equal(np.load("then.npz")["scores"], np.load("now.npz")["scores"])
+    shutil.rmtree("methods")
+    image, rescored = toy.parent / "images/red dog/0.png", next(row["id"] for row in table_rows() if row["rescored"])
+    invoke("predict", rescored, image)
+
+    def as_a_stranger(*arguments, answer=""):
+        as_a_new_process()
+        return CliRunner().invoke(cli, list(map(str, arguments)), input=answer)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("another user").absolute()))
+    for words in (["predict", image], ["export", "--output", "a.npz"], ["inspect"], ["rescore"], ["reproduce"]):
+        for answer in ("", "n\n"):
+            refused = as_a_stranger(words[0], "mine", *words[1:], answer=answer)
+            assert "--trust-source" in str(refused.exception) and "their code ran" not in refused.output
+    assert as_a_stranger("predict", "mine", image, answer="y\n").exit_code == 0
+    assert as_a_stranger("predict", "mine", image).exit_code == 0
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("a third").absolute()))
+    assert as_a_stranger("predict", "mine", image, "--trust-source").exit_code == 0
+    for copy in Path("runs").rglob("*.py"):
+        write(copy, PLUGIN + "print('other code ran')\n")
+    assert "is not the code that this run had" in str(as_a_stranger("predict", "mine", image).exception)

@@ -1,5 +1,7 @@
 """What starts a new row, and what does not."""
 
+import json
+import random
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +16,7 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.markers import AddedLater, SpeedOnly
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from support import plan, table_rows, train, write
+from support import PLUGIN, ROOT, TOY, command, invoke, plan, sets, table_rows, train, write
 
 
 def test_identity_follows_content_and_not_paths(toy, tmp_path):
@@ -82,13 +84,75 @@ def test_a_speed_only_key_never_starts_a_row(toy, table, monkeypatch):
     assert plan("compcos", toy, {f"{table}.extra": 7}).identities() == before
 
 
-def test_rows_stored_before_a_key_was_speed_only_keep_their_ids(toy, monkeypatch):
-    add_setting("method", monkeypatch, int)
-    ids = {value: plan("compcos", toy, {"method.extra": value}).identities() for value in (1, 5)}
-    train("compcos", toy, {"method.extra": 5})
-    train("compcos", toy, {"method.extra": 5, "paths.runs": "both"}), train("compcos", toy, {"paths.runs": "both"})
-    add_setting("method", monkeypatch, Annotated[int, SpeedOnly(in_id_as=1)])
-    for runs, value, row in [("runs", 5, 5), ("runs", 9, 5), ("both", 5, 5), ("both", 9, 1), ("empty", 9, 1)]:
-        assert plan("compcos", toy, {"method.extra": value, "paths.runs": runs}).identities() == ids[row]
-    train("compcos", toy, {"method.extra": 9}, seeds=2)
-    assert [({row["id"]}, row["n"]) for row in table_rows()] == [(ids[5], 2)]
+@pytest.mark.parametrize(
+    ("settings", "idle"),
+    [
+        ({}, {"train.backbone_lr": 0.5}),
+        ({"train.schedule": "cosine"}, {"train.lr_milestones": [1], "train.lr_factor": 0.5}),
+        ({}, {"train.lr_milestones": [2, 9], "train.lr_factor": 0.5}),
+        ({"train.eval_every": 2}, {"train.eval_every": 7}),
+        ({}, {"train.ema_warmup": False, "train.compile_backend": "eager"}),
+    ],
+)
+def test_a_setting_without_effect_starts_no_row(toy, settings, idle):
+    ((folder, plain),) = train("compcos", toy, settings)
+    ((other, record),) = train("compcos", toy, settings | idle | {"paths.runs": "other"})
+    assert (other.path.parent.name, record["val_curve"]) == (folder.path.parent.name, plain["val_curve"])
+
+
+def test_the_same_settings_start_a_row_where_they_act(toy):
+    acting = {"protocol.finetune": True, "protocol.views": 0, "train.compile": True, "train.lr_milestones": [1]}
+    changes = [{}, {"train.backbone_lr": 0.5}, {"train.lr_factor": 0.5}, {"train.compile_backend": "eager"}]
+    assert len({plan("compcos", toy, acting | change).identities().pop() for change in changes}) == 4
+
+
+DECLARES = """from pathlib import Path
+import os
+{source}
+    class Config(Method.Config):
+        side: Path = {default}
+        scale: float = 1
+
+    def start_epoch(self, epoch):
+        self.log("read", float(self.config.side.read_text()) + len(os.listdir("notes")))
+"""
+
+
+def files_in(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ids_depend_on_declared_inputs_alone(toy, tmp_path, monkeypatch, seed):
+    """Edits and commands in any order, in two folders."""
+    chance, ids = random.Random(seed), {}
+    for _ in range(14):
+        (folder := tmp_path / chance.choice(["here", "over there"])).mkdir(exist_ok=True)
+        monkeypatch.chdir(folder)
+        declared = width, side, scale = tuple(chance.choice(values) for values in ((8, 16), (1, 2), (1, 3)))
+        source = DECLARES.format(
+            source=PLUGIN.replace("16", str(width)), default='Path(__file__).with_name("side.txt")'
+        )
+        write("methods/mine.py", chance.choice(["", "# a comment\n"]) + source), write("notes/a", "")
+        name = chance.choice(["methods/side.txt", "elsewhere.txt", str(folder / "far/away.txt")])
+        write(name, str(side)), write(f"unread-{chance.random()}", "")
+        settings = {"method.scale": scale, "train.epochs": 1, "train.workers": chance.randrange(3)}
+        settings |= {} if name == "methods/side.txt" else {"method.side": name}
+        before = files_in("runs")
+        (identity,) = plan("mine", toy, settings).identities()
+        assert ids.setdefault(declared, identity) == identity and files_in("runs") == before
+        match chance.choice(["train", "train", "remove", "nothing"]):
+            case "train":
+                ((_, record),) = train("mine", toy, settings)
+                assert record["val_curve"][0]["logged"]["read"] == side + 1 and str(tmp_path) not in json.dumps(record)
+            case "remove" if any(Path("runs").glob(f"*/*{identity}")):
+                invoke("remove", identity, "--yes")
+    assert len(set(ids.values())) == len(ids)
+
+
+def test_a_dry_run_leaves_the_runs_folder_byte_for_byte(toy):
+    shutil.copytree(ROOT / "tests" / "released" / "format-2", ".", dirs_exist_ok=True)
+    before = files_in("runs")
+    settings = TOY | {"protocol.words": "words.txt"}
+    command("run", "--method", "compcos,sum", "--dataset", toy, "--seeds", 2, "--dry-run", *sets(settings))
+    assert files_in("runs") == before

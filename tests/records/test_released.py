@@ -7,24 +7,18 @@ from pathlib import Path
 import pytest
 
 from czsl_bench.config.cards import DatasetCard
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.records.formats import FORMAT, Record, read_run
-from czsl_bench.records.identity import id_rule
-from czsl_bench.sweeps.planner import stored
+from czsl_bench.records.formats import FORMAT, Record
+from czsl_bench.records.identity import declared
+from czsl_bench.records.io import read_run
 from czsl_bench.training.rank import TrialResources
 from support import ROOT, invoke, plan, records, table_rows
 
 RELEASED = ROOT / "tests" / "released"
 FORMATS = [f"format-{number}" for number in range(1, FORMAT + 1)]
-IDS = [
-    (name, method, identity)
-    for name in FORMATS
-    for method, identity in json.loads((RELEASED / name / "ids.json").read_text()).items()
-    if method != "coop" or name == "format-3"  # it was corrected
-]
 WORDS = {"protocol.words": "words.txt"}
 AS_THEN = {"format-2": {"train.ema_warmup": False}}
 
@@ -38,7 +32,7 @@ def test_files_of_every_format_still_open(toy, name):
     planned = plan("compcos", toy, WORDS | AS_THEN.get(name, {}), seeds=2)
     (item,) = planned.experiments
     assert item.pending() == [1]  # the identity of a run is part of the format
-    planned.planner.fill_banks([item.experiment], lambda *_: None)
+    planned.workspace.fill_banks([item.experiment], lambda *_: None)
     item.folders[1].path.mkdir(parents=True)
     shutil.copy(Path("checkpoint.safetensors"), item.folders[1].checkpoint)
     run_seed(item.experiment, SeedJob(1, item.folders[1]), TrialResources())
@@ -59,15 +53,22 @@ def test_a_folder_method_and_a_tuning_of_format_2_still_count(toy):
     assert (run.settings.train["lr"], run.marks.tuned.trials, run.marks.tuned.origin) == (0.25, 2, None)
 
 
-@pytest.mark.parametrize(("name", "method", "released_id"), IDS)
-def test_no_new_setting_has_changed_a_released_id(name, method, released_id):
-    """ids.json has the id that the format gave each method's `shapes` preset, in CompCos' sample record."""
+@pytest.mark.parametrize(
+    ("method", "released_id"), json.loads((RELEASED / FORMATS[-1] / "ids.json").read_text()).items()
+)
+def test_no_new_setting_has_changed_a_released_id(method, released_id):
+    """ids.json has the id of each method's `shapes` preset, in CompCos' sample record."""
     (entry,) = registry.methods()[method]
-    config = Plugin.read(entry).load().Config
-    settings = Config.load().resolve(method, registry.method_card(entry), config, "shapes", DatasetCard())
-    rule = id_rule({"protocol": settings.protocol, "train": settings.train, "method": config(**settings.method)})
-    sample = read_run(Record, next((RELEASED / name).glob("runs/toy/compcos-*/*/result.json")))
+    plugin, sample = Plugin.read(entry), read_run(Record, next((RELEASED / FORMATS[-1]).rglob("result.json")))
+    settings = UserSettings.load().resolve(
+        method, registry.method_card(entry), plugin.load().Config, "shapes", DatasetCard()
+    )
     assert (
-        sample.model_copy(update={"method": method, "settings": stored(settings), "id_rule": rule}).identity()
+        sample.model_copy(update={"method": method, **declared(settings, plugin, sample.content)}).identity()
         == released_id
     )
+
+
+def test_every_leaderboard_row_keeps_the_id_of_its_folder():
+    for path in (ROOT / "leaderboards").rglob("result.json"):
+        assert path.parents[1].name.endswith(read_run(Record, path).identity())

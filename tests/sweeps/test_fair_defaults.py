@@ -72,6 +72,7 @@ def test_no_built_in_method_trains_for_less_than_1000_steps_on_a_new_dataset(toy
 def test_tmn_has_no_more_negatives_than_there_are_other_pairs(toy):
     assert resolved("tmn", toy).method["negatives"] == 11
     assert resolved("tmn", toy, {"method.negatives": 50}).method["negatives"] == 50
+    assert resolved("tmn", toy, {"train.epochs": 6}).method["negatives"] == 600  # the preset as it was written
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,20 @@
 """From banks and image files to batches."""
 
 import functools
-import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from czsl_bench.errors import UserError
-from czsl_bench.features import devices, keeper, stores, streaming
+from czsl_bench.features import devices, stores, streaming
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.layers import image_id
 from czsl_bench.training.loader import TrainLoader, open_reader
 from czsl_bench.training.sampler import Sampler
 from on_meta import Uploads
-from support import NOISE, PLUGIN, banked, tagged, train, wait_for, write
+from support import NOISE, PLUGIN, banked, train, wait_for, write
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda:0") if torch.cuda.device_count() else CPU
@@ -157,7 +153,7 @@ def test_a_gpu_streams_the_bank_once_and_then_holds_it_if_it_fits(toy, pool, mem
     experiment, _ = banked(plugin("rich", FEATURES), toy, {})
     expected = epoch(*loader_of(experiment, pool))
     monkeypatch.setattr(devices, "memory", lambda _: memory)
-    monkeypatch.setattr(keeper, "_BYTES_IN_A_COPY", 5000)
+    monkeypatch.setattr(stores, "_BYTES_IN_A_COPY", 5000)
     loader, plan = loader_of(experiment, pool, DEVICE)
     for on_device in (False, held, held):
         assert_same(epoch(loader, plan), expected)
@@ -177,70 +173,10 @@ def test_an_epoch_goes_to_the_device_once(toy, pool):
     assert all(samples.images.is_cpu for _, samples in later)
 
 
-@pytest.fixture
-def own_keepers(monkeypatch):
-    """Gives the keepers that this test has started."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-        monkeypatch.setattr(keeper, "tempfile", SimpleNamespace(gettempdir=lambda: folder))
-        monkeypatch.setenv("CZSL_TEST_TAG", folder)
-        monkeypatch.setattr(keeper, "SECONDS_KEPT", 0.5)
-        yield lambda: [process for process in tagged(folder) if keeper.__name__ in process.cmdline()]
-
-
-@pytest.mark.gpu
-def test_trials_that_share_a_gpu_share_one_copy_of_the_bank(toy, pool, own_keepers, monkeypatch):
-    experiment, _ = banked("oadis", toy, {})
-    expected = epoch(*loader_of(experiment, pool))
-    monkeypatch.setattr(devices, "memory", lambda _: GPU)
-    trials = [loader_of(experiment, pool, DEVICE, gpu_share=0.5) for _ in range(2)]
-
-    def copy_of(trial):
-        assert_same(epoch(*trial), expected)
-        return trial[0].reader.store.on_device
-
-    assert not copy_of(trials[0]) and not own_keepers()
-    wait_for(lambda: sum(bool(copy_of(trial)) for trial in trials) == 2, 100)
-    (process,) = own_keepers()
-    assert process not in psutil.Process().children(recursive=True)
-    first, second = (copy_of(trial)["maps"] for trial in trials)
-    assert first.is_shared() and first.data_ptr() == second.data_ptr()
-
-    del first, second, trials[0]  # the one that started the keeper
-    time.sleep(2 * keeper.SECONDS_KEPT)
-    assert copy_of(trials[0])
-    trials.clear()
-    wait_for(lambda: not own_keepers())
-
-
-def test_a_trial_streams_if_sharing_fails_and_stops_if_its_copy_is_in_doubt(toy, pool, own_keepers, monkeypatch):
-    experiment, _ = banked("oadis", toy, {})
-    expected, listeners = epoch(*loader_of(experiment, pool)), []
-    monkeypatch.setattr(devices, "memory", lambda _: GPU)
-    monkeypatch.setattr(keeper, "_start", lambda listener, _: listeners.append(listener.dup()))
-
-    def served(change):
-        """A trial whose keeper is played here."""
-        trial = loader_of(experiment, pool, gpu_share=0.5)
-        epoch(*trial), epoch(*trial)
-        with listeners.pop() as listener:
-            connection = keeper.Connection(listener.accept()[0].detach())
-        bank, kinds, _ = connection.recv()
-        if change is None:
-            connection.close()
-        else:
-            connection.send({kind: x + change for kind, x in keeper.upload(bank, kinds, CPU).items()})
-        assert_same(epoch(*trial), expected)
-        return trial, connection
-
-    for change in (None, 1):  # it cannot start; its copy is wrong
-        assert not served(change)[0][0].reader.store.on_device and not listeners
-    trial, connection = served(0)
-    connection.close()
-    with pytest.raises(UserError, match="ended from outside"):
-        epoch(*trial)
-
-
-def test_no_keeper_is_met_in_a_folder_that_others_can_use(own_keepers):
-    keeper._address(CPU).parent.chmod(0o777)
-    with pytest.raises(OSError, match="others can use"):
-        keeper._address(CPU)
+@pytest.mark.parametrize(("share", "held"), [(0.5, True), (0.25, False)])
+def test_a_trial_holds_a_bank_that_fits_its_share_of_a_gpu(toy, pool, share, held, monkeypatch):
+    experiment, _ = banked("compcos", toy, {})
+    monkeypatch.setattr(devices, "memory", lambda _: GPU._replace(total=9 * experiment.banks["train"].size("pooled")))
+    loader, plan = loader_of(experiment, pool, gpu_share=share)
+    assert_same(epoch(loader, plan), epoch(loader, plan))
+    assert bool(loader.reader.store.on_device) == held

@@ -214,15 +214,14 @@ def test_tf32_holds_for_the_steps_alone(toy):
     assert {path.name for path in folder.path.parents[3].glob("tf32*")} == {"tf32 True True", "tf32 False False"}
 
 
-def test_a_compiled_step_gives_the_plain_figures_or_a_note(toy, monkeypatch):
-    monkeypatch.setenv("CZSL_COMPILE_BACKEND", "aot_eager")
+def test_a_compiled_step_gives_the_plain_figures_or_a_note(toy):
     logs = PLUGIN.replace('        return {"ce"', "        self.log('top', scores.max())\n        return {\"ce\"")
     write("methods/whole.py", logs)
     write(
         "methods/reads.py",
         logs.replace("        scores =", "        if batch.attr.max() > 9:\n            print()\n        scores ="),
     )
-    settings = {"train.batch_size": 15}
+    settings = {"train.batch_size": 15, "train.compile_backend": "aot_eager"}
     ((_, plain),) = train("whole", toy, settings)
     (_, compiled), (_, refused) = train("whole,reads", toy, settings | {"train.compile": True})
     for record in (compiled, refused):

@@ -16,7 +16,7 @@ from czsl_bench.features import devices
 from czsl_bench.training import scoring
 from czsl_bench.training.model import Model
 from on_meta import Uploads
-from support import PLUGIN, train, write
+from support import PLUGIN, check_faults, invoke, train, write
 
 SIDE = 60  # attributes, and objects
 SPLIT = SimpleNamespace(seen=np.arange(0, SIDE**2, 3), decode=lambda codes: np.stack(np.divmod(codes, SIDE), axis=1))
@@ -223,3 +223,32 @@ def test_a_plugin_that_edits_in_place_gets_the_figures_of_one_that_does_not(toy)
     (_, first), (_, second) = train("tidy,careless", toy)
     for key in ("metrics", "val_curve", "stream"):
         assert first[key] == second[key]
+
+
+PARTS = """
+    def embed_images(self, x):
+        return {"attrs": self.image(x) @ self.attrs.T, "objs": (self.image(x) @ self.objs.T,)}
+
+    def embed_pairs(self, pairs):
+        return pairs[:, 0], pairs[:, 1]
+
+    def score(self, images, pairs):
+        return images["attrs"][:, pairs[0]] + images["objs"][0][:, pairs[1]]
+
+    def forward(self, batch):
+        scores = self.image(batch.x) @ (self.attrs[self.seen[:, 0]] + self.objs[self.seen[:, 1]]).T
+        return {"ce": F.cross_entropy(scores, batch.pair)}
+"""
+
+
+def test_embeddings_may_be_tuples_and_dicts(toy, monkeypatch):
+    for name in ("EMBEDDED_AT_ONCE", "IMAGE_BLOCK", "PAIR_BLOCK"):
+        monkeypatch.setattr(scoring, name, 5)
+    write("methods/whole.py", PLUGIN), write("methods/parts.py", PLUGIN + PARTS)
+    train("whole,parts", toy)
+    for name in ("whole", "parts"):
+        invoke("export", name, "--output", f"{name}.npz")
+    np.testing.assert_allclose(np.load("parts.npz")["scores"], np.load("whole.npz")["scores"], atol=1e-6)
+    assert check_faults("parts") == {}
+    write("methods/parts.py", PLUGIN + PARTS.replace("def score", "def unused"))
+    assert "need a score(images, pairs)" in train("parts", toy)[0][1]["error"]

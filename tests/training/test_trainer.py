@@ -183,12 +183,13 @@ def test_training_a_seed_imports_neither_ray_nor_the_command_line(toy):
     script = f"""
 import sys
 from czsl_bench.launch.jobs import SeedJob, run_seed
-from czsl_bench.sweeps.suites import make_plan
+from czsl_bench.sweeps.plan import Plan
+from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.training.rank import TrialResources
 
-plan = make_plan(methods=["compcos"], datasets=[{str(toy)!r}], overrides={TOY})
+plan = Plan(make_sweep_spec(["compcos"], [{str(toy)!r}], {TOY}))
 (planned,) = plan.experiments
-plan.planner.fill_banks([planned.experiment], lambda *_: None)
+plan.workspace.fill_banks([planned.experiment], lambda *_: None)
 run_seed(planned.experiment, SeedJob(0, planned.folders[0]), TrialResources())
 print(planned.folders[0].state(), *(name for name in ("ray", "click", "czsl_bench.cli") if name in sys.modules))
 """

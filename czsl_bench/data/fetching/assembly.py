@@ -12,10 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from czsl_bench.data import sources, standard, verify
+from czsl_bench.data import locations, standard, verify
+from czsl_bench.data.fetching.archive_source import ArchiveSource, Unavailable
 from czsl_bench.data.fetching.archives import unpack
 from czsl_bench.data.fetching.merging import Merger
-from czsl_bench.data.fetching.supply import Supply, Unavailable
 from czsl_bench.data.fetching.trees import Tree, Trees
 from czsl_bench.data.images import SUFFIXES
 from czsl_bench.data.labels import ALIASES, tidy_path
@@ -25,21 +25,21 @@ from czsl_bench.errors import UserError, count, some
 log = logging.getLogger(__name__)
 
 
-def fetch_dataset(supply: Supply) -> Path:
-    names = [supply.name, *supply.card.folder_names]
-    place = next((path for name in names if (path := supply.data / name).exists()), None)
+def fetch_dataset(archive_source: ArchiveSource) -> Path:
+    names = [archive_source.name, *archive_source.card.folder_names]
+    place = next((path for name in names if (path := archive_source.data / name).exists()), None)
     if place is None:
-        assembly = _Assembly(supply, supply.staging / supply.name, None)
+        assembly = _Assembly(archive_source, archive_source.staging / archive_source.name, None)
         assembly.complete()
-        return assembly.root.replace(supply.data / supply.name)
-    nested = [] if standard.is_standard(place) else sources.nested_datasets(place, names)
+        return assembly.root.replace(archive_source.data / archive_source.name)
+    nested = [] if standard.is_standard(place) else locations.nested_datasets(place, names)
     root = nested[0] if len(nested) == 1 else place
-    if root.is_file() or ((root / sources.LABELS).exists() and not standard.is_standard(root)):
-        raise UserError(f"{root} exists, but is not {supply.name} as it is published. Move it away first.")
-    assembly = _Assembly(supply, root, place)
-    may_bring_real_lists = (root / DERIVED).exists() and (supply.brought or supply.urls)
+    if root.is_file() or ((root / locations.LABELS).exists() and not standard.is_standard(root)):
+        raise UserError(f"{root} exists, but is not {archive_source.name} as it is published. Move it away first.")
+    assembly = _Assembly(archive_source, root, place)
+    may_bring_real_lists = (root / DERIVED).exists() and (archive_source.brought or archive_source.urls)
     if not may_bring_real_lists and assembly.is_whole():
-        log.info(f"{supply.name} is already in {root}. To fetch it again, remove that folder.")
+        log.info(f"{archive_source.name} is already in {root}. To fetch it again, remove that folder.")
         return root
     log.info(f"Adding what {root} lacks.")
     try:
@@ -55,10 +55,10 @@ def _is_there(file: Path) -> bool:
 
 
 class _Assembly:
-    def __init__(self, supply: Supply, root: Path, place: Path | None) -> None:
+    def __init__(self, archive_source: ArchiveSource, root: Path, place: Path | None) -> None:
         """`place` is the user's half-made folder, which is the root or holds it."""
-        self.supply, self.card, self.root, self.place = supply, supply.card, root, place
-        self.trees, self.merger = Trees(supply), Merger(supply.staging)
+        self.archive_source, self.card, self.root, self.place = archive_source, archive_source.card, root, place
+        self.trees, self.merger = Trees(archive_source), Merger(archive_source.staging)
         self.gave_split: set[Path | None] = set()  # of the paths that were brought
         self.gave_images: set[Path | None] = set()
         self.split_folders: set[Path] = set()
@@ -70,10 +70,10 @@ class _Assembly:
         )
 
     def complete(self) -> None:
-        self.supply.staging.mkdir(exist_ok=True)
+        self.archive_source.staging.mkdir(exist_ok=True)
         self.root.mkdir(exist_ok=True)
-        for path in self.supply.brought:
-            self.trees.add(Tree(self.supply.opened(path, unpack), path))
+        for path in self.archive_source.brought:
+            self.trees.add(Tree(self.archive_source.opened(path, unpack), path))
         if self.place:
             self.trees.add(Tree(self.place.resolve(), None))
         self._get_split()
@@ -81,20 +81,20 @@ class _Assembly:
         self._copy_by_pair()
         if kept := sorted({path.relative_to(self.root) for path in self.merger.kept}):
             log.warning(f"{count(len(kept), 'file')} came in two versions, and the first is kept: {some(kept)}.")
-        location, dataset = sources.load_dataset(sources.Location(self.supply.name, self.root, self.card))
+        location, dataset = locations.load_dataset(locations.Location(self.archive_source.name, self.root, self.card))
         for warning in verify.checks(dataset, location.card):
             log.warning(warning)
 
     def _download(self, key: str) -> Tree:
-        self.trees.add(tree := Tree(self.supply.downloaded(key, unpack), None))
+        self.trees.add(tree := Tree(self.archive_source.downloaded(key, unpack), None))
         self.unopened.remove(key)
         return tree
 
     def _refuse_idle(self, idle: list[Path]) -> None:
         """Before a long download that the user meant to avoid."""
         if idle:
-            cures = " ".join(map(self.supply.by_hand, self.card.archives))
-            raise UserError(f"{idle[0]} holds no part of {self.supply.name}. {cures}")
+            cures = " ".join(map(self.archive_source.by_hand, self.card.archives))
+            raise UserError(f"{idle[0]} holds no part of {self.archive_source.name}. {cures}")
 
     # The split
 
@@ -119,14 +119,16 @@ class _Assembly:
         key = self.unopened[0]
         if self._search_for_split():
             return
-        if not (self._has_metadata() and self.gave_split - {None}) or key in self.supply.urls:
+        if not (self._has_metadata() and self.gave_split - {None}) or key in self.archive_source.urls:
             with_photos = {tree.brought for tree in self.trees.open if any(_photos(tree.folder))}
-            self._refuse_idle([path for path in self.supply.brought if path not in self.gave_split | with_photos])
+            self._refuse_idle(
+                [path for path in self.archive_source.brought if path not in self.gave_split | with_photos]
+            )
             try:
                 self._download(key)
             except Unavailable as error:
                 if not self._has_metadata():
-                    cause = f"No {METADATA} was found. " if self.supply.brought or self.place else ""
+                    cause = f"No {METADATA} was found. " if self.archive_source.brought or self.place else ""
                     if (self.root / METADATA).exists():
                         standard.read_metadata(self.root / METADATA)  # says what is wrong with it
                     raise UserError(f"{cause}{error}") from None
@@ -134,7 +136,9 @@ class _Assembly:
             if self._search_for_split():
                 return
         if not (self.root / METADATA).exists():
-            raise UserError(f"{self.card.archives[key].file} does not hold {METADATA}. {self.supply.by_hand(key)}")
+            raise UserError(
+                f"{self.card.archives[key].file} does not hold {METADATA}. {self.archive_source.by_hand(key)}"
+            )
         self._derive_lists()
 
     def _search_for_split(self) -> bool:
@@ -147,10 +151,14 @@ class _Assembly:
 
     def _split_folders(self, tree: Tree) -> list[Path]:
         """Several only if they are parts of one download: they share their name, or no file."""
-        names = {self.supply.name, *self.card.folder_names, *(each.inside for each in self.card.archives.values())}
-        found = [folder for folder in sources.nested_datasets(tree.folder, names) if standard.is_standard(folder)]
+        names = {
+            self.archive_source.name,
+            *self.card.folder_names,
+            *(each.inside for each in self.card.archives.values()),
+        }
+        found = [folder for folder in locations.nested_datasets(tree.folder, names) if standard.is_standard(folder)]
         if tree.nesting:  # the user did not choose this archive, so it may be another dataset's
-            others = {each for name, card in sources.published_cards().items() for each in (name, *card.folder_names)}
+            others = {each for name, card in locations.published_cards().items() for each in (name, *card.folder_names)}
             found = [folder for folder in found if folder.name.lower() not in others - names]
         disjoint = all(
             sum((folder / file).exists() for folder in found) < 2 for file in (METADATA, *PAIR_LISTS.values())
@@ -202,15 +210,19 @@ class _Assembly:
                     return
             searched = len(self.trees.open)
             key = self.unopened[-1] if self.unopened else list(self.card.archives)[-1]
-            at_hand = key in self.supply.urls or self.supply.saved_as(key).exists()
+            at_hand = key in self.archive_source.urls or self.archive_source.saved_as(key).exists()
             lack = f"{count(len(missing), 'image')} of {len(self._used_rows):,} missing: {some(missing, 3)}."
             if not self.unopened or (self.gave_images - {None} and not at_hand):
-                raise UserError(f"{self.supply.name} is not whole: {lack} {self.supply.by_hand(key)}")
-            self._refuse_idle([path for path in self.supply.brought if path not in self.gave_split | self.gave_images])
+                raise UserError(f"{self.archive_source.name} is not whole: {lack} {self.archive_source.by_hand(key)}")
+            self._refuse_idle(
+                [path for path in self.archive_source.brought if path not in self.gave_split | self.gave_images]
+            )
             try:
                 self._download(key)
             except Unavailable as error:
-                raise UserError(f"{lack} {error}" if self.place or self.supply.brought else str(error)) from None
+                raise UserError(
+                    f"{lack} {error}" if self.place or self.archive_source.brought else str(error)
+                ) from None
 
     @cached_property
     def _wanted(self) -> dict[tuple[str, str], list[str]]:

@@ -8,8 +8,8 @@ from filelock import FileLock
 
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.data.fetching import vectors
+from czsl_bench.data.fetching.archive_source import ArchiveSource, Show
 from czsl_bench.data.fetching.assembly import fetch_dataset
-from czsl_bench.data.fetching.supply import Show, Supply
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.plugins import registry
 
@@ -26,14 +26,14 @@ def fetch(name: str, data: Path, brought: Sequence[Path], addresses: Sequence[st
         raise UserError(f"There is no dataset '{name}'. {suggestion(name, [*vectors.ARCHIVES, *catalogue])}")
     if not card.archives:
         raise UserError(f"{name} has nothing to fetch: its card names no archive. Use it as it is.")
-    supply = Supply(name, card, data, brought, _overrides(card, addresses), show)
+    archive_source = ArchiveSource(name, card, data, brought, _overrides(card, addresses), show)
     data.mkdir(parents=True, exist_ok=True)
     with FileLock(data / f".{name}.lock"):
-        shutil.rmtree(supply.staging, ignore_errors=True)
+        shutil.rmtree(archive_source.staging, ignore_errors=True)
         try:
-            return get(supply)
+            return get(archive_source)
         finally:
-            shutil.rmtree(supply.staging, ignore_errors=True)
+            shutil.rmtree(archive_source.staging, ignore_errors=True)
 
 
 def _overrides(card: DatasetCard, addresses: Sequence[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from czsl_bench.data.fetching import archives
-from czsl_bench.data.fetching.supply import Supply
+from czsl_bench.data.fetching.archive_source import ArchiveSource
 from czsl_bench.data.standard import folders_under
 from czsl_bench.errors import UserError
 
@@ -26,11 +26,11 @@ class Tree:
 class Trees:
     """An archive inside a folder is unpacked only when a search has gone through all that is already open."""
 
-    def __init__(self, supply: Supply) -> None:
-        self.supply = supply
+    def __init__(self, archive_source: ArchiveSource) -> None:
+        self.archive_source = archive_source
         self.open: list[Tree] = []
         self._packed: list[tuple[Path, Tree]] = []
-        self._known = {path.resolve() for path in supply.brought}
+        self._known = {path.resolve() for path in archive_source.brought}
 
     def add(self, tree: Tree) -> None:
         self.open.append(tree)
@@ -47,8 +47,8 @@ class Trees:
 
     def _is_likely(self, file: str) -> bool:
         """A folder of downloads may hold much else."""
-        published = [archive.file.lower() for archive in self.supply.card.archives.values()]
-        return file in published or self.supply.name.split("-")[0] in file or "images" in file
+        published = [archive.file.lower() for archive in self.archive_source.card.archives.values()]
+        return file in published or self.archive_source.name.split("-")[0] in file or "images" in file
 
     def __iter__(self) -> Iterator[Tree]:
         for index in itertools.count():
@@ -59,7 +59,7 @@ class Trees:
             yield self.open[index]
 
     def _unpack(self, archive: Path, parent: Tree) -> None:
-        folder = self.supply.scratch()
+        folder = self.archive_source.scratch()
         try:
             archives.unpack(archive, folder)
         except UserError as error:

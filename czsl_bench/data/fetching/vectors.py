@@ -11,7 +11,7 @@ from pathlib import Path
 
 from czsl_bench.config.cards import Archive
 from czsl_bench.data.fetching import archives
-from czsl_bench.data.fetching.supply import Supply
+from czsl_bench.data.fetching.archive_source import ArchiveSource
 from czsl_bench.data.standard import folders_under
 from czsl_bench.data.words import PUBLISHED, read_vectors
 from czsl_bench.errors import UserError
@@ -34,20 +34,20 @@ _LARGEST_GROWTH = 3.5  # of these files, when they are decompressed
 log = logging.getLogger(__name__)
 
 
-def fetch_vectors(supply: Supply) -> Path:
-    target = supply.data / PUBLISHED[supply.name]
+def fetch_vectors(archive_source: ArchiveSource) -> Path:
+    target = archive_source.data / PUBLISHED[archive_source.name]
     if target.is_file() and target.stat().st_size:
-        log.info(f"{supply.name} is already in {target.parent}. To fetch it again, remove that folder.")
+        log.info(f"{archive_source.name} is already in {target.parent}. To fetch it again, remove that folder.")
         return target.parent
-    opener = functools.partial(_extract, target.name, ARCHIVES[supply.name].file)
-    names = (target.name, f"{target.name}.gz", ARCHIVES[supply.name].file)
-    found = (file for place in supply.brought or [target.parent] for file in _files(place, names))
+    opener = functools.partial(_extract, target.name, ARCHIVES[archive_source.name].file)
+    names = (target.name, f"{target.name}.gz", ARCHIVES[archive_source.name].file)
+    found = (file for place in archive_source.brought or [target.parent] for file in _files(place, names))
     if source := next(found, None):
-        folder = supply.opened(source, opener)
-    elif supply.brought:
-        raise UserError(f"{supply.brought[0]} holds no {' or '.join(names)}. {supply.by_hand('all')}")
+        folder = archive_source.opened(source, opener)
+    elif archive_source.brought:
+        raise UserError(f"{archive_source.brought[0]} holds no {' or '.join(names)}. {archive_source.by_hand('all')}")
     else:
-        folder = supply.downloaded("all", opener)
+        folder = archive_source.downloaded("all", opener)
     with replacing(target) as scratch:
         shutil.move(folder / target.name, scratch)
     return target.parent

@@ -41,7 +41,7 @@ def stand_in(name: str, with_text: bool, feature_dim: int) -> StandIn:
 def _narrow(config: Any, feature_dim: int) -> StandIn:
     def sizes(more: int) -> dict[str, int]:
         """CLIP's three widths differ, so that a mix-up cannot pass."""
-        width = feature_dim + more * (config.model_type == "clip")
+        width = feature_dim + more if config.model_type == "clip" else feature_dim
         return {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": 2}
 
     vision = {**sizes(16), "image_size": _SIDE, "patch_size": _SIDE // 2}

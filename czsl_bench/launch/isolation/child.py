@@ -39,14 +39,14 @@ class Child:
 
 
 @dataclass(frozen=True)
-class Task:
+class Job:
     work: Callable[[Child], None]
     explain: Explain
     log: Path | None
 
 
 def child_main(
-    task: Task, child: Child, beats: ctypes.c_uint64, stacks: Connection, lifeline: Connection, parents_end: Connection
+    job: Job, child: Child, beats: ctypes.c_uint64, stacks: Connection, lifeline: Connection, parents_end: Connection
 ) -> NoReturn:
     gc.freeze()  # the parent's objects are not ours to finalise, and a look at them would copy their pages
     parents_end.close()
@@ -54,23 +54,23 @@ def child_main(
     heartbeat.count_in(beats)
     _take_signals(stacks)
     _take_streams(child)
-    while True:
-        child.connection.send(attempt(task, child))
-        task = child.connection.recv()  # to leave now would break the partners' connections, and hide who failed first
+    child.connection.send(attempt(job, child))
+    while True:  # to leave now would break the partners' connections, and hide who failed first
+        signal.pause()
 
 
-def attempt(task: Task, child: Child) -> tuple[str, str | None]:
+def attempt(job: Job, child: Child) -> tuple[str, str | None]:
     try:
-        if task.log:
-            with task.log.open("a") as file:
+        if job.log:
+            with job.log.open("a") as file:
                 os.dup2(file.fileno(), 2)
         os.dup2(2, 1)
-        task.work(child)
+        job.work(child)
     except BaseException as error:
-        if task.log:
+        if job.log:
             with suppress(OSError):
                 traceback.print_exception(error)
-        return "error", task.explain(error)
+        return "error", job.explain(error)
     finally:
         with suppress(OSError, ValueError):
             flush_output()

@@ -18,7 +18,7 @@ from czsl_bench.launch.isolation.global_state import (
     restoring_globals,
     set_globals,
 )
-from czsl_bench.launch.isolation.supervisor import Patience, ProcessLost, Supervisor
+from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.plugins.plugin import Plugin
 
 
@@ -49,7 +49,7 @@ def import_for_training(plugin: Plugin) -> None:
     os.environ.update(_effects[plugin.path, plugin.source].environment)
 
 
-def probe_import(plugin: Plugin, patience: Patience) -> None:
+def probe_import(plugin: Plugin, timeout: float) -> None:
     """Refuses a method whose import would end this process or never return. A child tries it first."""
 
     def attempt(_: Child) -> None:
@@ -61,14 +61,14 @@ def probe_import(plugin: Plugin, patience: Patience) -> None:
                 raise UserError(str(error).partition("\n")[2]) from None
 
     try:
-        fault = Supervisor(plugin.explain, patience, Path(os.devnull)).run(attempt)
+        fault = Supervisor(plugin.explain, timeout, Path(os.devnull)).run(attempt)
     except ProcessLost as lost:
         fault = f"While it was imported, {lost}."
     if fault:
         raise UserError(f"The method '{plugin.name}' cannot be loaded:\n{fault}")
 
 
-def import_probed(plugin: Plugin, patience: Patience) -> None:
+def import_probed(plugin: Plugin, timeout: float) -> None:
     if not plugin.built_in:
-        probe_import(plugin, patience)
+        probe_import(plugin, timeout)
     import_method(plugin)

@@ -50,9 +50,9 @@ def _conflicts(row: Row, other: Row) -> list[str]:
         keys = [key for key in unlike if same_preset and key.startswith(("train.", "method."))]
     else:
         keys = [key for key in unlike if key in (*row.marks.changed, *other.marks.changed)]
-    if "source" in unlike:
+    if "source" in unlike and (not row.run.content.code or row.run.content.code != other.run.content.code):
         keys.append("source")
-    if row.marks.outdated != other.marks.outdated:
+    if "version" in unlike and (row.marks.outdated != other.marks.outdated or row.run.format == other.run.format > 1):
         keys.append("version")
     return keys
 
@@ -72,7 +72,7 @@ def entries(rankings: Sequence[Ranking], asked: dict[str, int]) -> list[Entry]:
     for ranking in rankings:
         for method, rows in grouped((r for r in ranking.rows if not r.variant), lambda row: row.run.method).items():
             if len(rows) > 1:
-                keys.setdefault(method, {}).update(dict.fromkeys(unlike_choices(rows)))
+                keys.setdefault(method, {}).update(dict.fromkeys(unlike_choices(rows) or ["id"]))
     found, standing = dict[tuple[str, str], list[Entry]](), dict[Row, float]()
     for ranking in rankings:
         for place, row in enumerate(ranking.rows):
@@ -131,7 +131,9 @@ def joined(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
     for kind, world in sorted(kinds):
         blocks = _blocks(kinds[kind, world])
         for block in blocks:
-            parts, alike = [*_label(block[0]), *[f"{world} world"] * several_worlds], list(map(_phrases, blocks))
+            parts, alike = _label(block[0]), list(map(_phrases, blocks))
+            if several_worlds:
+                parts.append(f"{world} world")
             for key, phrase in _phrases(block).items():
                 if any(other[key] != phrase for other in alike):
                     parts.append(phrase)

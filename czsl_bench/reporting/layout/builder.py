@@ -71,8 +71,8 @@ class Layout:
                 if column.kind == "setting":
                     slots.append(_Slot("", column, Heading(column.key, printable(column.key), is_text=True)))
                 elif self.paper:
-                    name = "Val " * (column.part == "val") + column.heading(column.k not in (0, k))
-                    group = printable(self.dataset_title(dataset)) + f" (top {k})" * (k != 1)
+                    name = ("Val " if column.part == "val" else "") + column.heading(column.k not in (0, k))
+                    group = printable(self.dataset_title(dataset)) + ("" if k == 1 else f" (top {k})")
                     slots.append(_Slot(dataset, column, Heading(f"{dataset}/{column.key}", name, group)))
                 else:
                     with_k = column.metric.startswith("auc") or (column.kind == "figure" and (column.k, k) != (1, 1))
@@ -98,32 +98,34 @@ class Layout:
             return _across_datasets([row.settings.get(slot.column.key) for row in entry.rows.values()])
         return self._cell(OURS, entry.identity(slot.dataset), slot)
 
-    def _mean_ranks(self, entries: Sequence[blocks.Entry], slots: Sequence[_Slot]) -> list[Cell]:
-        shown = self.frame.set_index(["dataset", "key"]).index.isin([(s.dataset, s.column.key) for s in slots])
-        line_of = {row.identity: line for line, entry in enumerate(entries) for row in entry.rows.values()}
-        ranks = mean_ranks(self.frame[shown], line_of)
-        return [Cell(f"{ranks[at]:.2f}", ranks[at]) if at in ranks else Cell() for at in range(len(entries))]
+    def mean_ranks(self, lines: Sequence[Sequence[Row]], rankings: Sequence[Ranking]) -> dict[int, float]:
+        """By each line's place, over the figures that these rankings show."""
+        shown = [(slot.dataset, slot.column.key) for slot in self._slots(rankings)]
+        line_of = {row.identity: line for line, rows in enumerate(lines) for row in rows}
+        return mean_ranks(self.frame[self.frame.set_index(["dataset", "key"]).index.isin(shown)], line_of)
 
     def _name(self, entry: blocks.Entry, slots: Sequence[_Slot]) -> str:
         return printable(entry.name(self.title, [slot.column.key for slot in slots]))
 
-    def _lines(self, entries: Sequence[blocks.Entry], slots: Sequence[_Slot]) -> list[Line]:
-        lines = []
-        for entry in entries:
-            cells = [self._own_cell(entry, slot) for slot in slots]
-            rows = list(entry.rows.values())
+    def _lines(
+        self, entries: Sequence[blocks.Entry], slots: Sequence[_Slot], rankings: Sequence[Ranking]
+    ) -> list[Line]:
+        rows, lines = [list(entry.rows.values()) for entry in entries], []
+        ranks = self.mean_ranks(rows, rankings) if self.style.mean_rank else {}
+        for at, (entry, own) in enumerate(zip(entries, rows, strict=True)):
+            rank = Cell(f"{ranks[at]:.2f}", ranks[at]) if at in ranks else Cell()
+            cells = [rank if slot == _MEAN_RANK else self._own_cell(entry, slot) for slot in slots]
             lines.append(
-                Line(entry.first.run.method, self._name(entry, slots), notes.signs(rows), cells, marks.values(rows))
+                Line(entry.first.run.method, self._name(entry, slots), notes.signs(own), cells, marks.values(own))
             )
-        if self.style.mean_rank:
-            for line, rank in zip(lines, self._mean_ranks(entries, slots), strict=True):
-                line.cells[-1] = rank
         return lines
 
     def _table(self, rankings: Sequence[Ranking], groups: dict[str, list[Ranking]]) -> Table:
         style, datasets = self.style, list(dict.fromkeys(ranking.dataset for ranking in rankings))
         entries = {label: blocks.entries(group, self.board.asked) for label, group in groups.items()}
-        placed = [(entry, _in_block(label) * (at > 0)) for at, label in enumerate(groups) for entry in entries[label]]
+        placed = [
+            (entry, _in_block(label) if at else "") for at, label in enumerate(groups) for entry in entries[label]
+        ]
         names = {
             row: notes.Place(entry.name(self.title), place, self.dataset_title(dataset))
             for entry, place in placed
@@ -131,10 +133,12 @@ class Layout:
         }
         counts = {len(row.records) for row in names if row.marks.trained}
         seeds = count(min(counts), "seed") if self.paper and len(counts) == 1 else None
-        slots = [_N] * (not seeds) + self._slots(rankings) + [_MEAN_RANK] * style.mean_rank
+        slots = self._slots(rankings) if seeds else [_N, *self._slots(rankings)]
+        if style.mean_rank:
+            slots.append(_MEAN_RANK)
         protocols = {label: printable(blocks.protocol_of(group, self.dataset_title)) for label, group in groups.items()}
         body = [
-            Block(printable(label) * (len(groups) > 1), protocols[label], self._lines(own, slots))
+            Block(printable(label) if len(groups) > 1 else "", protocols[label], self._lines(own, slots, rankings))
             for label, own in entries.items()
         ]
 
@@ -153,8 +157,10 @@ class Layout:
             if published and not gaps and not all(ranking.run.published_split for ranking in rankings):
                 departures = [f"Unlike the published runs: {OTHER_SPLIT}."]
             remarks += [*sources, *departures] or ["No published figures are known for these columns."]
-            body += [Block("Published, not ranked", " ".join(sources), published)] * bool(published)
-            body += [Block("Our mean less the published figure", " ".join(departures), gaps)] * bool(gaps)
+            if published:
+                body.append(Block("Published, not ranked", " ".join(sources), published))
+            if gaps:
+                body.append(Block("Our mean less the published figure", " ".join(departures), gaps))
         return Table(
             printable(", ".join(map(self.dataset_title, datasets))),
             body[0].protocol if len(groups) == 1 else f"{len(groups)} protocols, each ranked apart",

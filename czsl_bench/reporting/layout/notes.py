@@ -108,24 +108,24 @@ def on_columns(columns: Sequence[Column], rows: Iterable[Row], style: Style) -> 
 
 
 def on_ranking(ranking: Ranking) -> list[str]:
-    return [f"Ranked apart from this dataset's other runs by: {', '.join(ranking.differences)}."] * bool(
-        ranking.differences
-    )
+    if not ranking.differences:
+        return []
+    return [f"Ranked apart from this dataset's other runs by: {', '.join(ranking.differences)}."]
 
 
 def on_departures(datasets: Mapping[Row, str], names: Names, cards: Cards) -> list[str]:
     """How the rows that have a published figure differ from the runs behind it. What they share is said once."""
     compared = {row: names[row] for row in datasets}
     found = _inverted({row: cards.departures(row, dataset) for row, dataset in datasets.items()})
-    notes = [
-        f"Unlike the published runs{f', for {who(rows, compared)}' * (len(rows) < len(compared))}: {'; '.join(own)}."
-        for rows, own in grouped(found, lambda departure: tuple(found[departure])).items()
-    ]
+    notes = []
+    for rows, own in grouped(found, lambda departure: tuple(found[departure])).items():
+        whose = f", for {who(rows, compared)}" if len(rows) < len(compared) else ""
+        notes.append(f"Unlike the published runs{whose}: {'; '.join(own)}.")
     changed = {row: cards.changed_settings(row, dataset) for row, dataset in datasets.items()}
     if unknown := [row for row, keys in changed.items() if keys is None and row.marks.trained]:
         notes.append(f"The settings of the published runs are not known for {who(unknown, compared)}.")
-    for keys, rows in grouped(filter(changed.get, changed), lambda row: ", ".join(changed[row] or ())).items():
-        notes.append(f"Not all settings are their authors' for {who(rows, compared)}: {keys}.")
+    for keys, alike in grouped(filter(changed.get, changed), lambda row: ", ".join(changed[row] or ())).items():
+        notes.append(f"Not all settings are their authors' for {who(alike, compared)}: {keys}.")
     if compared and not notes:
         return ["The split's counts, the protocol and the settings are those of the published runs."]
     return notes

@@ -88,8 +88,9 @@ def _cell(cell: Cell) -> str:
 
 
 def _row(line: Line) -> str:
-    sources = line.marks.startswith("[")
-    marks = f" {_text(line.marks)}" if sources else rf"\textsuperscript{{{_text(line.marks)}}}" * bool(line.marks)
+    marks = _text(line.marks)
+    if marks:
+        marks = f" {marks}" if line.marks.startswith("[") else rf"\textsuperscript{{{marks}}}"  # a source, or signs
     return " & ".join([_text(line.name) + marks, *map(_cell, line.cells)]) + r" \\"
 
 

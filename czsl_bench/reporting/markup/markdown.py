@@ -27,7 +27,8 @@ def markdown(tables: Sequence[Table]) -> str:
             "|:--|" + "".join(":--|" if heading.is_text else "--:|" for heading in table.headings),
         ]
         for block in table.blocks:
-            rows += [_row([f"*{_text(block.label)}*", *[""] * len(table.headings)])] * bool(block.label)
+            if block.label:
+                rows.append(_row([f"*{_text(block.label)}*", *[""] * len(table.headings)]))
             rows += [_row([_text(line.label), *map(_cell, line.cells)]) for line in block.lines]
         notes = "\n".join(f"- {_text(note)}" for note in table.notes)
         parts += [f"### {_text(table.title)}", _text(table.protocol), "\n".join(rows), notes]

@@ -130,7 +130,7 @@ def seen_unseen(axes: Axes, ranking: Ranking, series: Sequence[Series]) -> None:
         _mean_curve(axes, each, np.mean(ways, 0), seen, markevery=(place, _CURVES_IN_A_PLOT))
     ends = np.max([np.max(record.details.curve, 0) for row in ranking.rows for record in row.records.values()], 0)
     right, top = 1.04 * np.maximum(ends, 1)  # alike in all of a ranking's plots
-    top_k = f", top {ranking.run.k}" * (ranking.run.k != 1)
+    top_k = "" if ranking.run.k == 1 else f", top {ranking.run.k}"
     axes.set(xlim=(0, right), ylim=(0, top), xlabel=f"Unseen accuracy on test{top_k}", ylabel="Seen accuracy")
     labels = [textwrap.fill(each.label, _LABEL_WIDTH) for each in series]
     axes.legend(axes.lines, labels, **_LEGEND)

@@ -18,8 +18,7 @@ _EAGER_BACKWARD = "force_non_lazy_backward_lowering"
 class CompiledForward:
     """Stands in for a model's forward. From the first batch that cannot be captured whole, it runs the plain one."""
 
-    def __init__(self, plain: Forward, cuda_graphs: bool) -> None:
-        backend = os.environ.get("CZSL_COMPILE_BACKEND", "inductor")
+    def __init__(self, plain: Forward, backend: str, cuda_graphs: bool) -> None:
         self.mode = "reduce-overhead" if cuda_graphs and backend == "inductor" else None
         torch.compiler.reset()  # all methods share one forward, and with it one limit on recompiling
         # The process has this mode already. Only the public function passes it on to the compiler.
@@ -31,7 +30,9 @@ class CompiledForward:
     @classmethod
     def install(cls, model: Model, train: Train, device: torch.device) -> "CompiledForward":
         # A replay overwrites the gradients of the one before, which micro-batches add up.
-        compiled = cls(model.forward, cuda_graphs=device.type == "cuda" and not train.micro_batch)
+        compiled = cls(
+            model.forward, train.compile_backend, cuda_graphs=device.type == "cuda" and not train.micro_batch
+        )
         if model.owns_step:
             compiled.refusal = "the method owns its step"
         model.forward = compiled  # type: ignore[method-assign]

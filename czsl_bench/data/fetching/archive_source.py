@@ -25,7 +25,7 @@ class Unavailable(UserError):
 
 
 @dataclass(frozen=True)
-class Supply:
+class ArchiveSource:
     name: str
     card: DatasetCard
     data: Path

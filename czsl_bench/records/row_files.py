@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from czsl_bench.errors import UserError
-from czsl_bench.records.formats import FAILURE, RESULT, Run, read_run
+from czsl_bench.records.formats import FAILURE, RESULT, Run
+from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import PLAN
 from czsl_bench.records.scanning import folders_under
 

@@ -1,4 +1,4 @@
-"""From names and settings to experiments. Whatever several experiments share is loaded once."""
+"""The datasets, backbones, vectors and banks of one command, each loaded once, and experiments made from them."""
 
 import dataclasses
 import functools
@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from czsl_bench.api import Needs, TextEncoder
-from czsl_bench.config.precedence import Config
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.config.settings import Paths, Protocol, Settings
-from czsl_bench.data import sources, verify
+from czsl_bench.data import locations, verify
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.words import name_vectors
 from czsl_bench.errors import Unsupported, UserError, size, some
@@ -24,8 +24,9 @@ from czsl_bench.files import digest, require_disk
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.records.formats import FORMAT, Content, Marks, Run, StoredSettings
-from czsl_bench.records.identity import id_rule
+from czsl_bench.plugins.side_files import side_files
+from czsl_bench.records.formats import FORMAT, Content, Marks, Run
+from czsl_bench.records.identity import declared
 from czsl_bench.records.layout import Origin
 from czsl_bench.sweeps import fitting
 from czsl_bench.training.experiment import Experiment
@@ -37,15 +38,15 @@ _LARGE = {"tokens", *STAGES}
 BankProgress = Callable[[str, int, int], None]
 
 
-class Planner:
+class Workspace:
     def __init__(self, paths: Paths) -> None:
         self.paths = paths
         self.dataset = functools.cache(self._dataset)
         self._extractor = functools.cache(Extractor)
         self._vectors: dict[object, np.ndarray] = {}
 
-    def _dataset(self, wanted: str) -> tuple[sources.Location, Dataset]:
-        location, dataset = sources.load_dataset(sources.locate(wanted, self.paths))
+    def _dataset(self, wanted: str) -> tuple[locations.Location, Dataset]:
+        location, dataset = locations.load_dataset(locations.locate(wanted, self.paths))
         for warning in verify.checks(dataset, location.card):
             log.warning(f"{dataset.name}: {warning}")
         return location, dataset
@@ -85,16 +86,16 @@ class Planner:
             self._vectors[key] = name_vectors(protocol.words, names, dataset.aliases, self.paths.data, text_encoder)
         return self._vectors[key]
 
-    def content(self, dataset: Dataset, protocol: Protocol, source: str) -> Content:
+    def content(self, dataset: Dataset, protocol: Protocol) -> Content:
         weights = self.extractor(protocol).weights
         # A text encoder's vectors differ in their last bits between machines, so they go by its weights.
         if protocol.words == ("backbone",):
             words = digest(protocol.words, weights)
         else:
             words = digest(self.vectors(dataset, protocol).tobytes())
-        return Content(split=dataset.fingerprint, backbone=weights, words=words, source=source)
+        return Content(split=dataset.fingerprint, backbone=weights, words=words, source="")
 
-    def settings(self, entry: registry.Entry, plugin: Plugin, wanted_dataset: str, config: Config) -> Settings:
+    def settings(self, entry: registry.Entry, plugin: Plugin, wanted_dataset: str, config: UserSettings) -> Settings:
         (location, dataset), method = self.dataset(wanted_dataset), plugin.load()
         card = starting_card(entry, method)
         settings = config.resolve(entry.name, card, method.Config, location.name, location.card, registry.datasets())
@@ -127,7 +128,8 @@ class Planner:
             feature_dim=extractor.shapes["maps" if needs.maps and not needs.inputs else "pooled"][-1],
             input_shapes=input_shapes(needs, extractor.shapes, protocol.image_size),
         )
-        model_spec = dataclasses.replace(model_spec, vocabulary=vocabulary)
+        files = side_files(model_spec.method_config)
+        model_spec = dataclasses.replace(model_spec, vocabulary=vocabulary, side_files=files)
         adapted = needs.image_tower or needs.text_tower
         run = Run(
             format=FORMAT,
@@ -136,14 +138,11 @@ class Planner:
             seed=0,
             seeds=seeds,
             variant=variant,
-            method_version=model_spec.method_version,
             built_in=plugin.built_in,
-            settings=stored(settings),
-            content=self.content(dataset, protocol, plugin.source),
+            **declared(settings, plugin, self.content(dataset, protocol)),
             k=dataset.k,
             published_split=verify.version(dataset, location.card) == "published",
             processes=processes,
-            id_rule=id_rule({"protocol": protocol, "train": settings.train, "method": model_spec.method_config}),
             marks=Marks(
                 heldout_names=needs.heldout and protocol.world == "closed",
                 adapted=adapted,
@@ -155,6 +154,9 @@ class Planner:
             wanted_dataset if wanted_dataset in registry.datasets() else str(location.path),
             plugin.name if plugin.target else str(plugin.path),
             protocol.backbone,
+            tuple(str(path.absolute()) if (path := Path(name)).is_file() else name for name in protocol.words),
+            plugin.target,
+            {file.name: str(file.path) for file in files},
         )
         return Experiment(model_spec, dataset, self.banks(dataset, model_spec), run, origin)
 
@@ -216,13 +218,3 @@ def bytes_to_bank(wanted: WantedBanks) -> int:
 def _banked(protocol: Protocol) -> dict[str, int]:
     """The parts that have a bank, with their views. The small ones come first, so that a bad image shows early."""
     return {"val": 0, "test": 0} | ({} if protocol.views == "fresh" else {"train": protocol.views})
-
-
-def stored(settings: Settings) -> StoredSettings:
-    """The settings with files by their names alone: a record holds no path."""
-    values = settings.model_dump(mode="json")
-    family, _, model = settings.protocol.backbone.partition(":")
-    values["protocol"]["words"] = [Path(source).name for source in settings.protocol.words]
-    if family == "hf" and Path(model).is_dir():
-        values["protocol"]["backbone"] = f"hf:{Path(model).resolve().name}"
-    return StoredSettings.model_validate(values)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from czsl_bench.cli import options
-from czsl_bench.cli.training import stall_timeout
+from czsl_bench.cli.run import stall_timeout
 from czsl_bench.errors import UserError
 
 

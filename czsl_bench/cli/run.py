@@ -17,7 +17,7 @@ stall_timeout = click.option(
     "--stall-timeout",
     type=click.FloatRange(1),
     metavar="S",
-    help="Stop a seed that takes no step for S seconds.  [default: 120 if it sleeps, 900 if it computes]",
+    help="Stop a seed that takes no step for S seconds.  [default: 900]",
 )
 
 
@@ -48,8 +48,10 @@ def run(
     from czsl_bench.console import print_table, say
     from czsl_bench.launch.process import refuse_launcher
     from czsl_bench.launch.resources import ResourceOptions
-    from czsl_bench.reporting import render, terminal
+    from czsl_bench.reporting import terminal
+    from czsl_bench.reporting.layout.builder import Layout
     from czsl_bench.reporting.leaderboard import Leaderboard
+    from czsl_bench.reporting.tables import Style
     from czsl_bench.sweeps.progress import ProgressDisplay
     from czsl_bench.sweeps.runner import run_sweep, sweep_plan
 
@@ -63,7 +65,7 @@ def run(
         click.echo(needs[1], nl=False)
     elif any(len(planned.pending()) < len(planned.folders) for planned in plan.experiments):
         board = Leaderboard.read(plan.paths.runs, identities=plan.identities())
-        terminal.show(render.tables_of(board, (), False), Console())
+        terminal.show(Layout(board, Style()).tables(), Console())
     if unfinished:
         say(
             f"Error: {count(len(unfinished), 'seed')} failed: {'; '.join(unfinished[:8])}. "
@@ -77,8 +79,8 @@ def run(
 def _needs(plan: "Plan", resource_options: "ResourceOptions") -> tuple[list[tuple[object, ...]], str]:
     """A row for each experiment, and what to say below them."""
     from czsl_bench.launch.memory import PROCESS_BYTES
-    from czsl_bench.sweeps.planner import bytes_to_bank, wanted_banks
     from czsl_bench.sweeps.runner import dry_run_requests
+    from czsl_bench.sweeps.workspace import bytes_to_bank, wanted_banks
 
     requests, rows = dry_run_requests(plan, resource_options), list[tuple[object, ...]]()
     for planned in plan.experiments:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from czsl_bench.conformance import toy_task
-from czsl_bench.conformance.findings import Finding
 from czsl_bench.conformance.toy_task import SHORT_RUN, ToyTask
 from czsl_bench.training.model import Model
 from czsl_bench.training.scoring import Block, option_scores
@@ -32,6 +31,12 @@ _MASKED_WRITES = {"index_put", "index_put_", "_index_put_impl_"}
 _CHECKED_ON_HOST = {"_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_pinv"}
 _FROM_PYTHON_DATA = {torch.tensor: 0, torch.as_tensor: 0, Tensor.new_tensor: 1}  # and which argument holds the data
 _results: dict[tuple[object, str], Any] = {}
+
+
+class Finding(NamedTuple):
+    file: str
+    line: int
+    cause: str
 
 
 def _has_mask(indices: Any) -> bool:

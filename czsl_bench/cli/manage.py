@@ -98,6 +98,7 @@ def _show_statuses(found: list["SeedStatus"]) -> None:
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep the new seeds in this runs folder, where they also resume.",
 )
+@options.trust_source
 @click.option("--dry-run", is_flag=True, help="Only say what differs, and run none of its code.")
 @options.as_json
 @options.settings(*options.RECORDED)
@@ -108,19 +109,19 @@ def reproduce(
     data: str | None,
     method_file: str | None,
     output: Path | None,
+    trust_source: bool,
     dry_run: bool,
     as_json: bool,
     overrides: dict[str, Any],
 ) -> None:
     """Train a finished row again, and compare the figures.
 
-    RUN is a method, a variant, a row's id, a run folder or a record. It is left as it is. The source that it has kept
-    is code, which this runs: reproduce only runs that you trust.
+    RUN is a method, a variant, a row's id, a run folder or a record. It is left as it is.
     """
-    from czsl_bench.config.precedence import Config
+    from czsl_bench.config.precedence import UserSettings
     from czsl_bench.console import say, stdout_to_stderr
     from czsl_bench.launch.process import refuse_launcher
-    from czsl_bench.records.rows import title
+    from czsl_bench.records.row_files import title
     from czsl_bench.records.selection import select
 
     refuse_launcher("reproduce")
@@ -132,16 +133,19 @@ def reproduce(
         or any(file.resolve().is_relative_to(output.resolve()) for file in row.files)
     ):
         raise UserError(f"{output} would mix the new seeds with the original ones. Give --output a folder of its own.")
+    from czsl_bench.records.kept_source import require_trust
     from czsl_bench.sweeps import reproduction
 
     original, pairs = reproduction.Original.of(selection), []
     folder = output or Path(tempfile.mkdtemp(prefix="czsl-reproduce-"))
     try:
         with stdout_to_stderr():
-            config = Config.load({**overrides, "paths.runs": str(folder)})
+            config = UserSettings.load({**overrides, "paths.runs": str(folder)})
             inputs = reproduction.Inputs(original, config, data, method_file)
             differences = inputs.differences()
             if not dry_run:
+                if not method_file:
+                    require_trust(inputs.plugin, options.accepts_source(trust_source))
                 plan, unlike = reproduction.Reproduction(inputs), some(key for key in differences if differences[key])
                 for record in original.records:
                     say(f"Training {title(record)}, seed {record.seed}, again. What differs: {unlike or 'nothing'}.")

@@ -2,11 +2,10 @@
 
 import pytest
 
-from czsl_bench.config.precedence import Config
-from czsl_bench.conformance.checks import toy_tasks
-from czsl_bench.conformance.host_reads import COPY, READ, SHAPE, host_reads
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.plugins import registry
-from support import PLUGIN, write
+from host_reads import COPY, READ, SHAPE, host_reads
+from support import PLUGIN, toy_tasks, write
 
 LINES = {
     "x.sum().item()": READ,
@@ -39,7 +38,7 @@ LINES = {
 
 def waits_of(source):
     lines = source.splitlines()
-    task = toy_tasks(registry.method_entries(str(write("mine.py", source)))[0], Config.load())[0]
+    task = toy_tasks(registry.method_entries(str(write("mine.py", source)))[0], UserSettings.load())[0]
     return {lines[wait.line - 1].strip(): wait.cause for wait in host_reads(task)}
 
 
