@@ -46,7 +46,7 @@ class Bench:
     def banked(self, method, more=None):
         plan = Plan(make_sweep_spec([method], [self.labels], self.settings(method) | (more or {}), 1))
         experiment = plan.experiments[0].experiment
-        plan.workspace.fill_banks([experiment], lambda *_: None)
+        plan.workspace.fill_banks([experiment], lambda *_: None, [self.device])
         return experiment, plan.workspace.extractor(experiment.settings.protocol)
 
     def timed(self, work, repeats=1):
@@ -136,7 +136,7 @@ def bank(bench):
     with building.exact_and_single_threaded(), torch.inference_mode(), ThreadPoolExecutor(usable_cores()) as pool:
         bare = len(pixels) / bench.timed(lambda: backbone(pixels), 9)
         decoding = 16 * count / timed(lambda: list(pool.map(lambda chunk: len(decode(chunk)), empty.chunks)))
-    ours = 16 * count / timed(lambda: extractor.fill(empty, images, 16, ["maps"], lambda *_: None, device=bench.device))
+    ours = 16 * count / timed(lambda: extractor.fill(empty, images, 16, ["maps"], lambda *_: None, on=[bench.device]))
     report(
         f"Building the bank from {bench.size.picture[0]} x {bench.size.picture[1]} JPEGs",
         f"bare backbone {bare:.0f} views/s, bare decoding {decoding:.0f}, ours {ours:.0f}, "

@@ -96,7 +96,7 @@ def troika_memory(_):
     method.start_scoring()
     embedded = method.embed_images(made_up_batch(spec, 64).x["pixels"])
     for images, candidates in ((64, 1024), (1024, 1024), (64, 16384)):
-        some = embedded.repeat(images // 64, 1)
+        some = tuple(torch.cat([part] * (images // 64)) for part in embedded)
         reset_peak_memory()
         before = peak_memory()
         for _block in score_blocks(method, some, pairs[:candidates]):

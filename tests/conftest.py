@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 
 import pytest
@@ -12,6 +13,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """After a backward pass on a machine with a GPU, a process can no longer fork one that trains."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(items):

@@ -91,6 +91,7 @@ def check(method: str, stall_timeout: float, overrides: dict[str, Any]) -> None:
     from czsl_bench.config.precedence import UserSettings
     from czsl_bench.conformance.checks import CheckResult
     from czsl_bench.conformance.supervised import check_supervised
+    from czsl_bench.launch import gpus
 
     faults = []
 
@@ -101,7 +102,8 @@ def check(method: str, stall_timeout: float, overrides: dict[str, Any]) -> None:
             click.echo(textwrap.indent(result.fault, " " * 6))
         faults.append(result.fault)
 
-    check_supervised(entry, UserSettings.load(overrides), stall_timeout, show)
+    with gpus.hidden():
+        check_supervised(entry, UserSettings.load(overrides), stall_timeout, show)
     sys.exit(1 if any(faults) else 0)
 
 

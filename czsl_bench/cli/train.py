@@ -31,6 +31,7 @@ def train(
     """
     from czsl_bench.config.precedence import Source
     from czsl_bench.console import print_table, say
+    from czsl_bench.launch import gpus
     from czsl_bench.launch.external import ExternalLaunch
     from czsl_bench.records.formats import Record
     from czsl_bench.records.io import read_run
@@ -48,8 +49,10 @@ def train(
             hint = suggestion(variant, spec.variants) if spec.variants else "Give a --suite that has variants."
             raise UserError(f"There is no variant '{variant}'. {hint}")
         spec = replace(spec, variants={variant: spec.variants[variant]})
+    resources = launch.resources(threads, cpu)
     try:
-        folder = InProcessSeed(Plan(spec), seed, launch, launch.resources(threads, cpu)).train(trackers)
+        with gpus.hidden(not resources.gpus):
+            folder = InProcessSeed(Plan(spec), seed, launch, resources).train(trackers)
     except bdb.BdbQuit:
         raise click.exceptions.Exit(1) from None
     if launch.index == 0:

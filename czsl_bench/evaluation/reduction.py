@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from czsl_bench import devices
 from czsl_bench.evaluation.summary import DEPTH, Summary
-from czsl_bench.features import devices
 
 _PAIR, _ATTR = 0, 1  # then the object
 _OBJECTS = 1 << 31  # more than any split has; a pair's code is its attribute times this, plus its object

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from czsl_bench import devices
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features import devices, views
+from czsl_bench.features import views
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import Bank
 

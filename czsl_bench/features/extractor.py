@@ -1,7 +1,7 @@
 """Runs a frozen backbone over images to fill their bank: alone, on every device of this machine, or rank by rank."""
 
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,12 +62,12 @@ class Extractor:
         kinds: Collection[str],
         show: Progress,
         share: tuple[int, int] | None = None,
-        device: torch.device | None = None,
+        on: Sequence[torch.device] = (),
     ) -> bool:
         """Builds what the bank lacks of these kinds, and says whether it lacked anything.
 
         With `share`, which is (index, count), it looks only at every count-th chunk, on this process's own threads,
-        and another process holds the `build_lock`. Without a `device`, it uses every GPU that there is.
+        and another process holds the `build_lock`. It works `on` these devices, or else on the CPU.
         """
         chunks = bank.chunks[share[0] :: share[1]] if share else bank.chunks
         bank.hold()
@@ -79,11 +79,8 @@ class Extractor:
                 missing["pooled"] = bank.missing("pooled", chunks)
             about = {"dataset": images.name, "backbone": self.name, "image_size": self.image_size}
             bank.describe({**about, "views": view_count})
-            gpus = [torch.device("cuda", gpu) for gpu in range(torch.cuda.device_count())]
             Build(bank, images, view_count, self.image_size, missing, self.name, show).run(
-                self.backbone,
-                [device] if device else gpus or [torch.device("cpu")],
-                torch.get_num_threads() if share else usable_cores(),
+                self.backbone, on or [torch.device("cpu")], torch.get_num_threads() if share else usable_cores()
             )
         return True
 
@@ -103,9 +100,9 @@ class Extractor:
         arguments = bank, images, view_count, kinds, show
         with build_lock(bank.folder, images.name, take=index == team[0]):
             gather(None)
-            built = gather(self.fill(*arguments, (team.index(index), len(team)), device))
+            built = gather(self.fill(*arguments, (team.index(index), len(team)), [device]))
             if index == team[0] and len(team) > 1 and any(built):
-                self.fill(*arguments, (0, 1), device)  # a network disk can lose writes that share a page
+                self.fill(*arguments, (0, 1), [device])  # a network disk can lose writes that share a page
             gather(None)
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from czsl_bench import devices
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.data.images import read_image
-from czsl_bench.features import devices, streaming, views
+from czsl_bench.features import streaming, views
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import Bank, Mapped
 from czsl_bench.features.inputs import SECOND_VIEW, kind_of

@@ -9,7 +9,8 @@ import torch
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.files import require_disk
 from czsl_bench.inference.restore import TrainedRun
-from czsl_bench.sweeps.workspace import BankProgress, Workspace
+from czsl_bench.sweeps.banking import BankProgress
+from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.training import scoring
 from czsl_bench.training.loader import open_reader
 

@@ -29,10 +29,15 @@ def image_files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from images_in(path) if path.is_dir() else [path]
 
 
-@torch.no_grad()
 def predict(trained: TrainedRun, files: list[Path], top: int, bias: float | None) -> list[list[Prediction]]:
     """Among the run's own world's pairs. Without a bias, the one that balanced seen and unseen on val is used."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with trained.prepared() as rank:
+        return _top_pairs(trained, files, top, bias, rank.device)
+
+
+def _top_pairs(
+    trained: TrainedRun, files: list[Path], top: int, bias: float | None, device: torch.device
+) -> list[list[Prediction]]:
     record, vocabulary, model = trained.record, trained.model_spec.vocabulary, trained.model(device)
     protocol, bias = record.settings.protocol, record.details.bias if bias is None else bias
     with ThreadPoolExecutor(usable_cores()) as pool:

@@ -10,7 +10,8 @@ from czsl_bench.records.formats import FORMAT, Record, Run
 from czsl_bench.records.io import read_run, reads_of
 from czsl_bench.records.layout import RunsFolder, SeedFolder
 from czsl_bench.records.results import write_result
-from czsl_bench.sweeps.workspace import BankProgress, Workspace
+from czsl_bench.sweeps.banking import BankProgress
+from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.training import checkpoints
 from czsl_bench.training.seed import environment_info
 

@@ -15,13 +15,15 @@ from czsl_bench.errors import UserError, some
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.inputs import feature_kinds
+from czsl_bench.launch import gpus
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import reads_of
 from czsl_bench.records.kept_source import Accepts, is_the_rows, require_trust, side_file_places, source_of
 from czsl_bench.records.layout import Origin, SeedFolder, StoredRow
-from czsl_bench.sweeps.workspace import BankProgress, Workspace
+from czsl_bench.sweeps.banking import BankProgress
+from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.system import usable_cores
 from czsl_bench.training import checkpoints
 from czsl_bench.training.evaluator import Evaluator
@@ -107,15 +109,18 @@ class TrainedRun:
         )
         banks = {part: bank for part, bank in workspace.banks(dataset, model_spec).items() if part != "train"}
         experiment = Experiment(model_spec, dataset, banks, self.record, self.origin)
-        workspace.fill_banks([experiment], show)
+        workspace.fill_banks([experiment], show, [gpus.first_device()])
         return experiment
+
+    @contextmanager
+    def prepared(self) -> Iterator[Rank]:
+        """Sets this process up to compute as the run's own did, on a GPU if there is one."""
+        resources = TrialResources(threads=self.record.hardware.get("threads", 1), gpus=float(bool(gpus.usable())))
+        with prepared_process(resources), torch.no_grad():
+            yield Rank(resources)
 
     @contextmanager
     def evaluator(self, workspace: Workspace, show: BankProgress) -> Iterator[Evaluator]:
         experiment = self.experiment(workspace, show)
-        resources = TrialResources(
-            threads=self.record.hardware.get("threads", 1), gpus=float(torch.cuda.is_available())
-        )
-        with prepared_process(resources), ThreadPoolExecutor(usable_cores()) as pool, torch.no_grad():
-            rank = Rank(resources)
+        with self.prepared() as rank, ThreadPoolExecutor(usable_cores()) as pool:
             yield Evaluator(experiment, self.model(rank.device), rank, pool)

@@ -1,7 +1,6 @@
 """Starts a private Ray on this machine, or joins a cluster, and leaves it again."""
 
 import logging
-import math
 import os
 import secrets
 import signal
@@ -16,11 +15,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from czsl_bench.errors import UserError
-from czsl_bench.launch import reaper
-from czsl_bench.launch.resources import Node, gpu_memories
+from czsl_bench.launch import gpus, reaper
+from czsl_bench.launch.resources import Node
 from czsl_bench.system import HUGE_PAGES
 from czsl_bench.version import __version__
 
+log = logging.getLogger(__name__)
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AIR_NEW_OUTPUT": "0",
@@ -45,6 +45,7 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # else Ray writes one into the user's home
         os.environ.setdefault(*HUGE_PAGES)
+        os.environ.setdefault("RAY_worker_niceness", "0")  # added to ours. Ray's 15 starves a trial on a busy machine
     import ray
     from ray._private import worker
 
@@ -132,17 +133,23 @@ def nodes() -> list[Node]:
     return [_node(node) for node in _alive()]
 
 
-def nodes_with_gpu_memory() -> list[Node]:
-    """Ray counts a node's GPUs, but does not know their memory."""
+def surveyed_nodes() -> list[Node]:
+    """Ray counts a node's GPUs, but knows neither their memory nor whether torch can use them."""
     import ray
 
     found = []
-    for node, answer in [(_node(each), _node(each).gpus and _ask(each, gpu_memories)) for each in _alive()]:
-        memories: list[int] = []
+    for described, answer in [(each, _node(each).gpus and _ask(each, _survey)) for each in _alive()]:
+        node, survey = _node(described), gpus.Survey()
         with suppress(ray.exceptions.RayError):  # its trials then take whole GPUs
-            memories = ray.get(answer, timeout=_SECONDS_TO_ANSWER) if answer else []
-        found.append(replace(node, gpu_memory=min(memories, default=math.inf)))
+            survey = ray.get(answer, timeout=_SECONDS_TO_ANSWER) if answer else survey
+        if survey.fault:
+            log.warning(f"The GPUs of {described['NodeManagerAddress']} cannot be used. {survey.fault} {survey.cure}")
+        found.append(replace(node.having(survey.gpus), gpus=0 if survey.fault else node.gpus))
     return found
+
+
+def _survey() -> gpus.Survey:
+    return gpus.survey()
 
 
 def check_shared(folders: Mapping[str, Path], images: Sequence[Path]) -> None:

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 from torch import distributed
 
 from czsl_bench.errors import UserError
+from czsl_bench.launch.gpus import usable
 from czsl_bench.system import usable_cores
 from czsl_bench.training.rank import TrialResources
 
@@ -21,6 +23,14 @@ _SHARDING = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-
 
 def _is_on(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("true", "1", "yes")
+
+
+def _launcher_set(*names: str) -> bool:
+    """As against the user's shell, from which the launcher inherits what a job script has exported."""
+    inherited: dict[str, str] = {}
+    with suppress(psutil.Error):
+        inherited = psutil.Process(os.getppid()).environ()
+    return any(os.environ.get(name) not in (None, inherited.get(name)) for name in names)
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class ExternalLaunch:
                 raise UserError(f"czsl-bench keeps a whole model on each device. Launch it without {name}.")
         if given.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
             raise UserError("train.batch_size is the whole batch. To accumulate it, set train.micro_batch instead.")
-        if "ACCELERATE_USE_CPU" in given and "MASTER_ADDR" in given and "WORLD_SIZE" not in given:
+        if "ACCELERATE_USE_CPU" in given and "WORLD_SIZE" not in given and _launcher_set("MASTER_ADDR", "MASTER_PORT"):
             raise UserError(
                 "`accelerate launch` was asked for several processes, but started only one. Add --multi_gpu and "
                 "leave out --cpu, on CPUs too; or use torchrun."
@@ -61,9 +71,9 @@ class ExternalLaunch:
 
     def resources(self, threads: int | None, cpu: bool) -> TrialResources:
         """As `run` gives them: on CPUs a rank has one thread, so that its rounding is the same on any machine."""
-        if cpu or self.cpu or not torch.cuda.is_available():
+        if cpu or self.cpu or not usable():
             return TrialResources(self.processes, threads or 1)
-        if self.on_this_node > (gpus := torch.cuda.device_count()):
+        if self.on_this_node > (gpus := len(usable())):
             raise UserError(
                 f"{self.on_this_node} processes were started here, for {gpus} GPUs. Start fewer, or give --cpu."
             )

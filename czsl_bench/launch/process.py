@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from czsl_bench.errors import UserError
+from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.global_state import FOR_TRAINING, restoring_globals, set_globals
 from czsl_bench.system import keep_freed_memory
 from czsl_bench.training.rank import TrialResources
@@ -28,7 +29,7 @@ _INHERITED = (
 @contextmanager
 def prepared_process(resources: TrialResources, keep_launcher: bool = False) -> Iterator[None]:
     """With `keep_launcher`, Accelerate obeys the launcher that started this process."""
-    with restoring_globals():
+    with restoring_globals(), gpus.hidden(not resources.gpus):
         for name in list(os.environ):
             if name.startswith(_INHERITED) and not keep_launcher:
                 del os.environ[name]

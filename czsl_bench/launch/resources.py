@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from czsl_bench.errors import UserError, count, size
+from czsl_bench.launch.gpus import Gpu, usable
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.memory import PROCESS_BYTES
 from czsl_bench.system import usable_cores, usable_memory
@@ -18,21 +17,21 @@ _GPU_BYTES_OF_A_PROCESS = 1_000_000_000  # CUDA's context, and the blocks of sco
 _CORES_TO_DECODE = 4  # for a trial that reads images, not a bank
 
 
-def gpu_memories() -> list[int]:
-    return [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count())]
-
-
 @dataclass(frozen=True)
 class Node:
     cores: float
     gpus: float
     memory: float
     gpu_memory: float = math.inf  # of its smallest GPU, where torch can see one
+    exclusive: bool = False  # whether one of its GPUs admits a single process
 
     @classmethod
-    def local(cls) -> "Node":
-        gpus = gpu_memories()
-        return cls(usable_cores(), len(gpus), usable_memory(), min(gpus, default=math.inf))
+    def local(cls, with_gpus: bool = True) -> "Node":
+        return cls(usable_cores(), 0, usable_memory()).having(usable() if with_gpus else ())
+
+    def having(self, found: Sequence[Gpu]) -> "Node":
+        smallest = min((gpu.memory for gpu in found), default=math.inf)
+        return replace(self, gpus=len(found), gpu_memory=smallest, exclusive=any(gpu.exclusive for gpu in found))
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,10 @@ class ResourceOptions:
     gpus_per_trial: float | None = None
     address: str | None = None
     stall_timeout: float | None = None
+
+    @property
+    def on_cpus(self) -> bool:
+        return self.gpus_per_trial == 0
 
     @property
     def timeout(self) -> float:
@@ -78,6 +81,8 @@ def base_request(options: ResourceOptions, nodes: Sequence[Node]) -> ResourceReq
             "Lower --processes or --gpus-per-trial; 0 trains on CPUs."
         )
     able = [node for node in nodes if node.gpus >= gpus]
+    if 0 < gpus < 1 and any(node.exclusive for node in able):
+        raise UserError("A GPU in exclusive-process mode cannot be shared. Leave --gpus-per-trial out.")
     threads = min(int(node.cores * (gpus + 0.001) / node.gpus / processes) for node in able) if gpus else 1
     cores = options.cpus_per_trial or processes * min(max(threads, 1), _MOST_THREADS_FOR_A_GPU)
     if cores < processes:
@@ -114,6 +119,8 @@ def gpu_share(options: ResourceOptions, nodes: Sequence[Node], model_bytes: int,
     with_gpus = [node for node in nodes if node.gpus]
     smallest = min((node.gpu_memory for node in with_gpus), default=math.inf)
     if options.gpus_per_trial is not None or options.processes > 1 or not model_bytes or smallest == math.inf:
+        return 1
+    if any(node.exclusive for node in with_gpus):
         return 1
     cores = options.cpus_per_trial or (_CORES_TO_DECODE if decodes else 1)
     together = min(

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from czsl_bench import devices
+
 
 def on_host(tensor: Tensor) -> bool:
     """Whether this tensor's values can be read at no cost: it is on the CPU, and the step is not being compiled.
 
     Only then may a step take a shortcut that depends on values, such as `unique` or indexing by a mask.
     """
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    return not torch.compiler.is_compiling() and tensor.is_cpu and not devices.memory(tensor.device)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ class InProcessSeed:
         with ProgressDisplay() as display:
             show = display.bank if self.rank.index == 0 else lambda *_: None
             team = self.rank if self.rank.count > 1 else None
-            self.plan.workspace.fill_banks([self.planned.experiment], show, rank=team)
+            self.plan.workspace.fill_banks([self.planned.experiment], show, [self.rank.device], team)
         torch.set_num_threads(threads)
 
     def _lead(self) -> None:

@@ -13,6 +13,7 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.config.validation import flatten, nest, validated
 from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError, some
+from czsl_bench.launch import gpus
 from czsl_bench.launch.external import ExternalLaunch
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import reads, registry
@@ -141,7 +142,8 @@ class Reproduction(Plan):
         if processes == 1:
             return read_run(Record, InProcessSeed(self, record.seed, launch, resources).train().result)
         with ProgressDisplay() as display:
-            self.workspace.fill_banks([planned.experiment], display.bank)
+            own = [gpus.first_device()] if resources.gpus else []
+            self.workspace.fill_banks([planned.experiment], display.bank, own, apart=bool(own))
         announce(self, planned)
         folder = planned.folders[record.seed]
         if error := run_seed(planned.experiment, SeedJob(record.seed, folder, wait=True), resources).get("error"):

@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from czsl_bench.console import stdout_to_stderr
 from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError, count
 from czsl_bench.files import write_atomically
-from czsl_bench.launch import cluster, worker
+from czsl_bench.launch import cluster, gpus, worker
 from czsl_bench.launch.isolation.imports import import_probed
 from czsl_bench.launch.jobs import SeedJob
 from czsl_bench.launch.resources import Node, ResourceOptions, ResourceRequest, base_request, gpu_share, with_memory
@@ -55,7 +57,7 @@ def review_records(plan: Plan) -> None:
 def sweep_plan(options: ResourceOptions, **spec: Any) -> Iterator[Plan]:
     """A plan for `run` or `tune`. No method's import can end this process, and until the block ends none can print
     among the results."""
-    with stdout_to_stderr():
+    with stdout_to_stderr(), gpus.hidden(options.on_cpus):
         yield Plan(make_sweep_spec(**spec), functools.partial(import_probed, timeout=options.timeout))
 
 
@@ -90,9 +92,9 @@ def requests_for(
 def dry_run_requests(plan: Plan, options: ResourceOptions) -> list[tuple[PlannedExperiment, ResourceRequest]]:
     """What a sweep would ask for, with nothing built or trained."""
     if not options.address:
-        return requests_for(plan, options, [Node.local()])
-    with cluster.connected(options.address, Node.local()):
-        return requests_for(plan, options, cluster.nodes_with_gpu_memory())
+        return requests_for(plan, options, [Node.local(not options.on_cpus)])
+    with cluster.connected(options.address, Node.local(not options.on_cpus)):
+        return requests_for(plan, options, cluster.surveyed_nodes())
 
 
 @contextmanager
@@ -100,15 +102,16 @@ def ready(
     plan: Plan, options: ResourceOptions, display: ProgressDisplay, trials: int | None = None
 ) -> Iterator[list[tuple[PlannedExperiment, ResourceRequest]]]:
     """Refuses what cannot run, fills the banks, and has Ray running."""
-    local = Node.local()
+    local = Node.local(not options.on_cpus)
     with ExitStack() as stack:
         if options.address:
             stack.enter_context(cluster.connected(options.address, local))
             decoded = [planned.experiment for planned in plan.experiments if "train" not in planned.experiment.banks]
             images = [experiment.dataset.images("train").paths[0] for experiment in decoded]
             cluster.check_shared({"paths.runs": plan.paths.runs, "paths.cache": plan.paths.cache}, images)
-        requests = requests_for(plan, options, cluster.nodes_with_gpu_memory() if options.address else [local], trials)
-        plan.workspace.fill_banks([planned.experiment for planned, _ in requests], display.bank)
+        requests = requests_for(plan, options, cluster.surveyed_nodes() if options.address else [local], trials)
+        own = [torch.device("cuda", index) for index in range(0 if options.on_cpus else len(gpus.usable()))]
+        plan.workspace.fill_banks([planned.experiment for planned, _ in requests], display.bank, own, apart=bool(own))
         if requests and not options.address:
             stack.enter_context(cluster.connected(None, local))
         yield requests

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +29,13 @@ from czsl_bench.records.formats import FORMAT, Content, Marks, Run
 from czsl_bench.records.identity import declared
 from czsl_bench.records.layout import Origin
 from czsl_bench.sweeps import fitting
+from czsl_bench.sweeps.banking import BankJob, BankProgress, fill_in_child
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.model import ModelSpec, Vocabulary
 from czsl_bench.training.rank import Rank
 
 log = logging.getLogger(__name__)
 _LARGE = {"tokens", *STAGES}
-BankProgress = Callable[[str, int, int], None]
 
 
 class Workspace:
@@ -171,12 +171,13 @@ class Workspace:
         self,
         experiments: Iterable[Experiment],
         show: BankProgress,
-        parts: Iterable[str] = ("train", "val", "test"),
+        on: Sequence[torch.device] = (),
         rank: Rank | None = None,
+        apart: bool = False,
     ) -> None:
-        """With a `rank`, all of its ranks call this, and share the work."""
+        """`on` these devices, or the CPU; if `apart`, in a child. With a `rank`, all ranks call this, and share it."""
         experiments = list(experiments)
-        wanted = wanted_banks(experiments, tuple(parts))
+        wanted = wanted_banks(experiments)
         if needed := bytes_to_bank(wanted):
             cure = "Lower protocol.views, set it to 'fresh', or move paths.cache."
             large = {
@@ -186,14 +187,23 @@ class Workspace:
                 cure += f" Or leave out {some(sorted(large))}: stages and tokens take the most room."
             require_disk(self.paths.cache, needed, "The feature bank", cure)
             log.info(f"The feature bank will take {size(needed)} more in {self.paths.cache}.")
+        for_a_child = []
         for experiment, part, kinds in wanted.values():
-            protocol, images = experiment.settings.protocol, experiment.dataset.images(part)
-            progress = functools.partial(show, images.name)
-            work = experiment.banks[part], images, _banked(protocol)[part], kinds, progress
+            protocol, images, bank = (
+                experiment.settings.protocol,
+                experiment.dataset.images(part),
+                experiment.banks[part],
+            )
+            work = bank, images, _banked(protocol)[part], kinds, functools.partial(show, images.name)
             if rank:
                 self.extractor(protocol).fill_together(*work, rank.index, rank.gather, rank.device)
+            elif apart and any(bank.missing(kind, bank.chunks) for kind in kinds):
+                bank.hold()
+                for_a_child.append(BankJob(protocol, images, _banked(protocol)[part], kinds))
             else:
-                self.extractor(protocol).fill(*work)
+                self.extractor(protocol).fill(*work, on=on)
+        if for_a_child:
+            fill_in_child(for_a_child, self.paths.cache.absolute(), on, show)
 
 
 WantedBanks = Mapping[Path, tuple[Experiment, str, set[str]]]

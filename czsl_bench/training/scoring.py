@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from czsl_bench import devices
 from czsl_bench.api import Method
 from czsl_bench.data.split import Split
 from czsl_bench.errors import UserError
 from czsl_bench.evaluation.reduction import Reducer
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.features import devices
 from czsl_bench.features.stores import InputReader
 from czsl_bench.training import heartbeat
 from czsl_bench.training.model import Model

@@ -31,8 +31,12 @@ from czsl_bench.version import __version__
 
 def train_seed(experiment: Experiment, seed: int, folder: SeedFolder, resources: TrialResources) -> None:
     """Runs on every rank. The caller holds the seed's lock."""
-    reset_peak_memory()  # a worker may have had earlier trials
-    train_on_rank(experiment, seed, folder, Rank(resources, experiment.settings.train.precision))
+    rank = Rank(resources, experiment.settings.train.precision)
+    reset_peak_memory()  # this process may have trained before
+    if rank.device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(rank.device)
+    train_on_rank(experiment, seed, folder, rank)
 
 
 def train_on_rank(

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+from czsl_bench import devices
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features import devices, views
+from czsl_bench.features import views
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.bank import Bank, remove_banks
 from czsl_bench.features.extractor import Extractor
@@ -158,7 +159,7 @@ def test_a_gpu_builds_in_large_passes_and_halves_those_that_do_not_fit(toy, monk
     extractor.backbone.register_forward_pre_hook(limit)
     monkeypatch.setattr(devices, "memory", lambda _: devices.Memory(10**10, 10**10))
     bank = extractor.bank(Path("large"), images, 2)
-    extractor.fill(bank, images, 2, ["maps"], lambda *_: None, device=torch.device("cpu"))
+    extractor.fill(bank, images, 2, ["maps"], lambda *_: None)
     assert sorted(passes) == [26, 32, 32, 64] and not bank.missing("maps", bank.chunks)
     for kind in ("pooled", "maps"):
         ours, plain = (each.open(kind).take(np.arange(90)) for each in (bank, experiment.banks["train"]))

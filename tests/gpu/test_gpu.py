@@ -15,8 +15,8 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks import gpu as benchmark
+from czsl_bench import devices
 from czsl_bench.errors import Unsupported
-from czsl_bench.features import devices
 from czsl_bench.features.extractor import Extractor
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
@@ -115,7 +115,7 @@ def test_a_method_gives_the_cpus_figures(toy, method, world, one_cache, no_dropo
 def test_the_bank_is_the_cpus(toy, tmp_path):
     images, extractor = plan("oadis", toy).experiments[0].experiment.dataset.images("train"), Extractor("tiny", 32)
     cpus, gpus = (extractor.bank(tmp_path / name, images, 2) for name in ("cpu", "gpu"))
-    extractor.fill(cpus, images, 2, ["maps"], lambda *_: None, device=torch.device("cpu"))
+    extractor.fill(cpus, images, 2, ["maps"], lambda *_: None)
     with gpus_course():
         extractor.fill(gpus, images, 2, ["maps"], lambda *_: None)
     for kind in ("pooled", "maps"):

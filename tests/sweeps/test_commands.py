@@ -75,7 +75,7 @@ ON_A_MADE_UP_GPU = """
 from czsl_bench.cli.main import main
 from czsl_bench.launch.resources import Node
 
-Node.local = lambda: Node(2, 1, 8e9, 16e9)
+Node.local = lambda _: Node(2, 1, 8e9, 16e9)
 main()
 """
 # With the whole GPU a trial gets both cores. Memory is measured in the last epoch.

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from czsl_bench import devices
 from czsl_bench.errors import UserError
-from czsl_bench.features import devices, stores, streaming
+from czsl_bench.features import stores, streaming
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.layers import image_id
 from czsl_bench.training.loader import TrainLoader, open_reader

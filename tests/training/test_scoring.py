@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from czsl_bench import devices
 from czsl_bench.api import Method, Needs
 from czsl_bench.errors import UserError
 from czsl_bench.evaluation.reduction import Reducer
-from czsl_bench.features import devices
 from czsl_bench.training import scoring
 from czsl_bench.training.model import Model
 from on_meta import Uploads

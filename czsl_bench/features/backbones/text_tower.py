@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from czsl_bench import devices
 from czsl_bench.api import Adapt, Prompts, TextTower
 from czsl_bench.errors import UserError
-from czsl_bench.features import devices
 from czsl_bench.features.backbones.blocks import recomputed, run_block
 from czsl_bench.system import usable_memory
 

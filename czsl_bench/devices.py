@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ Item = TypeVar("Item")
 _BYTES_FOR_PLAIN_SIZES = 2_000_000_000
 _LARGEST_SCALE = 6
 _META_BYTES = 16_000_000_000
+_stood_for: list[int] = []
 
 
 class Memory(NamedTuple):
@@ -22,7 +24,19 @@ def memory(device: torch.device) -> Memory | None:
     """None for a CPU. Every choice between a CPU's course and a GPU's is made from this."""
     if device.type == "cuda":
         return Memory(*torch.cuda.mem_get_info(device))
-    return Memory(_META_BYTES, _META_BYTES) if device.type == "meta" else None
+    if device.type == "meta":
+        return Memory(_META_BYTES, _META_BYTES)
+    return Memory(_stood_for[-1], _stood_for[-1]) if _stood_for else None
+
+
+@contextmanager
+def standing_for(gpu_memory: int) -> Iterator[None]:
+    """The CPU takes the course, and the sizes, of a GPU with so many bytes."""
+    _stood_for.append(gpu_memory)
+    try:
+        yield
+    finally:
+        _stood_for.pop()
 
 
 def scale(device: torch.device) -> int:

@@ -1,0 +1,140 @@
+"""Which of this machine's GPUs torch can use, found without starting CUDA in this process."""
+
+import functools
+import logging
+import os
+import re
+import subprocess
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from czsl_bench.launch.isolation.child import Child
+from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
+
+log = logging.getLogger(__name__)
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_LEAST_DRIVERS = {13: 580, 12: 525}  # by CUDA's major version, from NVIDIA's release notes
+_WHERE_BUILDS_ARE = "https://pytorch.org/get-started/locally"
+_SECONDS_TO_ANSWER = 60
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int
+    exclusive: bool = False  # its compute mode admits one process at a time
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    fault: str | None = None  # why GPUs that are there cannot be used
+    cure: str | None = None
+
+
+@functools.cache
+def survey() -> Survey:
+    """A child looks, as a process that has started CUDA can fork no other that uses it."""
+    answers: list[Survey] = []
+
+    def answer(child: Child) -> None:
+        if not torch.cuda._is_in_bad_fork():
+            child.send(_look())
+
+    try:
+        fault = Supervisor(repr, _SECONDS_TO_ANSWER, Path(os.devnull), answers.append).run(answer)
+    except ProcessLost as lost:
+        fault = str(lost)
+    if fault:
+        return Survey(fault=f"CUDA did not start: {fault.splitlines()[-1]}", cure="See whether `nvidia-smi` works.")
+    return answers[0] if answers else _look()  # this process has started CUDA already
+
+
+@functools.cache
+def usable() -> tuple[Gpu, ...]:
+    """Says once why, if the work falls to the CPU."""
+    found = survey()
+    if found.fault:
+        log.warning(f"The CPU does the work. {found.fault} {found.cure}")
+    return found.gpus
+
+
+def first_device() -> torch.device:
+    return torch.device("cuda", 0) if usable() else torch.device("cpu")
+
+
+@contextmanager
+def hidden(hide: bool = True) -> Iterator[None]:
+    """For work on the CPU. Even a step of Adam there would otherwise make a CUDA context."""
+    before = os.environ.get(_VISIBLE)
+    if hide:
+        os.environ[_VISIBLE] = ""
+    try:
+        yield
+    finally:
+        os.environ.pop(_VISIBLE, None)
+        if before is not None:
+            os.environ[_VISIBLE] = before
+
+
+def _look() -> Survey:
+    listed = _listed_by_the_driver()
+    driver = listed[0][1] if listed else None
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        counted, available = torch.cuda.device_count(), torch.cuda.is_available()
+        if not available:
+            unseen = driver and not torch.version.cuda and os.environ.get(_VISIBLE) != ""
+            reason = str(said[-1].message) if said else ""
+            return Survey((), driver, *_why_unavailable(driver, reason)) if counted or unseen else Survey((), driver)
+        found = [torch.cuda.get_device_properties(index) for index in range(counted)]
+    for gpu in found:
+        if not _has_kernels_for(gpu.major, gpu.minor):
+            fault = f"This build of torch has no kernels for the {gpu.name} (sm_{gpu.major}{gpu.minor})."
+            return Survey((), driver, fault, f"Install one that has ({_WHERE_BUILDS_ARE}), or set {_VISIBLE}.")
+    exclusive = {uuid.removeprefix("GPU-") for uuid, _, mode in listed if mode.startswith("Exclusive")}
+    return Survey(tuple(Gpu(gpu.name, gpu.total_memory, str(gpu.uuid) in exclusive) for gpu in found), driver)
+
+
+def _listed_by_the_driver() -> list[list[str]]:
+    """Each GPU's uuid, driver and compute mode, of which torch gives only the first."""
+    command = ["nvidia-smi", "--query-gpu=uuid,driver_version,compute_mode", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout
+        return [row for line in listing.splitlines() if len(row := line.split(", ")) == 3]
+    return []
+
+
+def _why_unavailable(driver: str | None, reason: str) -> tuple[str, str]:
+    """The fault, and its cure."""
+    branch = int(driver.partition(".")[0]) if driver else None
+    fitting = [cuda for cuda, least in _LEAST_DRIVERS.items() if branch is None or branch >= least]
+    built = int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
+    if built is None:
+        fault = "This build of torch has no CUDA."
+    elif (branch and branch < _LEAST_DRIVERS.get(built, 0)) or "too old" in reason:
+        fault = f"The NVIDIA driver{f', {driver},' if driver else ''} is too old for torch's CUDA {torch.version.cuda}."
+        fitting = [cuda for cuda in fitting if cuda < built]
+    else:
+        return (
+            f"torch cannot start CUDA. {reason.partition(' (Triggered')[0]}".strip(),
+            "See whether `nvidia-smi` works.",
+        )
+    if not fitting:
+        return fault, "Update the driver."
+    return fault, f"Install torch and torchvision as built for CUDA {max(fitting)}.x: {_WHERE_BUILDS_ARE}"
+
+
+def _has_kernels_for(major: int, minor: int) -> bool:
+    """Compiled kernels run on later GPUs of their own major version, and PTX on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(
+        (int(their_major), int(their_minor)) <= (major, minor) and (kind == "compute" or int(their_major) == major)
+        for kind, their_major, their_minor in built
+    )
