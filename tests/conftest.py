@@ -50,3 +50,15 @@ def toy(tmp_path_factory):
 def own_toy(toy, tmp_path):
     """A copy that a test may change."""
     return shutil.copytree(toy.parent, tmp_path / "toy") / "labels.csv"
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """The setting for a tiny CLIP."""
+    pytest.importorskip("transformers")
+    from tiny_models import tiny_clip
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("clip")
+    tiny_clip(folder).save_pretrained(folder)
+    return {"protocol.backbone": f"hf:{folder}"}

@@ -21,6 +21,7 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import checks
 from czsl_bench.conformance.toy_task import ToyTask
 from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.memory import Room
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.sweeps.plan import Plan
@@ -143,7 +144,7 @@ def plan(methods, dataset, settings=None, **order):
 def train(methods, dataset, settings=None, **order):
     """Trains as a trial does, on real ranks but without Ray. Returns each seed's folder and record or failure."""
     planned, results = plan(methods, dataset, settings, **order), []
-    planned.measure(10**10) if "zero-shot" in methods else None
+    planned.measure(Room(10**10)) if "zero-shot" in methods else None
     planned.workspace.fill_banks([item.experiment for item in planned.experiments], lambda *_: None)
     for item in planned.experiments:
         announce(planned, item)

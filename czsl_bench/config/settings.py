@@ -101,6 +101,7 @@ class Train(Strict):
     )
     precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], _any_case] = "fp32"
     gradient_checkpointing: Annotated[bool, SpeedOnly()] = False  # in the towers that a method owns
+    text_chunk: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # tokens at once; 0: by the device
     eval_every: PositiveInt = 1
     checkpoint_every: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # 0: saving takes up to 5% of the time
     workers: Annotated[int, SpeedOnly()] = Field(default=0, ge=0, le=256)  # 0: one for each of the rank's cores

@@ -1,133 +1,158 @@
-"""How much memory a trial will take, found before it starts from two very small batches."""
+"""How much memory a trial will take, and what it must save to fit, found from one step before it starts."""
 
+import errno
 import functools
+import math
 import os
-import weakref
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from czsl_bench import devices
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.inputs import feature_kinds
+from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT, ProcessLost, Supervisor
-from czsl_bench.training import heartbeat
+from czsl_bench.launch.tensor_tracker import TensorTracker, untouched_zeros
+from czsl_bench.system import usable_memory
 from czsl_bench.training.loader import made_up_batch
 from czsl_bench.training.model import ModelSpec
 
 PROCESS_BYTES = 700_000_000  # Python, torch and Ray, before any model
-_COPIES_OF_TRAINED = 5  # the gradient, two moments, the best so far, and a checkpoint being written
-_ROOM_FOR_BACKWARD = 1.3
-_SMALL_BATCHES = (4, 8)
+_COPIES_OF_TRAINED = 4  # beside the gradient: two moments, the best so far, and a checkpoint being written
+_ROOM_FOR_THE_ALLOCATOR = 1.2  # and for kernels' own buffers
 _IMAGES_IN_A_FROZEN_PASS = 32
+_SMALL_CHUNK = 256  # tokens
 _TIMEOUT_IN_A_STEP = 60  # seconds; each of its operations is a heartbeat
+
+
+@dataclass(frozen=True)
+class Room:
+    """What one rank's model can have."""
+
+    size: float
+    gpu: int | None = None  # the whole memory of its GPU, which sets the sizes of its work
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
     trains: bool = True
     memory: int = 0  # of one rank's model, on its device; 0 if it could not be measured
+    savings: Mapping[str, Any] = field(default_factory=dict)  # the train settings that it takes to get that low
+    cure: str = "Lower the method's widths, or train in the closed world and use `czsl-bench rescore`."
 
 
 def estimate_memory(
-    model_spec: ModelSpec, processes: int, ceiling: int, timeout: float = STALL_TIMEOUT
+    model_spec: ModelSpec, processes: int, room: Room, timeout: float = STALL_TIMEOUT
 ) -> MemoryEstimate:
     """Runs in a child, so that no plugin can take the driver down. A plugin's bugs are left for its trials to show."""
     estimates = [MemoryEstimate()]
 
-    def note(estimate: MemoryEstimate) -> None:
-        estimates.append(estimate)
-        supervisor.timeout = min(timeout, _TIMEOUT_IN_A_STEP)  # the model is built
+    def note(estimate: MemoryEstimate | None) -> None:
+        """None comes before a model is built, which may be slow."""
+        supervisor.timeout = min(timeout, _TIMEOUT_IN_A_STEP) if estimate else timeout
+        estimates.extend([estimate] if estimate else [])
 
     supervisor = Supervisor(str, timeout, Path(os.devnull), note)
-    with suppress(ProcessLost):
-        supervisor.run(functools.partial(_measure, model_spec, processes, ceiling))
+    with suppress(ProcessLost), gpus.hidden():
+        supervisor.run(functools.partial(_measure, model_spec, processes, room))
     return estimates[-1]
 
 
-def _measure(model_spec: ModelSpec, processes: int, ceiling: int, child: Child) -> None:
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    train = model_spec.settings.train
-    try:
-        model = model_spec.build(0, torch.device("cpu"))
-        tracker = _Tracker(ceiling)
-        tracker.hold([*model.parameters(), *model.buffers()])
-        frozen_pass = _frozen_pass(model_spec, tracker)
-        if not model.trains:
-            child.send(MemoryEstimate(False, tracker.held + frozen_pass))
-            return
-        child.send(MemoryEstimate())
-        model.train().method.start_epoch(train.epochs - 1)  # some methods grow after their first
-        images = min(train.batch_size, int(model_spec.vocabulary.seen_counts.sum())) / processes
-        step = tracker.peak_for(images, lambda size: model(made_up_batch(model_spec, size)))
-        trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-        total = tracker.held + _COPIES_OF_TRAINED * trained + max(_ROOM_FOR_BACKWARD * step, frozen_pass)
-        child.send(MemoryEstimate(True, int(total)))
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            child.send(MemoryEstimate(True, ceiling + 1))
-
-
-def _frozen_pass(model_spec: ModelSpec, tracker: "_Tracker") -> int:
-    """Features that no bank holds come from a frozen backbone in the trial."""
-    protocol, kinds = model_spec.settings.protocol, feature_kinds(model_spec.needs)
-    if protocol.finetune or not kinds or (model_spec.uses_bank and protocol.views != "fresh"):
-        return 0
-    backbone, side = load_backbone(protocol.backbone, protocol.backbone_precision), protocol.image_size
-    return tracker.peak_for(
-        _IMAGES_IN_A_FROZEN_PASS, lambda size: backbone(torch.zeros(size, side, side, 3, dtype=torch.uint8), kinds)
+def with_savings(model_spec: ModelSpec, savings: Mapping[str, Any]) -> ModelSpec:
+    settings = model_spec.settings
+    return replace(
+        model_spec, settings=settings.model_copy(update={"train": settings.train.model_copy(update=savings)})
     )
 
 
-class _Tracker(TorchDispatchMode):
-    """Sees every tensor that an operation takes or gives, so it finds a tower's weights wherever they are kept."""
+def _savings(model_spec: ModelSpec) -> Iterator[dict[str, Any]]:
+    """From none to all. Each costs time, and leaves the experiment what it is."""
+    train, needs = model_spec.settings.train, model_spec.needs
+    yield {}
+    recomputing = {} if train.gradient_checkpointing else {"gradient_checkpointing": True}
+    if recomputing and (needs.text or needs.image_tower):
+        yield recomputing
+    if needs.text and not 0 < train.text_chunk <= _SMALL_CHUNK:
+        yield {**recomputing, "text_chunk": _SMALL_CHUNK}
 
-    def __init__(self, ceiling: int) -> None:
-        super().__init__()
-        self.ceiling, self.known = ceiling, set[int]()
-        self.held = self.made = self.peak = 0  # bytes that were there before; made here and still alive; their most
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation imports it
+def _measure(model_spec: ModelSpec, processes: int, room: Room, child: Child) -> None:
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    train = model_spec.settings.train
+    images = math.ceil(min(train.batch_size, int(model_spec.vocabulary.seen_counts.sum())) / processes)
+    images = min(images, train.micro_batch or images)
+    estimate, step = MemoryEstimate(), _Step()
+    with devices.standing_for(room.gpu) if room.gpu else nullcontext():
+        for savings in _savings(model_spec):
+            child.send(None)
+            step.build(with_savings(model_spec, savings))
+            child.send(replace(estimate, trains=step.trains))
+            child.send(estimate := MemoryEstimate(step.trains, step.memory(images), savings))
+            if estimate.memory <= room.size or not step.trains:
+                return
+        while step.model and (images := images // 2) >= 2:
+            if step.memory(images) <= room.size:
+                cure = f"Set train.micro_batch to {images}: the batch stays whole, and its gradient is summed in parts."
+                if step.model.owns_step:
+                    cure = f"Its own step takes whole batches, so lower train.batch_size to {images * processes}."
+                child.send(replace(estimate, cure=cure))
+                return
 
-    def peak_for(self, images: float, work: Callable[[int], object]) -> int:
-        peaks = []
-        for size in _SMALL_BATCHES:
-            self.peak = self.made
-            with self:
-                work(size)
-            peaks.append(self.peak)
-        for_each_image = max(peaks[1] - peaks[0], 0) / (_SMALL_BATCHES[1] - _SMALL_BATCHES[0])
-        return int(peaks[0] + for_each_image * (images - _SMALL_BATCHES[0]))
 
-    def hold(self, values: Any) -> None:
-        self._count(values, "held")
+class _Step:
+    """A training step of one model. Whatever this machine cannot even hold counts as a byte more than it has."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        heartbeat.beat()
-        self.hold((args, kwargs))
-        self._count(result := func(*args, **(kwargs or {})), "made")
-        self.peak = max(self.peak, self.made)
-        if self.made > self.ceiling:
-            raise MemoryError
-        return result
+    def build(self, spec: ModelSpec) -> None:
+        self.spec, self.model, self.trains = spec, None, True
+        self.tracker = TensorTracker(usable_memory())
+        try:
+            self.model = model = spec.build(0, torch.device("cpu"))
+        except (MemoryError, RuntimeError) as error:
+            _require_lack_of_memory(error)
+            return
+        self.trains, self.trained = model.trains, [p for p in model.parameters() if p.requires_grad]
+        for parameter in self.trained:
+            parameter.grad = untouched_zeros(torch.empty_like(parameter, device="meta"))
+        self.tracker.hold([*model.parameters(), *model.buffers(), *(parameter.grad for parameter in self.trained)])
+        self.frozen_pass = self._frozen_pass()
 
-    def _count(self, values: Any, total: str) -> None:
-        def change(key: int, size: int) -> None:
-            self.known ^= {key}
-            setattr(self, total, getattr(self, total) + size)
+    def memory(self, images: int) -> int:
+        if self.model is None:
+            return self.tracker.ceiling + 1
+        try:
+            step = self.tracker.peak_of(functools.partial(self._descend, images)) if self.trains else 0
+        except (MemoryError, OSError, RuntimeError) as error:
+            _require_lack_of_memory(error)
+            return self.tracker.ceiling + 1
+        copies = _COPIES_OF_TRAINED * sum(parameter.nbytes for parameter in self.trained)
+        return int(self.tracker.held + copies + _ROOM_FOR_THE_ALLOCATOR * max(step, self.frozen_pass))
 
-        for tensor in tree_leaves(values):
-            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-                storage = tensor.untyped_storage()
-                if id(storage) not in self.known:
-                    change(id(storage), storage.nbytes())
-                    weakref.finalize(storage, change, id(storage), -storage.nbytes())
+    def _descend(self, images: int) -> None:
+        assert self.model is not None
+        train = self.spec.settings.train
+        self.model.train().method.start_epoch(train.epochs - 1)  # some methods grow after their first
+        with torch.autocast("cpu", torch.bfloat16, enabled=train.precision in ("bf16", "fp16")):
+            total = functools.reduce(torch.add, self.model(made_up_batch(self.spec, images)).values())
+        if total.requires_grad:
+            total.backward()
+
+    def _frozen_pass(self) -> int:
+        """Features that no bank holds come from a frozen backbone in the trial."""
+        protocol, kinds = self.spec.settings.protocol, feature_kinds(self.spec.needs)
+        if protocol.finetune or not kinds or (self.spec.uses_bank and protocol.views != "fresh"):
+            return 0
+        self.backbone, side = load_backbone(protocol.backbone, protocol.backbone_precision), protocol.image_size
+        pixels = torch.zeros(_IMAGES_IN_A_FROZEN_PASS, side, side, 3, dtype=torch.uint8)
+        return self.tracker.peak_of(functools.partial(self.backbone, pixels, kinds))
+
+
+def _require_lack_of_memory(error: Exception) -> None:
+    refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    if not (refused or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+        raise error

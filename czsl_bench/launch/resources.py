@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from czsl_bench.errors import UserError, count, size
 from czsl_bench.launch.gpus import Gpu, usable
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
-from czsl_bench.launch.memory import PROCESS_BYTES
+from czsl_bench.launch.memory import PROCESS_BYTES, MemoryEstimate, Room
 from czsl_bench.system import usable_cores, usable_memory
 
 _MOST_THREADS_FOR_A_GPU = 8
@@ -95,20 +95,31 @@ def base_request(options: ResourceOptions, nodes: Sequence[Node]) -> ResourceReq
     return ResourceRequest(processes, cores, gpus, 0, options.timeout)
 
 
-def with_memory(request: ResourceRequest, model_bytes: int, nodes: Sequence[Node], title: str) -> ResourceRequest:
+def room_on_gpu(memory: float, share: float = 1.0) -> Room:
+    return Room(memory * min(share, 1) - _GPU_BYTES_OF_A_PROCESS, int(memory) if math.isfinite(memory) else None)
+
+
+def room_for(request: ResourceRequest, nodes: Sequence[Node]) -> Room:
+    """Ray knows the nodes' memory, but may give a trial any GPU."""
     able = [node for node in nodes if request.fits(node)]
-    needed = request.processes * (PROCESS_BYTES + (0 if request.gpus else model_bytes))
-    on_gpu = max(node.gpu_memory for node in able) * min(request.gpus, 1) if request.gpus else math.inf
-    for need, have, kind in (
-        (needed, max(node.memory for node in able), "memory"),
-        (model_bytes, on_gpu, "GPU memory"),
-    ):
-        if need > have:
-            raise UserError(
-                f"Training {title} needs about {size(need)} of {kind} or more, and a trial can have {size(have)}. "
-                "Lower train.batch_size or the method's widths, or train in the closed world and use "
-                "`czsl-bench rescore`."
-            )
+    if request.gpus:
+        return room_on_gpu(min(node.gpu_memory for node in able), request.gpus)
+    return Room(max(node.memory for node in able) / request.processes - PROCESS_BYTES)
+
+
+def too_large(title: str, need: float, have: float, kind: str, cure: str) -> str:
+    return f"Training {title} needs about {size(need)} of {kind}, and a trial can have {size(max(have, 0))}. {cure}"
+
+
+def with_memory(
+    request: ResourceRequest, estimate: MemoryEstimate, nodes: Sequence[Node], title: str
+) -> ResourceRequest:
+    able = [node for node in nodes if request.fits(node)]
+    needed = request.processes * (PROCESS_BYTES + (0 if request.gpus else estimate.memory))
+    if needed > (most := max(node.memory for node in able)):
+        raise UserError(too_large(title, needed, most, "memory", estimate.cure))
+    if request.gpus and estimate.memory > max(on_gpu := room_for(request, nodes).size, 0):
+        raise UserError(too_large(title, estimate.memory, on_gpu, "GPU memory", estimate.cure))
     # Trials that ask alike can reuse one worker, so all that fit in a core's share of the memory ask for just that.
     fair_share = min(node.memory * request.cores / node.cores for node in able) * 0.9
     return replace(request, memory=int(max(needed, fair_share)))

@@ -10,9 +10,11 @@ import torch
 
 from czsl_bench.errors import UserError, some
 from czsl_bench.launch.external import ExternalLaunch
+from czsl_bench.launch.gpus import usable
 from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.jobs import claimed, set_aside_if_damaged
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.launch.resources import room_on_gpu, too_large
 from czsl_bench.records.formats import Failure
 from czsl_bench.records.io import write_run
 from czsl_bench.records.layout import SeedFolder
@@ -60,6 +62,8 @@ class InProcessSeed:
 
     def train(self, trackers: tuple[str, ...] = ()) -> SeedFolder:
         """A method's own error is raised as it is, for the debugger."""
+        if self.resources.gpus and self.planned.experiment.model_spec.loads_backbone and not self.folder.is_done():
+            self._fit_the_gpu()
         with self.launch.joined(self.resources):
             with self._prepared():
                 self.rank = Rank(self.resources, self.precision)
@@ -82,6 +86,12 @@ class InProcessSeed:
                     self._work()
             self.rank.gather(None)  # the record is there before any rank ends
         return self.folder
+
+    def _fit_the_gpu(self) -> None:
+        """It tries even a step that seems too large, as the estimate may be too high."""
+        self.planned.fit_into(room := room_on_gpu(min(gpu.memory for gpu in usable())))
+        if (found := self.planned.memory_estimate).memory > room.size:
+            log.warning(too_large(self.planned.experiment.title, found.memory, room.size, "GPU memory", found.cure))
 
     @contextmanager
     def _prepared(self) -> Iterator[None]:

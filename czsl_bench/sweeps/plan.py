@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.errors import Unsupported, UserError, some
 from czsl_bench.launch.isolation.imports import import_method
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
-from czsl_bench.launch.memory import MemoryEstimate, estimate_memory
+from czsl_bench.launch.memory import MemoryEstimate, Room, estimate_memory, with_savings
 from czsl_bench.plugins import reads, registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import NoMethod, Plugin
@@ -56,6 +57,23 @@ class PlannedExperiment:
     def runs_once(self) -> None:
         del self.folders[1:]
         self.mark(trained=False)
+
+    def fit_into(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
+        """Measures a step, and takes the savings that it needs. They are outside the id, so the row stays the same."""
+        experiment = self.experiment
+        self.memory_estimate = found = estimate_memory(experiment.model_spec, experiment.run.processes, room, timeout)
+        if found.savings:
+            model_spec = with_savings(experiment.model_spec, found.savings)
+            train = {**experiment.run.settings.train, **found.savings}
+            run = experiment.run.model_copy(
+                update={"settings": experiment.run.settings.model_copy(update={"train": train})}
+            )
+            self.experiment = dataclasses.replace(experiment, model_spec=model_spec, run=run)
+        if found.savings and found.memory <= room.size:
+            taken = " and ".join(f"train.{key} = {json.dumps(value)}" for key, value in found.savings.items())
+            log.info(f"To fit in memory, {experiment.title} takes {taken}. That costs only time.")
+        if not found.trains:
+            self.runs_once()
 
     def mark(self, **marks: object) -> None:
         run = self.experiment.run.marked(**marks).model_copy(update={"seeds": len(self.folders)})
@@ -182,11 +200,8 @@ class Plan:
                 planned.runs_once()
         return planned
 
-    def measure(self, ceiling: int, timeout: float = STALL_TIMEOUT) -> None:
+    def measure(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
         """Finds out what each unfinished experiment needs, and whether it has anything to train."""
         for planned in self.experiments:
             if planned.pending():
-                experiment = planned.experiment
-                planned.memory_estimate = estimate_memory(experiment.model_spec, self.spec.processes, ceiling, timeout)
-                if not planned.memory_estimate.trains:
-                    planned.runs_once()
+                planned.fit_into(room, timeout)

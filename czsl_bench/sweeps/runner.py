@@ -16,7 +16,15 @@ from czsl_bench.files import write_atomically
 from czsl_bench.launch import cluster, gpus, worker
 from czsl_bench.launch.isolation.imports import import_probed
 from czsl_bench.launch.jobs import SeedJob
-from czsl_bench.launch.resources import Node, ResourceOptions, ResourceRequest, base_request, gpu_share, with_memory
+from czsl_bench.launch.resources import (
+    Node,
+    ResourceOptions,
+    ResourceRequest,
+    base_request,
+    gpu_share,
+    room_for,
+    with_memory,
+)
 from czsl_bench.plugins.trust import trust
 from czsl_bench.records.formats import FORMAT, Failure, Record
 from czsl_bench.records.io import NewerFormat, read_run, write_run
@@ -69,18 +77,18 @@ def requests_for(
     `trials` is how many can run at once, if that is not all the missing seeds.
     """
     whole = base_request(options, nodes)
-    plan.measure(int(max(node.memory for node in nodes)), options.timeout)
+    plan.measure(room_for(whole, nodes), options.timeout)
     trials = trials or sum(len(planned.pending()) for planned in plan.experiments)
     requests = []
     for planned in [planned for planned in plan.experiments if planned.pending()]:
-        experiment, model_bytes = planned.experiment, planned.memory_estimate.memory
+        experiment, estimate = planned.experiment, planned.memory_estimate
         if experiment.settings.train.precision == "fp16" and not whole.gpus:
             raise UserError("train.precision = 'fp16' needs a GPU. On CPUs, use 'bf16' or 'fp32'.")
         try:
-            request = with_memory(whole, model_bytes, nodes, experiment.title)
-            if (share := gpu_share(options, nodes, model_bytes, "train" not in experiment.banks, trials)) < 1:
+            request = with_memory(whole, estimate, nodes, experiment.title)
+            if (share := gpu_share(options, nodes, estimate.memory, "train" not in experiment.banks, trials)) < 1:
                 shared = base_request(replace(options, gpus_per_trial=share), nodes)
-                request = replace(with_memory(shared, model_bytes, nodes, experiment.title), alone=request)
+                request = replace(with_memory(shared, estimate, nodes, experiment.title), alone=request)
             requests.append((planned, request))
         except UserError as error:
             plan.refused.append(str(error))

@@ -245,6 +245,8 @@ class ModelSpec:
                 backbone, text = load_both_sides(protocol.backbone, protocol.backbone_precision, device, checkpointing)
             else:
                 text = load_text_encoder(protocol.backbone, device, checkpointing)
+        if isinstance(text, HfTextEncoder) and self.settings.train.text_chunk:
+            text.tower.tokens_at_once = self.settings.train.text_chunk
         towers: dict[str, Any] = {}
         if needs.image_tower:
             assert backbone is not None

@@ -121,7 +121,10 @@ def _keeping_weights(trainer: Trainer, folder: SeedFolder) -> Iterator[None]:
 
 def _notes(trainer: Trainer) -> list[str]:
     compiled = trainer.optimization.compiled if trainer.total_epochs else None
-    return [f"It trained without train.compile: {compiled.refusal}."] if compiled and compiled.refusal else []
+    notes = [f"It trained without train.compile: {compiled.refusal}."] if compiled and compiled.refusal else []
+    if names := trainer.history.unrepeatable:
+        notes.append(f"torch has no deterministic kernel for {', '.join(names)}, so this seed may not repeat exactly.")
+    return notes
 
 
 @functools.cache

@@ -27,6 +27,7 @@ from czsl_bench.training.loader import TrainLoader, open_reader
 from czsl_bench.training.model import Model, seed_everything
 from czsl_bench.training.optimizers import MAIN, Schedule, load_state, split_state
 from czsl_bench.training.rank import Rank
+from czsl_bench.training.repeatability import naming_unrepeatable
 from czsl_bench.training.sampler import EpochPlan, Sampler
 from czsl_bench.training.step import Optimization, train_step
 from czsl_bench.training.step.shards import step_shards
@@ -43,6 +44,7 @@ class History:
     stream: str | None = None
     resumed: list[int] = field(default_factory=list)
     reads: dict[str, str] = field(default_factory=dict)  # what the method has read and had not declared
+    unrepeatable: list[str] = field(default_factory=list)  # the operations that have no deterministic kernel
     seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "train": 0.0, "eval": 0.0})
 
 
@@ -88,6 +90,10 @@ class Trainer:
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
         """Trains the epochs that are left."""
+        with naming_unrepeatable(self.history.unrepeatable):
+            self._fit(callbacks)
+
+    def _fit(self, callbacks: Sequence[Callback]) -> None:
         history = self.history
         beat()
         for callback in callbacks:
@@ -142,6 +148,7 @@ class Trainer:
         """Returns the mean of each loss, which is the epoch's one read from the device."""
         seed_everything("epoch", self.seed, epoch, self.rank.index)
         self.optimization.wrapped.train()
+        self.optimization.attends = None
         self.model.method.start_epoch(epoch)
 
         fed = np.zeros((len(self.loader.pairs), 2), dtype=np.int64)

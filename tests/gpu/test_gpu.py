@@ -1,13 +1,12 @@
 """`pytest -m gpu`: the first GPU against the CPU.
 
-Without a GPU, the CPU plays it and takes a GPU's course: the bank streams and is then copied, and scores are reduced in
-fixed shapes. What starts Ray runs only under `-m gpu`.
+Without a GPU, the CPU takes a GPU's course: the bank streams and is then copied, and scores are reduced in fixed shapes.
+What the simulated GPU shows better is then skipped. What starts Ray runs only under `-m gpu`.
 """
 
 import importlib.util
 import json
 from contextlib import contextmanager, nullcontext
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from benchmarks import gpu as benchmark
 from czsl_bench import devices
 from czsl_bench.errors import Unsupported
 from czsl_bench.features.extractor import Extractor
+from czsl_bench.launch.gpus import usable
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.plugins import registry
@@ -26,14 +26,22 @@ from czsl_bench.training.trainer import Trainer
 from support import SANDBOX, TOY, Interrupt, banked, command, plan, records, sets
 
 pytestmark = pytest.mark.gpu
-GPUS = torch.cuda.device_count()
+GPUS = len(usable())
+real_only = pytest.mark.skipif(not GPUS, reason="the simulated GPU has this")
 DEVICE = torch.device("cuda:0" if GPUS else "cpu")
 # Adam would turn the rounding of a gradient near zero into a whole step.
 STEADY = {"train.optimizer": "sgd", "train.lr": 1e-3, "train.eval_every": 9, "train.batch_size": 15 if GPUS else 45}
 
 
+@pytest.fixture(autouse=True)
+def cuda_started():
+    """Or a run on the CPU, which hides the GPUs, could be the first to ask for them."""
+    if GPUS:
+        torch.cuda.init()
+
+
 def gpus_course():
-    return nullcontext() if GPUS else mock.patch.object(devices, "memory", lambda _: devices.Memory(10**10, 10**10))
+    return nullcontext() if GPUS else devices.standing_for(10**10)
 
 
 @contextmanager
@@ -84,17 +92,6 @@ def one_cache(tmp_path_factory):
     return {"paths.cache": str(tmp_path_factory.mktemp("cache"))}
 
 
-@pytest.fixture(scope="module")
-def clip(tmp_path_factory):
-    pytest.importorskip("transformers")
-    from tiny_models import tiny_clip
-
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("clip")
-    tiny_clip(folder).save_pretrained(folder)
-    return {"protocol.backbone": f"hf:{folder}"}
-
-
 @pytest.fixture
 def with_ray(request):
     if request.config.option.markexpr != "gpu" or not importlib.util.find_spec("ray"):
@@ -117,7 +114,7 @@ def test_the_bank_is_the_cpus(toy, tmp_path):
     cpus, gpus = (extractor.bank(tmp_path / name, images, 2) for name in ("cpu", "gpu"))
     extractor.fill(cpus, images, 2, ["maps"], lambda *_: None)
     with gpus_course():
-        extractor.fill(gpus, images, 2, ["maps"], lambda *_: None)
+        extractor.fill(gpus, images, 2, ["maps"], lambda *_: None, on=[DEVICE])
     for kind in ("pooled", "maps"):
         np.testing.assert_allclose(*(bank.open(kind).take(np.arange(90)) for bank in (gpus, cpus)), 2e-3, 1e-4)
 
@@ -144,9 +141,11 @@ def test_a_compiled_step_gives_the_eager_figures(toy, method, one_cache, no_drop
     assert_agree(compiled, trained(True, banked(method, toy, settings)[0]))
 
 
-@pytest.mark.parametrize(("method", "precision"), [("oadis", "fp32"), ("compcos", "fp16" if GPUS else "bf16")])
-def test_a_resumed_seed_gives_identical_figures(toy, method, precision, one_cache):
-    experiment, folder = banked(method, toy, one_cache | {"train.epochs": 3, "train.precision": precision})
+@real_only
+@pytest.mark.parametrize(("method", "precision"), [("oadis", "fp32"), ("compcos", "fp16"), ("troika", "bf16")])
+def test_a_resumed_seed_gives_identical_figures(toy, method, precision, one_cache, request):
+    settings = one_cache | (request.getfixturevalue("clip") if method == "troika" else {})
+    experiment, folder = banked(method, toy, settings | {"train.epochs": 3, "train.precision": precision})
     with trainer_on(True, experiment) as trainer:
         trainer.fit([Interrupt(2, folder.checkpoint)])
     with trainer_on(True, experiment) as trainer:  # it streams the epoch that an unbroken seed reads from its copy
@@ -155,6 +154,7 @@ def test_a_resumed_seed_gives_identical_figures(toy, method, precision, one_cach
     np.testing.assert_equal(resumed, trained(True, experiment))
 
 
+@real_only
 @pytest.mark.parametrize("finetune", [True, False])
 def test_fresh_views_and_finetuning_give_the_cpus_figures(toy, finetune, one_cache, no_dropout):
     settings = {"protocol.views": "fresh", "protocol.finetune": finetune, "train.backbone_lr": 1e-3}

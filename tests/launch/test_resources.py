@@ -6,7 +6,7 @@ import pytest
 
 from czsl_bench import system
 from czsl_bench.errors import UserError
-from czsl_bench.launch.memory import estimate_memory
+from czsl_bench.launch.memory import MemoryEstimate, Room, estimate_memory
 from czsl_bench.launch.resources import Node, ResourceOptions, base_request, gpu_share, with_memory
 from czsl_bench.sweeps.runner import requests_for
 from support import PLUGIN, plan, write
@@ -46,7 +46,10 @@ def test_requests(options, node, expected):
 
 def test_large_trials_do_not_share_memory_that_is_not_there():
     nodes = [Node(8, 0, 1e10)]
-    light, heavy = (with_memory(base_request(ResourceOptions(), nodes), need, nodes, "") for need in (10**6, 4 * 10**9))
+    light, heavy = (
+        with_memory(base_request(ResourceOptions(), nodes), MemoryEstimate(memory=need), nodes, "")
+        for need in (10**6, 4 * 10**9)
+    )
     assert (1e10 // light.memory, 1e10 // heavy.memory) == (8, 2)
 
 
@@ -86,7 +89,7 @@ def estimate(toy, name, build="pass", step="pass", **options):
     built, forward = "        self.image = nn", "    def forward(self, batch):\n"
     source = PLUGIN.replace(built, f"        {build}\n{built}").replace(forward, f"{forward}        {step}\n")
     write(f"methods/{name}.py", source)
-    return estimate_memory(plan(name, toy).experiments[0].experiment.model_spec, 1, 10**10, **options).memory
+    return estimate_memory(plan(name, toy).experiments[0].experiment.model_spec, 1, Room(10**10), **options).memory
 
 
 @pytest.mark.parametrize(
@@ -99,8 +102,8 @@ def estimate(toy, name, build="pass", step="pass", **options):
             4,
         ),
         ("self.hidden = [torch.ones(10**6)]", "self.hidden[0].sum()", 4),
-        ("pass", "torch.ones(len(batch.x), 250_000).sum()", 1.3 * 16),  # a frozen pass, at the batch size of 16
-        ("pass", "kept = [(self.attrs[0, 0] * torch.ones(len(batch.x), 250_000)).sum() for _ in 'ab']", 1.3 * 3 * 16),
+        ("pass", "torch.ones(len(batch.x), 250_000).sum()", 1.2 * 16),  # a frozen pass, at the batch size of 16
+        ("pass", "kept = [(self.attrs[0, 0] * torch.ones(len(batch.x), 250_000)).sum() for _ in 'ab']", 1.2 * 3 * 16),
     ],
 )
 def test_the_estimate_counts_each_tensor_as_often_as_it_is_held(toy, build, step, megabytes):
@@ -109,7 +112,7 @@ def test_the_estimate_counts_each_tensor_as_often_as_it_is_held(toy, build, step
 
 def test_fresh_views_add_the_frozen_backbone(toy):
     banked, fresh = (
-        estimate_memory(plan("compcos", toy, settings).experiments[0].experiment.model_spec, 1, 10**10).memory
+        estimate_memory(plan("compcos", toy, settings).experiments[0].experiment.model_spec, 1, Room(10**10)).memory
         for settings in ({"protocol.image_size": 128}, {"protocol.image_size": 128, "protocol.views": "fresh"})
     )
     assert fresh - banked > 32 * 128 * 128 * 3 * 4

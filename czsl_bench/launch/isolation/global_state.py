@@ -16,6 +16,7 @@ FOR_TRAINING = {
     "torch.use_deterministic_algorithms": (True, True),  # with a warning only, where there is none
     "torch.utils.deterministic.fill_uninitialized_memory": False,
     "torch.backends.cudnn.allow_tf32": False,
+    "torch.backends.cuda.enable_cudnn_sdp": False,  # its backward pass cannot be made to repeat
 }
 _HALF_OF_THE_SMALLEST_NORMAL = sys.float_info.min, 0.5
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -15,6 +16,7 @@ from czsl_bench.training.heartbeat import beat
 from czsl_bench.training.model import Model, checked_losses
 from czsl_bench.training.optimizers import MAIN, MovingAverage, make_optimizers, parameters_of
 from czsl_bench.training.rank import Rank
+from czsl_bench.training.repeatability import repeat_attention
 from czsl_bench.training.sampler import Shard
 from czsl_bench.training.step.compiled import CompiledForward
 from czsl_bench.training.step.totals import Totals
@@ -42,6 +44,7 @@ class Optimization:
         self.model, self.train, self.rank = model, train, rank
         self.losses, self.logged = Totals(), Totals()
         self.average = MovingAverage(model, train.ema, train.ema_warmup)
+        self.attends: bool | None = None  # whether this epoch's steps have fused attention on a GPU
         self.on_update: Callable[[], None] = lambda: None
         self.compiled = CompiledForward.install(model, train, rank.device) if train.compile else None
         optimizers = make_optimizers(model, train)
@@ -51,6 +54,12 @@ class Optimization:
         self.optimizers: dict[str, Optimizer] = {
             name: rank.accelerator.prepare(optimizer) for name, optimizer in optimizers.items()
         }
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        # To search every step's graph would slow a small model. An own step's updates each have another graph.
+        if self.attends is not False or self.model.owns_step:
+            self.attends = (loss.is_cuda and repeat_attention(loss)) or bool(self.attends)
+        self.rank.accelerator.backward(loss, **options)
 
     def descend(self, optimizer: Optimizer) -> None:
         if self.train.clip_norm:
@@ -73,7 +82,7 @@ def train_step(optimization: Optimization, shards: list[Shard], batches: Iterabl
                     optimization.optimizers[MAIN].zero_grad()
                 with nullcontext() if shard is shards[-1] else accelerator.no_sync(optimization.wrapped):
                     total, losses = optimization.wrapped(batch)
-                    accelerator.backward(shard.weight * (shard.batch_size / images) * total)
+                    optimization.backward(shard.weight * (shard.batch_size / images) * total)
                 optimization.losses.add(losses, shard.weight * shard.batch_size)
             optimization.logged.add(model.take_logged(), shard.weight * shard.batch_size)
             beat()
@@ -99,7 +108,7 @@ def _own_step(optimization: Optimization, shard: Shard, batch: Batch) -> None:
             chosen.zero_grad()
             # The graph is kept, as a later update may share part of it.
             total = shard.weight * sum(checked_losses(losses).values())
-            rank.accelerator.backward(total, inputs=trained, retain_graph=True)
+            optimization.backward(total, inputs=trained, retain_graph=True)
             if rank.count > 1:
                 _average_gradients(trained, rank.count)
             optimization.descend(chosen)
