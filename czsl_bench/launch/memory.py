@@ -78,7 +78,8 @@ def _savings(model_spec: ModelSpec) -> Iterator[dict[str, Any]]:
     recomputing = {} if train.gradient_checkpointing else {"gradient_checkpointing": True}
     if recomputing and (needs.text or needs.image_tower):
         yield recomputing
-    if needs.text and not 0 < train.text_chunk <= _SMALL_CHUNK:
+    # An adapter in the text tower draws its dropout chunk by chunk.
+    if needs.text and not needs.text_tower and not 0 < train.text_chunk <= _SMALL_CHUNK:
         yield {**recomputing, "text_chunk": _SMALL_CHUNK}
 
 

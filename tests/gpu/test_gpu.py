@@ -1,7 +1,7 @@
 """`pytest -m gpu`: the first GPU against the CPU.
 
-Without a GPU, the CPU takes a GPU's course: the bank streams and is then copied, and scores are reduced in fixed shapes.
-What the simulated GPU shows better is then skipped. What starts Ray runs only under `-m gpu`.
+Without a GPU, the CPU takes a GPU's course: the bank streams and is then copied, and scores are reduced in fixed
+shapes. What the simulated GPU shows better is then skipped. What starts Ray runs only under `-m gpu`.
 """
 
 import importlib.util

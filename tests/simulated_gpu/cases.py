@@ -118,3 +118,8 @@ def test_train_on_the_cpu_leaves_the_gpu_alone_and_gives_its_figures(toy, backbo
         losses[record["hardware"]["device"]] = [sum(entry["losses"].values()) for entry in record["val_curve"]]
         assert ("cuda" in dict(backbone_passes)) == (not where)
     np.testing.assert_allclose(losses[device.NAME], losses["cpu"], 2e-3)
+
+
+def test_doctor_compares_the_gpu_with_the_cpu():
+    found = {finding["subject"]: finding["found"] for finding in json.loads(invoke("doctor", "--json").stdout)}
+    assert found["GPU 0"].startswith(f"{device.NAME}, 24") and "its losses are the CPU's" in found["a seed on GPU 0"]

@@ -90,7 +90,7 @@ HABITS = {
     "hangs": ("", "epoch or time.sleep(600)"),
     "unlucky": ("", "if epoch == 0 and not os.path.exists('killed'): open('killed', 'w'); os.kill(os.getpid(), 9)"),
     "hungry": ("", NEEDS_THE_WHOLE_GPU),
-    "fine": ("", "pass"),
+    "fine": ("", "print('priority', os.nice(0))"),
 }
 
 
@@ -115,6 +115,10 @@ def sweep(toy, tmp_path_factory):
         done = on_a_made_up_gpu("run", "--method", ",".join(HABITS), "--dataset", toy, *options)
     logs = {path.parent.parent.name.partition("-")[0]: path for path in folder.rglob("train.log")}
     return SimpleNamespace(**vars(done), folder=folder, records=records(folder), logs=logs)
+
+
+def test_a_trial_has_the_commands_priority(sweep):
+    assert f"priority {os.nice(0)}\n" in sweep.logs["fine"].read_text()
 
 
 def test_failures_harm_only_themselves(sweep, monkeypatch):

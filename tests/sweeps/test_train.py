@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -131,6 +132,14 @@ def test_what_a_launcher_asks_in_vain_is_refused(toy, monkeypatch, environment, 
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=message):
         invoke(*arguments("compcos", toy))
+
+
+def test_an_address_that_the_job_script_exported_is_no_request_for_ranks():
+    exported = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    rank = "from czsl_bench.launch.external import ExternalLaunch; print(ExternalLaunch.of_this_process().processes)"
+    write("rank.py", rank)
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "rank.py"]
+    assert subprocess.run(launcher, env=exported, capture_output=True, text=True).stdout == "1\n"
 
 
 def test_the_launchers_precision_is_a_setting_of_the_row(toy, monkeypatch):

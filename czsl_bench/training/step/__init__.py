@@ -107,7 +107,7 @@ def _own_step(optimization: Optimization, shard: Shard, batch: Batch) -> None:
         with torch.autocast(rank.device.type, enabled=False):
             chosen.zero_grad()
             # The graph is kept, as a later update may share part of it.
-            total = shard.weight * sum(checked_losses(losses).values())
+            total = shard.weight * functools.reduce(torch.add, checked_losses(losses).values())
             optimization.backward(total, inputs=trained, retain_graph=True)
             if rank.count > 1:
                 _average_gradients(trained, rank.count)

@@ -1,0 +1,40 @@
+"""The build of torch, the GPUs, the cores, the memory and the disk."""
+
+import platform
+import shutil
+from collections.abc import Iterator
+
+import torch
+
+from czsl_bench.config.settings import Paths
+from czsl_bench.doctor import Finding
+from czsl_bench.errors import count, size
+from czsl_bench.launch.gpus import survey
+from czsl_bench.system import usable_cores, usable_memory
+from czsl_bench.version import __version__
+
+_LITTLE_MEMORY = 3_000_000_000  # Ray and one trial
+_LITTLE_DISK = 5_000_000_000  # ResNet-18's pooled features of every published dataset fit; its maps do not
+
+
+def machine_findings(paths: Paths) -> Iterator[Finding]:
+    yield Finding("czsl-bench", f"{__version__}, on Python {platform.python_version()} and {platform.platform()}")
+    found = survey()
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+    driver = f"NVIDIA driver {found.driver}" if found.driver else "no NVIDIA driver found"
+    yield Finding("torch", f"{torch.__version__}, {build}; {driver}")
+    if found.fault:
+        yield Finding("GPUs", f"None can be used, so the CPU does the work. {found.fault}", found.cure, fault=True)
+    elif not found.gpus:
+        yield Finding("GPUs", "none, so the CPU does the work")
+    for index, gpu in enumerate(found.gpus):
+        mode = "exclusive-process mode, so one seed at a time" if gpu.exclusive else "seeds can share it"
+        yield Finding(f"GPU {index}", f"{gpu.name}, {size(gpu.memory)}; {mode}")
+    yield Finding("cores", f"{count(usable_cores(), 'core')} usable")
+    memory = usable_memory()
+    cure = "Close other programs, or ask for a larger job." if memory < _LITTLE_MEMORY else None
+    yield Finding("memory", f"{size(memory)} usable", cure)
+    cache = paths.cache.absolute()
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    cure = "Set paths.cache to a larger disk, or see `czsl-bench cache`." if free < _LITTLE_DISK else None
+    yield Finding("cache disk", f"{size(free)} free for {cache}", cure)
