@@ -17,6 +17,8 @@ from benchmarks.baseline import Baseline
 from benchmarks.common import report, report_ratio, timed
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.features import building, stores
+from czsl_bench.features.viewing import Viewing, ViewMaker
+from czsl_bench.features.views import Framing
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
@@ -129,14 +131,19 @@ def bank(bench):
     experiment, extractor = bench.banked("compcos")
     everything, count = experiment.dataset.images("train"), 2048 if bench.real else 4
     images = ImageSet("some", everything.paths[:count], everything.keys[:count])
-    empty, size = extractor.bank(Path("timed"), images, 16), extractor.image_size
+    viewing = Viewing(Framing.imagenet(size := extractor.image_size), 16)
+    empty = extractor.bank(Path("timed"), images, viewing)
     backbone = copy.deepcopy(extractor.backbone).to(bench.device)
     pixels = torch.zeros(building.pass_size(bench.device, size), size, size, 3, dtype=torch.uint8, device=bench.device)
-    decode = building.Build(empty, images, 16, size, {}, extractor.name, lambda *_: None).pixels
+    decode = functools.partial(
+        building.Build(empty, images, viewing, {}, extractor.name, lambda *_: None).pixels, make=ViewMaker(viewing)
+    )
     with building.exact_and_single_threaded(), torch.inference_mode(), ThreadPoolExecutor(usable_cores()) as pool:
         bare = len(pixels) / bench.timed(lambda: backbone(pixels), 9)
         decoding = 16 * count / timed(lambda: list(pool.map(lambda chunk: len(decode(chunk)), empty.chunks)))
-    ours = 16 * count / timed(lambda: extractor.fill(empty, images, 16, ["maps"], lambda *_: None, on=[bench.device]))
+    ours = (
+        16 * count / timed(lambda: extractor.fill(empty, images, viewing, ["maps"], lambda *_: None, on=[bench.device]))
+    )
     report(
         f"Building the bank from {bench.size.picture[0]} x {bench.size.picture[1]} JPEGs",
         f"bare backbone {bare:.0f} views/s, bare decoding {decoding:.0f}, ours {ours:.0f}, "

@@ -64,6 +64,7 @@ def _score_open_world(name, limit):
     from czsl_bench.launch.process import prepared_process
     from czsl_bench.training import scoring
     from czsl_bench.training.rank import TrialResources
+    from czsl_bench.training.summarizing import summarize
 
     vocabulary, done = made_up_vocabulary(413, 674, 5592, 0), 0
     model = model_spec(name, vocabulary, {"protocol.world": "open"}).build(0, torch.device("cpu")).eval()
@@ -82,7 +83,7 @@ def _score_open_world(name, limit):
         x = torch.rand(scoring.EMBEDDED_AT_ONCE, 512, *(7, 7) * model.needs.maps)
         images = model.method.embed_images(x)[torch.arange(5000) % len(x)]
         started = time.monotonic()
-        scoring.summarize(model.method, images, np.arange(5000) * 50, split, split.unseen("open"), [None])
+        summarize(model.method, images, np.arange(5000) * 50, split, split.unseen("open"), [None])
     return peak_memory(), done / (5000 * 278_362), time.monotonic() - started
 
 
@@ -95,3 +96,28 @@ def open_world(_):
             f"{name}, 5,000 images by 278,362 pairs",
             f"peak {memory / 1e9:.2f} GB, {share:.2%} scored in {seconds:.0f} s",
         )
+
+
+def thresholds(_):
+    """CompCos on as many images as C-GQA's val has, in its open world."""
+    (plain, _), (fifty, memory) = (_in_a_new_process(_under_thresholds, count) for count in (0, "authors"))
+    report("C-GQA's open world with no threshold, and with 50", f"{plain:.1f} s, {fifty:.1f} s, {fifty / plain:.2f}x")
+    report("The same with 50, peak memory", f"{memory / 1e6:.0f} MB")
+
+
+def _under_thresholds(count):
+    import numpy as np
+    import torch
+
+    from czsl_bench.data.split import Split
+    from czsl_bench.launch.process import prepared_process
+    from czsl_bench.training.rank import TrialResources
+    from czsl_bench.training.summarizing import summarize
+
+    vocabulary, settings = made_up_vocabulary(413, 674, 5592, 0), {"protocol.world": "open", "method.thresholds": count}
+    method = model_spec("compcos", vocabulary, settings).build(0, torch.device("cpu")).eval().method
+    split = Split(vocabulary.attrs, vocabulary.objs, {"train": vocabulary.seen @ [674, 1]}, Path(), *[np.zeros(0)] * 3)
+    with prepared_process(TrialResources()), torch.no_grad():
+        images, started = method.embed_images(torch.randn(7280, 512)), time.process_time()
+        summarize(method, images, np.arange(7280) * 38, split, split.unseen("open"), [None, *method.options()])
+    return time.process_time() - started, peak_memory()

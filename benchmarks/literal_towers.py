@@ -207,7 +207,7 @@ def caila_features(method, for_attr, for_obj, pairs):
         """A word's trained tokens are those nearest to the backbone's own."""
         own = [method.text.token_vectors(as_words(words)).to(method.tokens) for words in sentences]
         rows = [torch.cdist(vectors, method.tokens).argmin(1) for vectors in own]
-        prefix = method.text.token_vectors("a photo of a").to(method.tokens)
+        prefix = method.text.token_vectors("a photo of a", opening=True).to(method.tokens)
         return text_pass(method, [torch.cat([prefix, method.tokens[some]]) for some in rows], alone(adapters))[0]
 
     attrs, objs = method.task.attrs, method.task.objs

@@ -14,6 +14,8 @@ from czsl_bench.api import Batch
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.evaluation.metrics import metrics as all_metrics
 from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.features.viewing import Viewing
+from czsl_bench.features.views import Framing
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
@@ -94,16 +96,18 @@ def bank(photos):
         experiment.dataset.images("train"),
         usable_cores(),
     )
-    some = ImageSet("some", images.paths[: 12 * cores], images.keys[: 12 * cores])
+    some = ImageSet("some", images.paths[: 24 * cores], images.keys[: 24 * cores])
     torch.set_num_threads(cores)
     pixels = torch.rand(16, 3, 224, 224).contiguous(memory_format=torch.channels_last)
     with torch.inference_mode(), tempfile.TemporaryDirectory() as cache:
         bare = 16 / timed(lambda: extractor.backbone.extract(pixels), 9)
-        ours = (
-            16
-            * len(some.paths)
-            / timed(lambda: extractor.fill(extractor.bank(Path(cache), some, 16), some, 16, ["maps"], lambda *_: None))
-        )
+
+        def rate(viewing):
+            empty = extractor.bank(Path(cache), some, viewing)
+            return 16 * len(some.paths) / timed(lambda: extractor.fill(empty, some, viewing, ["maps"], lambda *_: None))
+
+        ours, mild = (rate(Viewing(Framing.imagenet(224), 16, augment)) for augment in ("crop", "mild"))
+    report("Building the bank with mild augmentation", f"{mild:.1f} views/s, {mild / ours:.2f} of the crop's rate")
     report(
         f"Building the bank on {cores} cores",
         f"bare backbone {bare:.1f} views/s, ours {ours:.1f}, {ours / bare:.2f} (target 0.85)",

@@ -14,3 +14,8 @@ class AddedLater:
 @dataclass(frozen=True)
 class SpeedOnly:
     """`Annotated[int, SpeedOnly()]`: the setting only trades memory for time, so no value starts a new row."""
+
+
+@dataclass(frozen=True)
+class OpenWorldOnly:
+    """`Annotated[int, OpenWorldOnly()]`: the setting acts only in the open world, so it is in no closed row's id."""

@@ -20,6 +20,8 @@ from czsl_bench.cli.main import cli
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import checks
 from czsl_bench.conformance.toy_task import ToyTask
+from czsl_bench.features.viewing import Viewing
+from czsl_bench.features.views import Framing
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.memory import Room
 from czsl_bench.plugins import registry
@@ -36,6 +38,7 @@ SEVEN = ["attrop", "compcos", "graphemb", "labelembed-plus", "oadis", "symnet", 
 COMMAND = [sys.executable, "-m", "czsl_bench"]
 TOY = {"protocol.backbone": "tiny", "protocol.words": "random", "protocol.image_size": 32, "protocol.views": 2}
 TOY |= {"preset": "shapes", "train.epochs": 2, "train.batch_size": 16}
+TWO_VIEWS = Viewing(Framing.imagenet(32), 2)
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data is absent")
 _SANDBOX = (sys.executable, str(ROOT / "tests" / "sandbox.py"))
 # Empty where the system allows no network namespace. Tests that would listen on a network then skip.

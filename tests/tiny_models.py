@@ -51,3 +51,20 @@ def tiny_siglip(folder):
     transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
     text = {**SIZES, "vocab_size": 32, "max_position_embeddings": 12, "bos_token_id": None, "eos_token_id": 1}
     return transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=VISION))
+
+
+def tiny_siglip2(folder):
+    """A word's token holds the space before it, and the first word has none."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    model = tiny_siglip(folder)
+    for file in [*folder.glob("*token*"), *folder.glob("*.model")]:
+        file.unlink()
+    tokens = ["<pad>", "<eos>", *WORDS, *(f"▁{word}" for word in WORDS)]
+    tokenizer = Tokenizer(models.WordLevel({token: row for row, token in enumerate(tokens)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A <eos>", special_tokens=[("<eos>", 1)])
+    special = {"pad_token": "<pad>", "eos_token": "<eos>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    transformers.SiglipImageProcessor(size={"height": 32, "width": 32}, resample=2).save_pretrained(folder)
+    return model

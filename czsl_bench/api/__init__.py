@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from czsl_bench.api.pictures import Heatmap, Retrieval
-from czsl_bench.api.task import Batch, Needs, Partner, Sizes, Task, Update
+from czsl_bench.api.task import Batch, Dropping, Needs, Partner, Sizes, Task, Update
 from czsl_bench.api.towers import Adapt, ImageTower, Prompts, TextEncoder, TextTower
-from czsl_bench.markers import AddedLater, SpeedOnly
+from czsl_bench.markers import AddedLater, OpenWorldOnly, SpeedOnly
 from czsl_bench.names import as_words
 
 
@@ -104,7 +104,13 @@ class Method(nn.Module):
 
     def apply_option(self, scores: Tensor, pairs: Tensor, option: float) -> Tensor:
         """New [B, P] scores under one option. `pairs` is [P, 2] indices. Leave `scores` itself as it is."""
-        raise NotImplementedError(f"{type(self).__name__} offers options, so it needs an apply_option.")
+        if (rule := self.dropping()) is None:
+            raise NotImplementedError(f"{type(self).__name__} offers options, so it needs an apply_option.")
+        return scores.masked_fill(rule.feasibility[pairs[:, 0], pairs[:, 1]] < option, rule.score)
+
+    def dropping(self) -> Dropping | None:
+        """For options that are thresholds on a table, in place of `apply_option`. One pass then serves them all."""
+        return None
 
     def score_option(self, images: Any, pairs: Any, option: float) -> Tensor | None:
         """For an option that changes how embeddings are scored: as `score`. It then replaces `apply_option`."""
@@ -119,10 +125,12 @@ __all__ = [
     "Adapt",
     "AddedLater",
     "Batch",
+    "Dropping",
     "Heatmap",
     "ImageTower",
     "Method",
     "Needs",
+    "OpenWorldOnly",
     "Partner",
     "Prompts",
     "Retrieval",

@@ -86,3 +86,10 @@ class Batch(NamedTuple):
 class Update(Protocol):
     def __call__(self, losses: dict[str, Tensor], optimizer: str = "main") -> None:
         """One step of that optimiser on the sum of these losses. No other optimiser's parameters get a gradient."""
+
+
+class Dropping(NamedTuple):
+    """Under a threshold, each pair whose feasibility is lower gets `score`."""
+
+    feasibility: Tensor  # [attrs, objs], as `layers.feasibility` gives it
+    score: float

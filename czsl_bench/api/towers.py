@@ -45,8 +45,11 @@ class TextEncoder(Protocol):
 
     logit_scale: float
 
-    def token_vectors(self, text: str) -> Tensor:
-        """[tokens, width]: the input embeddings of some text, without start, end or padding tokens."""
+    def token_vectors(self, text: str, opening: bool = False) -> Tensor:
+        """[tokens, width]: the input embeddings of some text, without start, end or padding tokens.
+
+        Give `opening` for the text that starts a prompt: SigLIP 2 has other tokens for a word with no space before it.
+        """
 
     def encode(self, vectors: Tensor, lengths: Tensor) -> Tensor:
         """[P, L, width], of which the first `lengths` of each row count, to [P, feature_dim]. Gradients pass."""

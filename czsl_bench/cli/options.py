@@ -132,3 +132,8 @@ def dataset_name(wanted: str | None) -> str | None:
     from czsl_bench.data.locations import name_of
 
     return name_of(wanted)
+
+
+rescore = click.option(
+    "--rescore/--no-rescore", default=None, help="Also score each seed's model in the other world, as a row of its own."
+)

@@ -30,6 +30,7 @@ stall_timeout = click.option(
 @options.hardware
 @stall_timeout
 @options.tuned
+@options.rescore
 @options.trackers
 @click.option("--dry-run", is_flag=True, help="List what would be trained and what it needs.")
 @options.settings(*options.TRAINING)
@@ -85,7 +86,7 @@ def _needs(plan: "Plan", resource_options: "ResourceOptions") -> tuple[list[tupl
     requests, rows = dry_run_requests(plan, resource_options), list[tuple[object, ...]]()
     for planned in plan.experiments:
         experiment, pending = planned.experiment, planned.pending()
-        epochs = experiment.settings.train.epochs if experiment.run.marks.trained else 0
+        epochs = experiment.settings.train.epochs if experiment.run.marks.trained and not planned.source else 0
         memory = size(resource_options.processes * (PROCESS_BYTES + planned.memory_estimate.memory)) if pending else ""
         rows.append((experiment.title, experiment.settings.preset or "", epochs, some(pending) or "none", memory))
     if not requests:

@@ -42,7 +42,7 @@ def train(
     launch = ExternalLaunch.of_this_process()
     if launch.index:
         logging.getLogger("czsl_bench").setLevel(logging.ERROR)  # the first rank says it all
-    spec = make_sweep_spec(seeds=seed + 1, processes=launch.processes, **arguments)
+    spec = make_sweep_spec(seeds=seed + 1, processes=launch.processes, rescore=False, **arguments)
     spec = replace(spec, config=spec.config.including(Source("The launcher's options", launch.settings)))
     if variant is not None:
         if variant not in spec.variants:

@@ -29,18 +29,26 @@ class MethodCard(Strict):
     citation: str = ""
     departures: list[str] = Field(default_factory=list)
     presets: dict[str, Preset] = Field(default_factory=dict)
-    authors_protocol: dict[str, dict[str, Any]] = Field(default_factory=dict)  # protocol.* keys, by dataset
+    # By dataset: protocol.* keys, and the tables `train` and `method` for what the published run had beyond the preset.
+    authors_protocol: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    still_differs: list[str] = Field(default_factory=list)  # from the published runs, even under authors_protocol
     space: Space = Space()
     published: dict[str, Published] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _valid_protocols(self) -> "MethodCard":
-        for dataset, values in self.authors_protocol.items():
+        for dataset in self.authors_protocol:
             try:  # fine-tuning makes the views fresh unless the card sets them
-                validated(Protocol, {"views": "fresh", **values}, f"authors_protocol.{dataset}")
+                validated(Protocol, {"views": "fresh", **self.published_run(dataset)[0]}, f"authors_protocol.{dataset}")
             except UserError as error:
                 raise ValueError(str(error)) from None
         return self
+
+    def published_run(self, dataset: str) -> tuple[dict[str, Any], Preset]:
+        """The authors' protocol, and their own settings beyond the preset."""
+        protocol = dict(self.authors_protocol[dataset])
+        own = {table: protocol.pop(table, {}) for table in ("train", "method")}
+        return protocol, validated(Preset, own, f"authors_protocol.{dataset}")
 
 
 class Archive(Strict):

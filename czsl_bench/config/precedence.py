@@ -171,10 +171,10 @@ class UserSettings:
             raise UserError(f"Settings: authors_protocol cannot be {as_authors!r}. Give true or false.")
         if as_authors and dataset not in card.authors_protocol:
             raise Unsupported(method, f"has no protocol of its authors for {dataset} in its card.")
+        protocol, own = card.published_run(dataset) if as_authors else ({}, Preset())
         values = {
-            **flatten(dataset_card.protocol, "protocol."),
-            **flatten(card.authors_protocol[dataset] if as_authors else {}, "protocol."),
-            **flatten({"train": preset.train, "method": preset.method}),
+            **flatten(dataset_card.protocol | protocol, "protocol."),
+            **flatten({"train": preset.train | own.train, "method": preset.method | own.method}),
             **user,
         }
         finetune = {"finetune": values.get("protocol.finetune", False), "views": "fresh"}

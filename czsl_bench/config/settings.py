@@ -3,6 +3,7 @@
 A new setting needs AddedLater or SpeedOnly, or it would change the id of every stored run.
 """
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -26,6 +27,12 @@ Folder = Annotated[Path, BeforeValidator(str), AfterValidator(Path.expanduser)]
 _any_case = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
+OTHER_WORLD = {"closed": "open", "open": "closed"}
+AUGMENTATIONS = ("crop", "flip", "mild", "randaugment")
+VISION_LANGUAGE_VIEWS = {"resize": "backbone", "augment": "mild"}
+_OPENAI_CLIP = re.compile(r"ViT-(?P<size>[BL])[-/](?P<patch>\d+)(?P<pixels>[-@]336px)?(?P<file>\.pt)?$", re.IGNORECASE)
+
+
 class Paths(Strict):
     data: Folder = Path("data")
     runs: Folder = Path("runs")
@@ -42,12 +49,28 @@ class Protocol(Strict):
     image_size: int = Field(default=224, ge=8, le=2048)
     world: Annotated[Literal["closed", "open"], _any_case] = "closed"
     finetune: bool = False
+    # CLIP and SigLIP start from VISION_LANGUAGE_VIEWS instead.
+    resize: Annotated[Literal["imagenet", "backbone"], _any_case, AddedLater()] = "imagenet"
+    augment: Annotated[str, AddedLater()] = "crop"
+    normalize: Annotated[Literal["backbone", "imagenet"], _any_case, AddedLater()] = "backbone"
+
+    @field_validator("augment")
+    @classmethod
+    def _named_or_a_file(cls, augment: str) -> str:
+        if (name := augment.strip().lower()) in AUGMENTATIONS:
+            return name
+        if name.endswith(".py"):
+            return augment.strip()
+        raise ValueError(f"Give {', '.join(AUGMENTATIONS)}, or the path of a .py file that defines `transform`")
 
     @field_validator("backbone")
     @classmethod
     def _known_family(cls, name: str) -> str:
         family, _, model = name.strip().partition(":")
         family = family.lower()
+        if (openai := _OPENAI_CLIP.search(name.strip())) and (openai["file"] or not model):
+            size, pixels = "base" if openai["size"].upper() == "B" else "large", "-336" if openai["pixels"] else ""
+            raise ValueError(f"Those weights are hf:openai/clip-vit-{size}-patch{openai['patch']}{pixels}. Give that")
         if family == "tiny" and not model:
             return family
         if family in ("torchvision", "timm", "hf") and model:
@@ -103,8 +126,14 @@ class Train(Strict):
     gradient_checkpointing: Annotated[bool, SpeedOnly()] = False  # in the towers that a method owns
     text_chunk: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # tokens at once; 0: by the device
     eval_every: PositiveInt = 1
+    eval_from: Annotated[int, AddedLater()] = Field(default=0, ge=0)  # the first epoch with val; 0: eval_every
     checkpoint_every: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # 0: saving takes up to 5% of the time
     workers: Annotated[int, SpeedOnly()] = Field(default=0, ge=0, le=256)  # 0: one for each of the rank's cores
+
+    def validates(self, epoch: int) -> bool:
+        """Epochs count from 1."""
+        since = epoch - (self.eval_from or self.eval_every)
+        return epoch == self.epochs or (since >= 0 and since % self.eval_every == 0)
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> "Train":

@@ -35,7 +35,7 @@ class _ToyText(TextEncoder):
         self.tokens = torch.randn(1024, 48, generator=generator) / 10
         self.layers = torch.randn(48, 256, generator=generator), torch.randn(256, FEATURE_DIM, generator=generator)
 
-    def token_vectors(self, text: str) -> Tensor:
+    def token_vectors(self, text: str, opening: bool = False) -> Tensor:
         return self.tokens[[int.from_bytes(word.encode()) % 1021 for word in text.split()]]
 
     def encode(self, vectors: Tensor, lengths: Tensor) -> Tensor:

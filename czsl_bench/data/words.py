@@ -73,7 +73,7 @@ def _words_in(known: Collection[str], terms: Sequence[str]) -> list[str]:
 
 @torch.no_grad()
 def _encoded(text: TextEncoder, names: Sequence[str]) -> np.ndarray:
-    tokens = [text.token_vectors(as_words(name)) for name in names]
+    tokens = [text.token_vectors(as_words(name), opening=True) for name in names]
     return torch.cat([text.encode(name[None], torch.tensor([len(name)])) for name in tokens]).numpy()
 
 

@@ -1,5 +1,7 @@
 """Reduces blocks of scores to a Summary, so that no images x candidates matrix is ever held."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -68,6 +70,23 @@ class Reducer:
         new = codes.where(rivals == best[:, None], _OBJECTS**2).amin(1)
         old, old_best = self.rival[side, images], self.wrong[side, _PAIR, images, 0]
         self.rival[side, images] = new.where((best > old_best) | ((best == old_best) & (new < old)), old)
+
+    def with_dropped(self, dropped: Tensor, score: float) -> "Reducer":
+        """A copy that has also taken the unseen pairs of the mask `dropped`, [attrs, objs], which all have `score`."""
+        new, (attr, obj) = copy.copy(self), self.true_pairs.unbind(1)
+        new.right, new.wrong, new.rival = self.right.clone(), self.wrong.clone(), self.rival.clone()
+        right = torch.stack([dropped[attr, obj].long(), dropped.sum(1)[attr], dropped.sum(0)[obj]])
+        scores = torch.full_like(self.wrong[0], score)
+        new.right[0] = self.right[0].maximum(scores[..., 0].where(right > 0, -torch.inf))
+        places = torch.arange(DEPTH, device=dropped.device)
+        wrong = scores.where(places < (dropped.sum() - right)[..., None], -torch.inf)
+        # Of the first two, one is the first that is wrong.
+        leading = torch.searchsorted(dropped.flatten().cumsum(0), places[1:3])
+        first, second = leading // dropped.shape[1] * _OBJECTS + leading % dropped.shape[1]
+        codes = first.where(first != self.truths[_PAIR], second)
+        new._merge_rival(0, slice(None), wrong[_PAIR, :, :1], codes)
+        new.wrong[0] = torch.cat([self.wrong[0], wrong], dim=2).topk(DEPTH, dim=2).values
+        return new
 
     def summary(self) -> Summary:
         # Every unseen candidate outranks every seen one at infinite bias, and a tie goes against the truth.

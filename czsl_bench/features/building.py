@@ -14,11 +14,11 @@ from torch import Tensor
 
 from czsl_bench import devices
 from czsl_bench.data.dataset import ImageSet
-from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
 from czsl_bench.features import views
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import Bank
+from czsl_bench.features.viewing import Viewing, ViewMaker
 
 Progress = Callable[[int, int], None]  # gets the views done and the views to do
 _LANES_ON_A_GPU = 2  # one copies and writes while the other computes
@@ -38,13 +38,13 @@ class _Lane:
 class Build:
     bank: Bank
     images: ImageSet
-    view_count: int
-    image_size: int
+    viewing: Viewing
     missing: Mapping[str, set[int]]  # chunks, by kind
     backbone_name: str
     show: Progress
 
     def run(self, backbone: Backbone, on: Sequence[torch.device], threads: int) -> None:
+        make = ViewMaker(self.viewing, threads)
         lanes = [lane for device in on for lane in self._lanes(backbone, device, threads)]
         chunks = sorted(set().union(*self.missing.values()))
         done, total = 0, sum(map(self._views_in, chunks))
@@ -73,7 +73,7 @@ class Build:
             ThreadPoolExecutor(threads) as decoders,
             ThreadPoolExecutor(len(lanes)) as runners,
         ):
-            started = ((chunk, decoders.submit(self.pixels, chunk)) for chunk in chunks)
+            started = ((chunk, decoders.submit(self.pixels, chunk, make)) for chunk in chunks)
             decoding = devices.ahead(started, max(sum(lane.chunks for lane in lanes), threads))
             try:
                 for task in [runners.submit(work, lane, decoding) for lane in lanes]:
@@ -83,24 +83,17 @@ class Build:
         lanes.clear()
         torch.cuda.empty_cache()
 
-    def pixels(self, chunk: int) -> list[np.ndarray]:
+    def pixels(self, chunk: int, make: ViewMaker) -> list[np.ndarray]:
         rows = self.bank.rows(chunk)
         keys = self.images.keys[rows]
-        decoded = map(read_image, self.images.paths[rows], keys.tolist())
-        if not self.view_count:
-            return [views.centre_view(image, self.image_size) for image in decoded]
-        chances = views.crop_draws(views.view_keys(torch.tensor(keys), self.view_count))
-        return [
-            views.training_view(image, self.image_size, chance)
-            for image, image_chances in zip(decoded, chances, strict=True)
-            for chance in image_chances
-        ]
+        view_keys = views.view_keys(torch.tensor(keys), self.bank.views).tolist()
+        return [view for made in map(make, self.images.paths[rows], keys.tolist(), view_keys) for view in made]
 
     def _lanes(self, backbone: Backbone, device: torch.device, threads: int) -> list[_Lane]:
         in_a_chunk = self._views_in(0)
         if not devices.memory(device):
             return [_Lane(backbone, 1, in_a_chunk) for _ in range(threads)]
-        views = pass_size(device, self.image_size)
+        views = pass_size(device, self.viewing.framing.size)
         backbone = copy.deepcopy(backbone).to(device)
         return [_Lane(backbone, max(views // in_a_chunk, 1), views) for _ in range(_LANES_ON_A_GPU)]
 

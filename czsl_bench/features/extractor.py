@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from czsl_bench.config.settings import Protocol
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import load_backbone
@@ -16,6 +17,7 @@ from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import FORMAT, Bank, build_lock
 from czsl_bench.features.building import Build, Progress
 from czsl_bench.features.inputs import FEATURES, STAGES
+from czsl_bench.features.viewing import Viewing
 from czsl_bench.files import digest
 from czsl_bench.system import usable_cores
 
@@ -23,8 +25,9 @@ Gather = Callable[[Any], list[Any]]  # every rank gives an item, and gets those 
 
 
 class Extractor:
-    def __init__(self, backbone: str, image_size: int, precision: str = "fp32") -> None:
-        self.name, self.image_size, self.precision = backbone, image_size, precision
+    def __init__(self, backbone: str, image_size: int, precision: str = "fp32", normalize: str = "backbone") -> None:
+        self.name, self.image_size, self.precision, self.normalize = backbone, image_size, precision, normalize
+        self.is_vision_language = self.backbone.is_vision_language
         self.weights, self.has_text = self.backbone.digest(), self.backbone.has_text
         try:
             kinds = [kind for kind in FEATURES if self.backbone.has_stages or kind not in STAGES]
@@ -36,20 +39,24 @@ class Extractor:
         self.shapes = {kind: tuple(features.shape[1:]) for kind, features in sample.items()}
         self._banks: WeakValueDictionary[Path, Bank] = WeakValueDictionary()  # so that each takes one open file
 
+    @staticmethod
+    def arguments(protocol: Protocol) -> tuple[str, int, str, str]:
+        return protocol.backbone, protocol.image_size, protocol.backbone_precision, protocol.normalize
+
     @cached_property
     def backbone(self) -> Backbone:
-        return load_backbone(self.name, self.precision)
+        return load_backbone(self.name, self.precision, self.normalize)
 
     def unload(self) -> None:
         """Frees the weights until a bank next needs them."""
         vars(self).pop("backbone", None)
 
-    def bank(self, cache: Path, images: ImageSet, view_count: int) -> Bank:
+    def bank(self, cache: Path, images: ImageSet, viewing: Viewing) -> Bank:
         """While the result lives, `cache --remove` leaves the bank alone."""
-        transform = self.name, self.weights, self.image_size, self.precision, view_count
-        key = digest(FORMAT, images.keys.tobytes(), *transform, *images.reading)
+        transform = self.name, self.weights, self.image_size, self.precision, viewing.count
+        key = digest(FORMAT, images.keys.tobytes(), *transform, *images.reading, *viewing.key())
         folder = cache / "banks" / key
-        bank = self._banks.setdefault(folder, Bank(folder, len(images.paths), max(view_count, 1), self.shapes))
+        bank = self._banks.setdefault(folder, Bank(folder, len(images.paths), max(int(viewing.count), 1), self.shapes))
         if folder.exists():
             bank.hold()
         return bank
@@ -58,7 +65,7 @@ class Extractor:
         self,
         bank: Bank,
         images: ImageSet,
-        view_count: int,
+        viewing: Viewing,
         kinds: Collection[str],
         show: Progress,
         share: tuple[int, int] | None = None,
@@ -78,8 +85,8 @@ class Extractor:
             if "pooled" not in missing:  # it comes free with any other
                 missing["pooled"] = bank.missing("pooled", chunks)
             about = {"dataset": images.name, "backbone": self.name, "image_size": self.image_size}
-            bank.describe({**about, "views": view_count})
-            Build(bank, images, view_count, self.image_size, missing, self.name, show).run(
+            bank.describe({**about, "views": viewing.count})
+            Build(bank, images, viewing, missing, self.name, show).run(
                 self.backbone, on or [torch.device("cpu")], torch.get_num_threads() if share else usable_cores()
             )
         return True
@@ -88,7 +95,7 @@ class Extractor:
         self,
         bank: Bank,
         images: ImageSet,
-        view_count: int,
+        viewing: Viewing,
         kinds: Collection[str],
         show: Progress,
         index: int,
@@ -97,7 +104,7 @@ class Extractor:
     ) -> None:
         """Every rank of a seed calls this. Those that see the same cache folder build its bank between them."""
         team = _ranks_that_see(bank.folder.parent, index, gather)
-        arguments = bank, images, view_count, kinds, show
+        arguments = bank, images, viewing, kinds, show
         with build_lock(bank.folder, images.name, take=index == team[0]):
             gather(None)
             built = gather(self.fill(*arguments, (team.index(index), len(team)), [device]))

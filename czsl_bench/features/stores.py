@@ -12,11 +12,11 @@ from torch import Tensor
 
 from czsl_bench import devices
 from czsl_bench.data.dataset import ImageSet
-from czsl_bench.data.images import read_image
 from czsl_bench.features import streaming, views
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import Bank, Mapped
 from czsl_bench.features.inputs import SECOND_VIEW, kind_of
+from czsl_bench.features.viewing import Viewing, ViewMaker
 
 _IMAGES_IN_A_PASS = 32
 _IMAGES_IN_A_TASK = 4
@@ -111,16 +111,17 @@ class PixelStore:
     def __init__(
         self,
         images: ImageSet,
-        size: int,
-        view_count: int | str,
+        viewing: Viewing,
         frozen: Backbone | None,
         device: torch.device,
         pool: Executor,
+        workers: int = 1,
     ) -> None:
-        self.images, self.size, self.view_count = images, size, view_count
+        """`workers` is the number of the pool's threads."""
+        self.images, self.size, self.make = images, viewing.framing.size, ViewMaker(viewing, workers)
         self.frozen, self.device, self.pool = frozen, device, pool
-        numbered = isinstance(view_count, int) and view_count > 0
-        self.view_keys = views.view_keys(torch.tensor(images.keys), int(view_count)) if numbered else None
+        numbered = isinstance(viewing.count, int) and viewing.count > 0
+        self.view_keys = views.view_keys(torch.tensor(images.keys), int(viewing.count)) if numbered else None
 
     def read(self, wanted: Sequence[Wanted], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
         staged = (self._stage(wanted, places) for places in slices)
@@ -135,21 +136,17 @@ class PixelStore:
         staged = streaming.Staged([], [])
         for each in wanted:
             images, view_ids = each.images[places], each.view_ids[places]
-            chances = views.crop_draws(view_ids if self.view_keys is None else self.view_keys[images, view_ids])
+            keys = view_ids if self.view_keys is None else self.view_keys[images, view_ids]
             pixels = streaming.buffer((len(images), self.size, self.size, 3), torch.uint8, self.device)
             staged.buffers.append({"pixels": pixels})
-            work = list(zip(images.tolist(), chances, pixels.numpy(), strict=True))
+            work = list(zip(images.tolist(), keys.tolist(), pixels.numpy(), strict=True))
             for start in range(0, len(work), _IMAGES_IN_A_TASK):
                 staged.tasks.append(functools.partial(self._decode, work[start : start + _IMAGES_IN_A_TASK]))
         return staged
 
-    def _decode(self, work: list[tuple[int, np.ndarray, np.ndarray]]) -> None:
-        for image, chance, pixels in work:
-            decoded = read_image(self.images.paths[image], int(self.images.keys[image]))
-            if self.view_count:
-                pixels[:] = views.training_view(decoded, self.size, chance)
-            else:
-                pixels[:] = views.centre_view(decoded, self.size)
+    def _decode(self, work: list[tuple[int, int, np.ndarray]]) -> None:
+        for image, key, pixels in work:
+            (pixels[:],) = self.make(self.images.paths[image], int(self.images.keys[image]), [key])
 
     def _inputs(self, pixels: Tensor, kinds: Collection[str], images_in_a_pass: int) -> Inputs:
         inputs = {"pixels": pixels}

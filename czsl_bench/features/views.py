@@ -1,12 +1,14 @@
-"""The protocol's two transforms. A training view is a pure function of the image and a key."""
+"""The centre view and the random crop. A training view is a pure function of the image and a key."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 
 from czsl_bench import draws
 
@@ -46,10 +48,29 @@ def training_view(image: Image.Image, size: int, chance: np.ndarray) -> np.ndarr
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if chance[2] < 0.5 else view)
 
 
-def centre_view(image: Image.Image, size: int) -> np.ndarray:
-    """The short side to 256 and the centre 224, in proportion for other sizes."""
-    short = round(size * 256 / 224)
-    width, height = (int(short * side / min(image.size)) for side in image.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
-    return np.asarray(resized.crop((left, top, left + size, top + size)))
+class Framing(NamedTuple):
+    """How an evaluation transform gets from an image to its centre view."""
+
+    size: int
+    resized: int  # the short side, before the centre is cut
+    resample: Image.Resampling = Image.Resampling.BILINEAR
+    squash: bool = False  # both sides become `resized`
+    as_transformers: bool = False  # whose processors resize with torch, and round half of an odd margin down
+
+    @classmethod
+    def imagenet(cls, size: int) -> "Framing":
+        """The short side to 256 and the centre 224, in proportion for other sizes."""
+        return cls(size, round(size * 256 / 224))
+
+
+def centre_view(image: Image.Image, framing: Framing) -> np.ndarray:
+    size, short = framing.size, framing.resized
+    width, height = (short if framing.squash else int(short * side / min(image.size)) for side in image.size)
+    if framing.as_transformers:
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+        pixels = F.interpolate(pixels, (height, width), mode=framing.resample.name.lower(), antialias=True)
+        resized, left, top = pixels[0].permute(1, 2, 0).numpy(), (width - size) // 2, (height - size) // 2
+    else:
+        resized = np.asarray(image.resize((width, height), framing.resample))
+        left, top = round((width - size) / 2), round((height - size) / 2)
+    return resized[top : top + size, left : left + size]

@@ -84,7 +84,7 @@ def _nearest(evaluator: Evaluator, picture: Retrieval) -> Iterator[list[Panel]]:
 
 
 def draw_pictures(evaluator: Evaluator, count: int, seed: int) -> Figure:
-    split, size = evaluator.experiment.dataset.split, evaluator.experiment.settings.protocol.image_size
+    split, framing = evaluator.experiment.dataset.split, evaluator.experiment.viewing.framing
     columns = list(_columns(evaluator, count, seed))
     with plain_text():
         figure = Figure((1.5 * len(columns), 2.0 * len(columns[0])), layout="constrained")
@@ -92,7 +92,9 @@ def draw_pictures(evaluator: Evaluator, count: int, seed: int) -> Figure:
             columns, figure.subplots(len(columns[0]), len(columns), squeeze=False).T, strict=True
         ):
             for panel, axes in zip(panels, all_axes, strict=True):
-                axes.imshow(centre_view(read_image(split.folder / split.images[panel.row]), size), extent=(0, 1, 0, 1))
+                axes.imshow(
+                    centre_view(read_image(split.folder / split.images[panel.row]), framing), extent=(0, 1, 0, 1)
+                )
                 if panel.weights is not None:
                     axes.imshow(panel.weights, extent=(0, 1, 0, 1), cmap="inferno", alpha=0.55, interpolation="bicubic")
                 label = " ".join(split.names(split.labels[[panel.row]])[0])

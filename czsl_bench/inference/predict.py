@@ -11,6 +11,7 @@ import torch
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.data.images import images_in
 from czsl_bench.features.stores import InputReader, PixelStore
+from czsl_bench.features.viewing import Viewing
 from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.layers import image_id
 from czsl_bench.system import usable_cores
@@ -39,10 +40,12 @@ def _top_pairs(
     trained: TrainedRun, files: list[Path], top: int, bias: float | None, device: torch.device
 ) -> list[list[Prediction]]:
     record, vocabulary, model = trained.record, trained.model_spec.vocabulary, trained.model(device)
-    protocol, bias = record.settings.protocol, record.details.bias if bias is None else bias
+    protocol, bias = trained.model_spec.settings.protocol, record.details.bias if bias is None else bias
     with ThreadPoolExecutor(usable_cores()) as pool:
         images = ImageSet("new images", files, np.array([image_id(file) for file in files]))
-        store = PixelStore(images, protocol.image_size, 0, trained.frozen_backbone(device), device, pool)
+        store = PixelStore(
+            images, Viewing.of(protocol.model_copy(update={"views": 0})), trained.frozen_backbone(device), device, pool
+        )
         reader = InputReader(store, trained.model_spec.stored_inputs, images.keys, device)
         scoring.start(model)
         embedded = scoring.embed_images(model, reader, torch.arange(len(files)))

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from czsl_bench.config.settings import Settings
+from czsl_bench.config.settings import OTHER_WORLD, Settings
 from czsl_bench.config.validation import validated
 from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError, some
-from czsl_bench.features.backbones import load_backbone
+from czsl_bench.features.backbones import backbone_of
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch import gpus
@@ -30,6 +30,7 @@ from czsl_bench.training.evaluator import Evaluator
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.model import Model, ModelSpec
 from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.training.rescoring import with_weights
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class RestoreOptions:
 
 
 class TrainedRun:
-    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, world: str | None = None) -> None:
+    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, other_world: bool = False) -> None:
         if record.marks.imported:
             raise UserError(f"{record.method} was imported as scores, so there is no model to use.")
         self.folder, self.record = folder, record
@@ -66,21 +67,14 @@ class TrainedRun:
         if lost:
             raise UserError(f"{record.method} needs {some(lost)} as the run had it. Put that in the working folder.")
         values = record.settings.model_dump() | {"method": renamed(method, places)}
-        values["protocol"] |= {"backbone": origin.backbone, "world": world or record.settings.protocol.world}
+        values["protocol"]["backbone"] = origin.backbone
+        if other_world:
+            values["protocol"]["world"] = OTHER_WORLD[record.settings.protocol.world]
+            values["method"] |= migrations.for_the_other_world(record, plugin)
         self.model_spec = ModelSpec(plugin, validated(Settings, values, str(folder.result)), vocabulary)
 
     def model(self, device: torch.device) -> Model:
-        model = self.model_spec.build(self.record.seed, device)
-        try:
-            model.load_state_dict(self.weights)
-        except RuntimeError as error:
-            raise UserError(
-                f"The weights of {self.record.method} do not fit it as it is now built: {error}\n"
-                "What depends on the world must be a buffer with persistent=False."
-            ) from None
-        with torch.no_grad():
-            model.eval().method.options()
-        return model
+        return with_weights(self.model_spec, self.record.seed, device, self.weights)
 
     def check_backbone(self, weights: str) -> None:
         if weights != self.record.content.backbone:
@@ -90,7 +84,7 @@ class TrainedRun:
         protocol = self.model_spec.settings.protocol
         if protocol.finetune:
             return None
-        backbone = load_backbone(protocol.backbone, protocol.backbone_precision)
+        backbone = backbone_of(protocol)
         self.check_backbone(backbone.digest())
         return backbone.to(device) if feature_kinds(self.model_spec.needs) else None
 
@@ -108,7 +102,7 @@ class TrainedRun:
             self.model_spec, settings=self.model_spec.settings.model_copy(update={"protocol": protocol})
         )
         banks = {part: bank for part, bank in workspace.banks(dataset, model_spec).items() if part != "train"}
-        experiment = Experiment(model_spec, dataset, banks, self.record, self.origin)
+        experiment = Experiment(model_spec, dataset, banks, self.record, self.origin, workspace.viewing(protocol))
         workspace.fill_banks([experiment], show, [gpus.first_device()])
         return experiment
 

@@ -18,6 +18,7 @@ from czsl_bench.records.layout import SeedFolder
 from czsl_bench.training import checkpoints
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.rank import TrialResources
+from czsl_bench.training.rescoring import rescore_seed
 from czsl_bench.training.seed import train_seed
 
 
@@ -26,6 +27,7 @@ class SeedJob:
     seed: int
     folder: SeedFolder
     wait: bool = False  # for another command that holds the seed
+    source: SeedFolder | None = None  # of a trained seed, which is only to be scored in this experiment's world
 
 
 @contextmanager
@@ -52,7 +54,7 @@ def run_seed(
             if not unfinished:
                 return {}
             warning = set_aside_if_damaged(folder)
-            error = launch(functools.partial(_train, experiment, job.seed, folder), explain, resources)
+            error = launch(functools.partial(_work, experiment, job), explain, resources)
             if error and not folder.result.exists():
                 write_run(Failure(**experiment.header(job.seed).header(), error=error), folder.path)
                 return {"error": error, "warning": warning}
@@ -63,9 +65,12 @@ def run_seed(
         return {"error": explain(error)}
 
 
-def _train(experiment: Experiment, seed: int, folder: SeedFolder, resources: TrialResources) -> None:
+def _work(experiment: Experiment, job: SeedJob, resources: TrialResources) -> None:
     import_for_training(experiment.model_spec.plugin)
-    train_seed(experiment, seed, folder, resources)
+    if job.source:
+        rescore_seed(experiment, job.seed, job.source, job.folder, resources)
+    else:
+        train_seed(experiment, job.seed, job.folder, resources)
 
 
 def _explain(plugin: Plugin, error: BaseException) -> str:

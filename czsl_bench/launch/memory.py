@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from czsl_bench import devices
-from czsl_bench.features.backbones import load_backbone
+from czsl_bench.features.backbones import backbone_of
 from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.child import Child
@@ -148,7 +148,7 @@ class _Step:
         protocol, kinds = self.spec.settings.protocol, feature_kinds(self.spec.needs)
         if protocol.finetune or not kinds or (self.spec.uses_bank and protocol.views != "fresh"):
             return 0
-        self.backbone, side = load_backbone(protocol.backbone, protocol.backbone_precision), protocol.image_size
+        self.backbone, side = backbone_of(protocol), protocol.image_size
         pixels = torch.zeros(_IMAGES_IN_A_FROZEN_PASS, side, side, 3, dtype=torch.uint8)
         return self.tracker.peak_of(functools.partial(self.backbone, pixels, kinds))
 

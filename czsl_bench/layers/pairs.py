@@ -1,5 +1,7 @@
 """Tables over pairs, keyed draws of pairs, and feasibility."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -42,9 +44,15 @@ def feasibility(attr_vectors: Tensor, obj_vectors: Tensor, seen: Tensor) -> Tens
     return scores.index_put_((attr, obj), scores.new_full((), torch.inf))
 
 
-def feasibility_thresholds(scores: Tensor, count: int) -> list[float]:
-    """Thresholds that drop evenly growing shares of the unseen pairs, from a table made by `feasibility`."""
+def feasibility_thresholds(scores: Tensor, count: int | Literal["authors"]) -> list[float]:
+    """So many thresholds that drop evenly growing shares of the unseen pairs, from a table made by `feasibility`.
+
+    The "authors" take 50, evenly spaced from the lowest feasibility of an unseen pair to the highest.
+    """
     levels = scores[scores.isfinite()].unique()
+    if count == "authors":
+        ends = levels.double().cpu()
+        return torch.linspace(ends[0], ends[-1], 50, dtype=torch.float64).unique().tolist() if len(ends) else []
     cuts = sorted({len(levels) * step // (count + 1) for step in range(1, count + 1)} - {0})
     # Halfway between two levels, so that rounding on another device moves no pair across.
     return [float(levels[cut - 1] + levels[cut]) / 2 for cut in cuts]

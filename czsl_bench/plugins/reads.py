@@ -130,7 +130,7 @@ class Recorder:
             self._note(f"${key}")
 
     def path(self, given: str, action: str) -> None:
-        if given.endswith(".pyc") and "__pycache__" in given and action == "read":
+        if given.endswith(".pyc") and action == "read":
             with suppress(ValueError):  # not one that Python itself wrote
                 given = importlib.util.source_from_cache(given)
         path = Path(os.path.abspath(given))

@@ -40,6 +40,7 @@ class Content(Stored):
     words: str
     source: str
     code: str = ""  # of a plugin's own files, without comments and formatting
+    augment: str = ""  # of a transform file's code
     files: dict[str, str] = Field(default_factory=dict)  # those that the method's settings name
 
 
@@ -103,6 +104,8 @@ class Run(Stored):
         """What runs must share to be ranked together."""
         protocol = self.id_rule.apply("protocol", dict(self.settings.protocol))
         protocol |= {"backbone": self.content.backbone, "words": self.content.words}
+        if self.content.augment:
+            protocol["augment"] = self.content.augment
         return {"split": self.content.split, "k": self.k, "imported": self.marks.imported, **protocol}
 
     def choices(self) -> dict[str, Any]:

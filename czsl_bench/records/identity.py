@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from czsl_bench.config.precedence import checked_settings
-from czsl_bench.config.settings import Settings, Train
+from czsl_bench.config.settings import Protocol, Settings, Train
 from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError
-from czsl_bench.markers import AddedLater, SpeedOnly
+from czsl_bench.features.inputs import input_marks
+from czsl_bench.markers import AddedLater, OpenWorldOnly, SpeedOnly
 from czsl_bench.plugins import reads
 from czsl_bench.plugins.side_files import SideFile, side_files
 from czsl_bench.records import migrations
@@ -18,6 +19,7 @@ from czsl_bench.records.formats import FORMAT, Content, IdRule, Run, StoredSetti
 from czsl_bench.records.layout import StoredRow
 
 if TYPE_CHECKING:
+    from czsl_bench.api import Needs
     from czsl_bench.plugins.plugin import Plugin
 
 
@@ -27,17 +29,21 @@ def _as_it_acts(train: Train, finetune: bool) -> Train:
     idle = {"backbone_lr": not finetune, "lr_factor": not acting, "compile_backend": not train.compile}
     defaults = {name: getattr(Train(), name) for name in idle if idle[name]}
     acts = {"lr_milestones": tuple(sorted(acting)), "eval_every": min(train.eval_every, train.epochs)}
-    return train.model_copy(update=defaults | acts)
+    return train.model_copy(update=defaults | acts | {"eval_from": min(train.eval_from, train.epochs)})
 
 
 def id_rule(settings: Settings, config: BaseModel) -> IdRule:
     """From the markers on the settings' fields, and from which settings act."""
     train = _as_it_acts(settings.train, settings.protocol.finetune)
     omitted = [] if train.ema and train.ema_warmup else ["train.ema_warmup"]
-    for table, values in {"protocol": settings.protocol, "train": train, "method": config}.items():
+    protocol = settings.protocol
+    if not protocol.views:
+        protocol = protocol.model_copy(update={"augment": Protocol().augment})
+    idle = {SpeedOnly, OpenWorldOnly} if protocol.world == "closed" else {SpeedOnly}
+    for table, values in {"protocol": protocol, "train": train, "method": config}.items():
         for name, setting in type(values).model_fields.items():
             markers = set(map(type, setting.metadata))
-            if SpeedOnly in markers or (
+            if idle & markers or (
                 AddedLater in markers and getattr(values, name) == setting.get_default(call_default_factory=True)
             ):
                 omitted.append(f"{table}.{setting.serialization_alias or name}")
@@ -53,6 +59,7 @@ def stored(settings: Settings, files: Iterable[SideFile] = ()) -> StoredSettings
     values = settings.model_dump(mode="json")
     family, _, model = settings.protocol.backbone.partition(":")
     values["protocol"]["words"] = [Path(source).name for source in settings.protocol.words]
+    values["protocol"]["augment"] = Path(settings.protocol.augment).name
     values["method"] = renamed(values["method"], {file.given: file.name for file in files})
     if family == "hf" and Path(model).is_dir():
         values["protocol"]["backbone"] = f"hf:{Path(model).resolve().name}"
@@ -72,6 +79,25 @@ def declared(settings: Settings, plugin: "Plugin", content: Content) -> dict[str
         "method_version": version,
         "parent_version": parent_version,
     }
+
+
+def open_world_settings(config: type[BaseModel]) -> list[str]:
+    fields = config.model_fields.items()
+    return [setting.alias or name for name, setting in fields if OpenWorldOnly in map(type, setting.metadata)]
+
+
+def rescored(trained: Run, settings: Settings, plugin: "Plugin", needs: "Needs") -> Run:
+    """The header for a trained run's figures under `settings`, which are its own but for the world."""
+    fields = declared(settings, plugin, trained.content)
+    fields["content"] = trained.content.model_copy(update={"code": fields["content"].code})
+    protocol = fields["settings"].protocol.model_copy(update={"backbone": trained.settings.protocol.backbone})
+    fields["settings"] = fields["settings"].model_copy(update={"protocol": protocol})
+    former, own = trained.former_choices, open_world_settings(plugin.load().Config)
+    if former and any(former.get(f"method.{name}") != settings.method[name] for name in own):
+        former = None  # an earlier format's id would not tell them apart
+    run = Run.model_validate(trained.header() | fields | {"format": FORMAT, "former_choices": former})
+    heldout = trained.marks.heldout_names or (settings.protocol.world == "closed" and needs.heldout)
+    return run.marked(rescored=True, heldout_names=heldout, **input_marks(needs))
 
 
 def todays_id(row: StoredRow, plugin: "Plugin", names: Sequence[str]) -> str | None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,7 @@ def migrated(run: AnyRun) -> AnyRun:
 
 def _marks(run: Run) -> dict[str, Any]:
     corrected = run.built_in and run.method in _facts()["corrected"]
+    corrected |= bool(re.fullmatch(_facts()["built_with_gelu"], run.settings.protocol.backbone))
     marks: dict[str, Any] = {"outdated": corrected or (isinstance(run, Record) and not _is_of_chosen_model(run))}
     if run.built_in:
         marks["reads_from_backbone"] = tuple(_facts()["reads_from_backbone"].get(run.method, ["pooled"]))
@@ -122,3 +124,12 @@ def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[s
             return None
         settings |= correction["settings"]
     return None if _had_wrong_prompts(run, plugin, names) else settings
+
+
+def for_the_other_world(run: Run, plugin: "Plugin") -> dict[str, Any]:
+    """A closed run recorded the nine thresholds that were then the default, and never used them."""
+    unused = run.format != FORMAT and run.settings.protocol.world == "closed"
+    ours = {_PROMPTS, "compcos"} & plugin.built_in_lineage().keys()
+    if unused and ours and run.settings.method.get("thresholds") == 9:
+        return {"thresholds": plugin.load().Config.model_fields["thresholds"].default}
+    return {}

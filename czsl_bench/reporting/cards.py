@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from czsl_bench.config.cards import DatasetCard, MethodCard, Published
+from czsl_bench.config.cards import DatasetCard, MethodCard, Preset, Published
 from czsl_bench.config.precedence import preset_settings
-from czsl_bench.config.settings import Protocol
+from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Protocol
 from czsl_bench.config.validation import validated
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
@@ -73,9 +73,11 @@ class Cards:
         for name in (method, *self._methods):
             card = self._methods[name]
             if _paper(card.citation) == paper and dataset in card.authors_protocol:
-                return validated(Protocol, card.authors_protocol[dataset], f"The card of {name}").model_dump(
-                    mode="json"
-                )
+                stated = card.published_run(dataset)[0]
+                stated = {"views": "fresh"} | stated if stated.get("finetune") else stated
+                if re.search("clip|siglip", stated.get("backbone", "")):
+                    stated = VISION_LANGUAGE_VIEWS | stated
+                return validated(Protocol, stated, f"The card of {name}").model_dump(mode="json")
         return None
 
     def departures(self, row: Row, dataset: str) -> list[str]:
@@ -84,16 +86,21 @@ class Cards:
         found = [] if run.published_split else [OTHER_SPLIT]
         if run.marks.imported:
             return [*found, "the protocol of imported scores is unknown"]
-        ours = run.settings.protocol.model_dump(mode="json")
+        ours = Protocol().model_dump(mode="json") | run.settings.protocol.model_dump(mode="json")
+        idle = {"augment"} if not ours["views"] else set()
+        idle |= set() if run.marks.trained else {"augment", "views"}
         if (theirs := self._protocol_behind(run.method, dataset)) is None:
             found.append(f"the published protocol ({card.published[dataset].protocol}) could not be checked")
         for key, value in (theirs or {}).items():
-            if ours.get(key, value) != value:
+            if ours[key] != value and key not in idle:
                 mine, published = (" + ".join(v) if key == "words" else as_typed(v) for v in (ours[key], value))
                 found.append(f"{key} {mine} (published: {published})")
         if run.marks.rescored:
             found.append("it was trained in the other world")
         return found
+
+    def still_differs(self, method: str) -> list[str]:
+        return self._methods[method].still_differs
 
     def changed_settings(self, row: Row, dataset: str) -> list[str] | None:
         """Those in which a row departs from its authors' for this dataset, defaults too. None if that is unknown."""
@@ -102,10 +109,12 @@ class Cards:
         card, config = self._with_config(row.run.method)
         if not (preset := card.presets.get(dataset)) or not preset.authors:
             return None
-        authors = preset_settings(preset, config)
-        return [
-            key for key, value in authors.items() if row.settings.get(key, value) != value and key not in _idle(row)
-        ]
+        own = card.published_run(dataset)[1] if dataset in card.authors_protocol else Preset()
+        authors = preset_settings(Preset(train=preset.train | own.train, method=preset.method | own.method), config)
+        # One that was added later is outside the id at its default, and older rows lack it.
+        stated = {f"{table}.{name}" for table in ("train", "method") for name in getattr(own, table)}
+        ours, idle = preset_settings(preset, config) | row.settings, _idle(row) - stated
+        return [key for key, value in authors.items() if ours.get(key) != value and key not in idle]
 
     def _with_config(self, method: str) -> tuple[MethodCard, type[BaseModel] | None]:
         """A method's defaults are in its code, so this imports it."""

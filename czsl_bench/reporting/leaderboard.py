@@ -23,6 +23,8 @@ from czsl_bench.reporting.rows import (
     tell_apart,
 )
 
+_LATER = {"resize": "the {}'s resize", "augment": "augmentation: {}", "normalize": "normalisation: {}"}
+
 
 @dataclass(eq=False)
 class Ranking:
@@ -58,12 +60,14 @@ class Ranking:
         if self.run.marks.imported:
             return {"world": f"{protocol.world} world", "backbone": "scores from other programs"}
         precision = " in bfloat16" if protocol.backbone_precision == "bf16" else ""
+        stated = protocol.model_dump()
         reads = {} if self.conditions["reads"] == LAST_STAGE else {"reads": f"reading {self.conditions['reads']}"}
         return {
             "world": f"{protocol.world} world",
             "backbone": ("fine-tuned " if self.conditions["finetune"] else "") + protocol.backbone + precision,
             "image_size": f"{protocol.image_size} px",
             "views": {"0": "no augmentation", "1": "1 view"}.get(str(protocol.views), f"{protocol.views} views"),
+            **{key: wording.format(stated[key]) for key, wording in _LATER.items() if key in self.conditions},
             "words": f"words: {' + '.join(protocol.words)}",
             **reads,
         }

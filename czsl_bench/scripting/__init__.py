@@ -35,6 +35,7 @@ def run(
     settings: Mapping[str, Any] | None = None,
     suite: Name | None = None,
     tuned: bool = False,
+    rescore: bool | None = None,
     processes: int = 1,
     cpus_per_trial: int | None = None,
     gpus_per_trial: float | None = None,
@@ -52,7 +53,7 @@ def run(
         "seeds": seeds,
         "overrides": dict(settings or {}),
     }
-    spec |= {"suite": suite, "tuned": tuned, "processes": processes}
+    spec |= {"suite": suite, "tuned": tuned, "rescore": rescore, "processes": processes}
     resource_options = {
         "cpus_per_trial": cpus_per_trial,
         "gpus_per_trial": gpus_per_trial,

@@ -13,6 +13,7 @@ from czsl_bench.config.settings import Protocol
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.errors import UserError, explain_os_error
 from czsl_bench.features.extractor import Extractor
+from czsl_bench.features.viewing import Viewing
 from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 
@@ -23,7 +24,7 @@ BankProgress = Callable[[str, int, int], None]
 class BankJob:
     protocol: Protocol
     images: ImageSet
-    views: int
+    viewing: Viewing
     kinds: Collection[str]
 
 
@@ -45,9 +46,9 @@ def _fill(jobs: Sequence[BankJob], cache: Path, on: Sequence[torch.device], chil
         child.send(progress)
 
     for job in jobs:
-        extractor = extractor_of(job.protocol.backbone, job.protocol.image_size, job.protocol.backbone_precision)
-        bank = extractor.bank(cache, job.images, job.views)
-        extractor.fill(bank, job.images, job.views, job.kinds, functools.partial(show, job.images.name), on=on)
+        extractor = extractor_of(*Extractor.arguments(job.protocol))
+        bank = extractor.bank(cache, job.images, job.viewing)
+        extractor.fill(bank, job.images, job.viewing, job.kinds, functools.partial(show, job.images.name), on=on)
 
 
 def _explain(error: BaseException) -> str:

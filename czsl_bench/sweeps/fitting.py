@@ -24,6 +24,7 @@ def stretched(settings: Settings, given: Collection[str], images: int) -> Settin
         "lr_milestones": tuple(round(milestone * factor) for milestone in train.lr_milestones),
         "warmup_epochs": train.warmup_epochs * factor,
         "eval_every": round(train.eval_every * factor),
+        "eval_from": round(train.eval_from * factor),
     }
     longer = {name: value for name, value in longer.items() if f"train.{name}" not in given}
     return settings.model_copy(update={"train": train.model_copy(update=longer)})

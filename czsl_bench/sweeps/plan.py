@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from czsl_bench.config.cards import Preset
 from czsl_bench.config.precedence import Source, UserSettings, preset_settings
-from czsl_bench.config.settings import Settings
+from czsl_bench.config.settings import OTHER_WORLD, Settings
 from czsl_bench.errors import Unsupported, UserError, some
 from czsl_bench.launch.isolation.imports import import_method
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
@@ -19,7 +19,7 @@ from czsl_bench.plugins import reads, registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import NoMethod, Plugin
 from czsl_bench.records.formats import Record
-from czsl_bench.records.identity import in_its_row
+from czsl_bench.records.identity import in_its_row, rescored
 from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder, SeedFolder
 from czsl_bench.records.tuning import Tuning
@@ -42,6 +42,7 @@ class SweepSpec:
     processes: int = 1
     variants: Mapping[str, Source] = field(default_factory=dict)
     tuned: bool = False  # use the settings that `tune` chose
+    rescore: bool = False  # also score each seed in the other world
 
 
 @dataclass
@@ -50,6 +51,7 @@ class PlannedExperiment:
     entry: registry.Entry
     folders: list[SeedFolder]  # one for each seed
     memory_estimate: MemoryEstimate = field(default_factory=MemoryEstimate)
+    source: "PlannedExperiment | None" = None  # whose models it scores, if it is rescored
 
     def pending(self) -> list[int]:
         return [seed for seed, folder in enumerate(self.folders) if not folder.is_done()]
@@ -90,6 +92,8 @@ class Plan:
         self.refused: list[str] = []  # why some methods cannot run; the others still do
         by_folder = {self.runs.experiment(planned.experiment.run).name: planned for planned in self._asked_for()}
         self.experiments = list(by_folder.values())
+        if spec.rescore:
+            self.experiments += [self._rescored(planned) for planned in self.experiments]
         self.require_something()
 
     def _asked_for(self) -> Iterator[PlannedExperiment]:
@@ -200,8 +204,22 @@ class Plan:
                 planned.runs_once()
         return planned
 
+    def _rescored(self, source: PlannedExperiment) -> PlannedExperiment:
+        experiment, settings = source.experiment, source.experiment.settings
+        protocol = settings.protocol.model_copy(update={"world": OTHER_WORLD[settings.protocol.world]})
+        spec = dataclasses.replace(experiment.model_spec, settings=settings.model_copy(update={"protocol": protocol}))
+        run = rescored(experiment.run, spec.settings, spec.plugin, spec.needs)
+        folders = [self.runs.seed(run, seed) for seed in range(len(source.folders))]
+        experiment = dataclasses.replace(experiment, model_spec=spec, run=run)
+        return PlannedExperiment(experiment, source.entry, folders, source=source)
+
     def measure(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
         """Finds out what each unfinished experiment needs, and whether it has anything to train."""
+        to_rescore = {id(planned.source) for planned in self.experiments if planned.pending()}
         for planned in self.experiments:
-            if planned.pending():
+            if planned.source:  # which came earlier. To score takes no more than to train
+                planned.memory_estimate = planned.source.memory_estimate
+                if not planned.memory_estimate.trains:
+                    planned.runs_once()
+            elif planned.pending() or id(planned) in to_rescore:
                 planned.fit_into(room, timeout)

@@ -75,7 +75,17 @@ class Inputs:
         values = self.record.settings.model_dump()
         values["protocol"] |= {"backbone": self.origin.backbone, "words": self._words()}
         values["method"] = renamed(values["method"], places)
-        return values | self.config.sources[-1].for_run(self.record.method, self.record.dataset)
+        given = self.config.sources[-1].for_run(self.record.method, self.record.dataset)
+        if self.record.content.augment and "protocol.augment" not in given:
+            values["protocol"]["augment"] = self._transform_file(values["protocol"]["augment"])
+        return values | given
+
+    def _transform_file(self, name: str) -> str:
+        """It is code, so only the user may say where it is."""
+        configured = str(self.config.sources[0].values.get("protocol.augment"))
+        if Path(configured).name != name:
+            raise UserError(f"This row's augmentation was the file {name}. Give it with --set protocol.augment=FILE.")
+        return configured
 
     def _words(self) -> Sequence[str]:
         """A record has only the files' names. They may be where the run had them, or where bench.toml has them."""
@@ -94,12 +104,13 @@ class Inputs:
         shown = stored(settings)
         backbone = f"{shown.protocol.backbone} has other weights"
         values = [flatten(each.model_dump(exclude={"preset"})) for each in (then.settings, shown)]
+        transform = ["the transform file has other code"] if then.content.augment != now.augment else []
         return {
             "data": "; ".join(data),
             "weights": backbone if then.content.backbone != now.backbone else "",
             "words": "other word vectors" if then.content.words != now.words else "",
             "source": "; ".join(self._source_differences([*dataset.split.attrs, *dataset.split.objs])),
-            "settings": "; ".join(_changes(*values)),
+            "settings": "; ".join(_changes(*values) + transform),
             "libraries": "; ".join(_changes(then.versions, {name: _version(name) for name in then.versions})),
         }
 

@@ -45,9 +45,12 @@ def review_records(plan: Plan) -> None:
             try:
                 if folder.result.exists():
                     record = read_run(Record, folder.result)
-                    if record.marks.outdated:
+                    source = planned.source and planned.source.folders[record.seed]
+                    if record.marks.outdated or (
+                        source and source.result.with_suffix(".outdated").exists() and not source.is_done()
+                    ):
                         folder.result.replace(folder.result.with_suffix(".outdated"))
-                        log.warning(f"{folder.result} is not of the chosen model. Its seed will be trained again.")
+                        log.warning(f"{folder.result} is from before a correction. Its seed will be trained again.")
                     edited |= record.format == FORMAT and record.content.source != planned.experiment.run.content.source
             except NewerFormat:
                 raise
@@ -78,7 +81,10 @@ def requests_for(
     """
     whole = base_request(options, nodes)
     plan.measure(room_for(whole, nodes), options.timeout)
-    trials = trials or sum(len(planned.pending()) for planned in plan.experiments)
+    trials = trials or max(
+        sum(len(planned.pending()) for planned in plan.experiments if bool(planned.source) == later)
+        for later in (False, True)
+    )
     requests = []
     for planned in [planned for planned in plan.experiments if planned.pending()]:
         experiment, estimate = planned.experiment, planned.memory_estimate
@@ -138,13 +144,17 @@ def run_sweep(
                 announce(plan, planned)
                 planned.experiment = replace(planned.experiment, trackers=trackers)
             jobs = [
-                (planned.experiment, SeedJob(seed, planned.folders[seed]), need)
+                (planned.experiment, _job(planned, seed), need)
                 for planned, need in requests
                 for seed in planned.pending()
             ]
-            while jobs:
-                jobs = _run_jobs(jobs, display)
+            _run_to_the_end([job for job in jobs if not job[1].source], display)
+            _run_to_the_end([job for job in jobs if job[1].source and job[1].source.is_done()], display)
     return [_title(planned.experiment, seed) for planned in plan.experiments for seed in planned.pending()]
+
+
+def _job(planned: PlannedExperiment, seed: int) -> SeedJob:
+    return SeedJob(seed, planned.folders[seed], source=planned.source.folders[seed] if planned.source else None)
 
 
 def _title(experiment: Experiment, seed: int) -> str:
@@ -162,6 +172,11 @@ def announce(plan: Plan, planned: PlannedExperiment) -> None:
 
 
 Job = tuple[Experiment, SeedJob, ResourceRequest]
+
+
+def _run_to_the_end(jobs: list[Job], display: ProgressDisplay) -> None:
+    while jobs:
+        jobs = _run_jobs(jobs, display)
 
 
 def _run_jobs(jobs: list[Job], display: ProgressDisplay) -> list[Job]:

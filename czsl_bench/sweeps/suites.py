@@ -22,6 +22,7 @@ class Suite(Strict):
     methods: Names = Field(default_factory=list)
     datasets: Names = Field(default_factory=list)
     seeds: int = Field(default=DEFAULT_SEEDS, ge=1, le=MAX_SEEDS)
+    rescore: bool = False
     settings: dict[str, Any] = Field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
@@ -44,6 +45,7 @@ def make_sweep_spec(
     suite: Path | None = None,
     processes: int = 1,
     tuned: bool = False,
+    rescore: bool | None = None,
 ) -> SweepSpec:
     """The command line outweighs the suite."""
     suite = suite and _suite_file(Path(suite))
@@ -55,4 +57,5 @@ def make_sweep_spec(
     methods, datasets = methods or named.methods, datasets or named.datasets
     if not methods or not datasets:
         raise UserError("Give --method and --dataset, or a --suite that names them. `czsl-bench list` shows the names.")
-    return SweepSpec(methods, datasets, config, seeds or named.seeds, processes, variants, tuned)
+    rescore = named.rescore if rescore is None else rescore
+    return SweepSpec(methods, datasets, config, seeds or named.seeds, processes, variants, tuned, rescore)

@@ -23,7 +23,7 @@ from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import ready
 from czsl_bench.training.experiment import Experiment
 
-_BUDGET_KEYS = ("train.epochs", "train.eval_every")
+_BUDGET_KEYS = ("train.epochs", "train.eval_every", "train.eval_from")
 _WITHOUT_A_CARD = {"train.lr": Range(log=(1e-5, 1e-2)), "train.weight_decay": Range(log=(1e-6, 1e-3))}
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,18 @@ import torch
 
 from czsl_bench.api import Needs, TextEncoder
 from czsl_bench.config.precedence import UserSettings
-from czsl_bench.config.settings import Paths, Protocol, Settings
+from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Paths, Protocol, Settings
 from czsl_bench.data import locations, verify
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.words import name_vectors
 from czsl_bench.errors import Unsupported, UserError, size, some
 from czsl_bench.features.backbones import load_text_encoder
+from czsl_bench.features.backbones.hf import load_tokenizer
+from czsl_bench.features.backbones.timm import as_it_was_trained
 from czsl_bench.features.bank import Bank
 from czsl_bench.features.extractor import Extractor
 from czsl_bench.features.inputs import STAGES, feature_kinds, input_marks, input_shapes, needs_second_view
+from czsl_bench.features.viewing import Viewing
 from czsl_bench.files import digest, require_disk
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
@@ -44,6 +47,8 @@ class Workspace:
         self.dataset = functools.cache(self._dataset)
         self._extractor = functools.cache(Extractor)
         self._vectors: dict[object, np.ndarray] = {}
+        self._viewings, self._tried = dict[str, Viewing](), set[tuple[str, int]]()
+        self._tokenizer = functools.cache(load_tokenizer)
 
     def _dataset(self, wanted: str) -> tuple[locations.Location, Dataset]:
         location, dataset = locations.load_dataset(locations.locate(wanted, self.paths))
@@ -52,7 +57,17 @@ class Workspace:
         return location, dataset
 
     def extractor(self, protocol: Protocol) -> Extractor:
-        return self._extractor(protocol.backbone, protocol.image_size, protocol.backbone_precision)
+        return self._extractor(*Extractor.arguments(protocol))
+
+    def viewing(self, protocol: Protocol, dataset: Dataset | None = None) -> Viewing:
+        """A transform file is read once, and tried on the training images of any `dataset`."""
+        key = protocol.model_dump_json(include={"backbone", "image_size", "resize", "views", "augment"})
+        if key not in self._viewings:
+            self._viewings[key] = Viewing.of(protocol)
+        if dataset and (key, id(dataset)) not in self._tried:
+            self._viewings[key].try_on(dataset.images("train"))
+            self._tried.add((key, id(dataset)))
+        return self._viewings[key]
 
     def _lack_of_text(self, protocol: Protocol) -> str | None:
         if self.extractor(protocol).has_text:
@@ -65,6 +80,8 @@ class Workspace:
     def _require_support(self, needs: Needs, protocol: Protocol, method: str) -> None:
         if needs.text and (lack := self._lack_of_text(protocol)):
             raise Unsupported(method, lack)
+        if needs.text:
+            self._tokenizer(protocol.backbone.removeprefix("hf:"))  # so that a refusal comes before the bank is built
         if needs.image_tower and protocol.finetune:
             raise Unsupported(method, "chooses for itself what trains in the backbone. Set protocol.finetune to false.")
         if lacking := [kind for kind in feature_kinds(needs) if kind not in self.extractor(protocol).shapes]:
@@ -93,13 +110,20 @@ class Workspace:
             words = digest(protocol.words, weights)
         else:
             words = digest(self.vectors(dataset, protocol).tobytes())
-        return Content(split=dataset.fingerprint, backbone=weights, words=words, source="")
+        return Content(
+            split=dataset.fingerprint, backbone=weights, words=words, source="", augment=self.viewing(protocol).code
+        )
 
     def settings(self, entry: registry.Entry, plugin: Plugin, wanted_dataset: str, config: UserSettings) -> Settings:
         (location, dataset), method = self.dataset(wanted_dataset), plugin.load()
         card = starting_card(entry, method)
         settings = config.resolve(entry.name, card, method.Config, location.name, location.card, registry.datasets())
         given, split = config.user_values(entry.name, location.name), dataset.split
+        protocol = settings.protocol.model_copy(update={"backbone": as_it_was_trained(settings.protocol.backbone)})
+        if self.extractor(protocol).is_vision_language:
+            unset = {key: value for key, value in VISION_LANGUAGE_VIEWS.items() if key not in protocol.model_fields_set}
+            protocol = protocol.model_copy(update=unset)
+        settings = settings.model_copy(update={"protocol": protocol})
         if settings.preset not in (None, location.name):
             settings = fitting.stretched(settings, given, len(split.rows("train")))
         feature_dim = self.extractor(settings.protocol).shapes["pooled"][-1]
@@ -158,14 +182,18 @@ class Workspace:
             plugin.target,
             {file.name: str(file.path) for file in files},
         )
-        return Experiment(model_spec, dataset, self.banks(dataset, model_spec), run, origin)
+        return Experiment(
+            model_spec, dataset, self.banks(dataset, model_spec), run, origin, self.viewing(protocol, dataset)
+        )
 
     def banks(self, dataset: Dataset, model_spec: ModelSpec) -> dict[str, Bank]:
         if not model_spec.uses_bank:
             return {}
         protocol = model_spec.settings.protocol
         extractor, cache = self.extractor(protocol), self.paths.cache.absolute()
-        return {part: extractor.bank(cache, dataset.images(part), views) for part, views in _banked(protocol).items()}
+        # The small parts come first, so that a bad image shows early.
+        parts, viewing = ["val", "test", *([] if protocol.views == "fresh" else ["train"])], self.viewing(protocol)
+        return {part: extractor.bank(cache, dataset.images(part), viewing.for_part(part)) for part in parts}
 
     def fill_banks(
         self,
@@ -194,12 +222,12 @@ class Workspace:
                 experiment.dataset.images(part),
                 experiment.banks[part],
             )
-            work = bank, images, _banked(protocol)[part], kinds, functools.partial(show, images.name)
+            work = bank, images, experiment.viewing.for_part(part), kinds, functools.partial(show, images.name)
             if rank:
                 self.extractor(protocol).fill_together(*work, rank.index, rank.gather, rank.device)
             elif apart and any(bank.missing(kind, bank.chunks) for kind in kinds):
                 bank.hold()
-                for_a_child.append(BankJob(protocol, images, _banked(protocol)[part], kinds))
+                for_a_child.append(BankJob(protocol, images, experiment.viewing.for_part(part), kinds))
             else:
                 self.extractor(protocol).fill(*work, on=on)
         if for_a_child:
@@ -213,7 +241,9 @@ def wanted_banks(experiments: Iterable[Experiment], parts: tuple[str, ...] = ("t
     wanted: dict[Path, tuple[Experiment, str, set[str]]] = {}
     for experiment in experiments:
         for part, bank in experiment.banks.items():
-            if part in parts and (part != "train" or experiment.run.marks.trained):
+            if part in parts and (
+                part != "train" or (experiment.run.marks.trained and not experiment.run.marks.rescored)
+            ):
                 kinds = wanted.setdefault(bank.folder, (experiment, part, set()))[2]
                 kinds.update(["pooled", *feature_kinds(experiment.model_spec.needs)])
     return wanted
@@ -223,8 +253,3 @@ def bytes_to_bank(wanted: WantedBanks) -> int:
     return sum(
         experiment.banks[part].bytes_to_write(kind) for experiment, part, kinds in wanted.values() for kind in kinds
     )
-
-
-def _banked(protocol: Protocol) -> dict[str, int]:
-    """The parts that have a bank, with their views. The small ones come first, so that a bad image shows early."""
-    return {"val": 0, "test": 0} | ({} if protocol.views == "fresh" else {"train": protocol.views})

@@ -15,6 +15,7 @@ from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.loader import open_reader
 from czsl_bench.training.model import Model
 from czsl_bench.training.rank import Rank
+from czsl_bench.training.summarizing import summarize
 
 
 class Evaluator:
@@ -38,7 +39,7 @@ class Evaluator:
         before, mine, fault = checkpoints.snapshot(self.model.state_dict()), None, None
         if len(rows):
             images, unseen = scoring.embed_images(self.model, reader, rows), split.unseen(protocol.world, part)
-            mine = scoring.summarize(self.model.method, images, labels[rows.numpy()], split, unseen, options)
+            mine = summarize(self.model.method, images, labels[rows.numpy()], split, unseen, options)
             if fault := rules.changed_state(self.model, before):
                 with suppress(RuntimeError):  # it may have changed a tensor's shape
                     self.model.load_state_dict(before)

@@ -9,6 +9,7 @@ import numpy as np
 from czsl_bench.config.settings import Settings
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.features.bank import Bank
+from czsl_bench.features.viewing import Viewing
 from czsl_bench.records.formats import Run
 from czsl_bench.records.layout import Origin
 from czsl_bench.training.model import ModelSpec
@@ -21,6 +22,7 @@ class Experiment:
     banks: Mapping[str, Bank]  # by part; a part without one is decoded at each use
     run: Run  # the header of its records
     origin: Origin
+    viewing: Viewing
     trackers: tuple[str, ...] = ()
 
     @property
@@ -30,7 +32,8 @@ class Experiment:
     @property
     def title(self) -> str:
         variant = f" ({self.run.variant})" if self.run.variant else ""
-        return f"{self.run.method}{variant} on {self.run.dataset}"
+        world = f" in the {self.settings.protocol.world} world" if self.run.marks.rescored else ""
+        return f"{self.run.method}{variant} on {self.run.dataset}{world}"
 
     def header(self, seed: int) -> Run:
         return self.run.model_copy(update={"seed": seed})

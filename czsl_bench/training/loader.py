@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from czsl_bench.api import Batch, Partner
-from czsl_bench.features.backbones import load_backbone
+from czsl_bench.features.backbones import backbone_of
 from czsl_bench.features.inputs import feature_kinds, kind_of
 from czsl_bench.features.stores import BankStore, InputReader, PixelStore, Store
 from czsl_bench.training import heartbeat
@@ -18,7 +18,7 @@ from czsl_bench.training.sampler import EpochPlan, Samples
 
 
 def open_reader(
-    experiment: Experiment, part: str, device: torch.device, pool: Executor, gpu_share: float = 1.0
+    experiment: Experiment, part: str, device: torch.device, pool: Executor, gpu_share: float = 1.0, workers: int = 1
 ) -> InputReader:
     spec, protocol, images = experiment.model_spec, experiment.settings.protocol, experiment.dataset.images(part)
     kinds = () if protocol.finetune else feature_kinds(spec.needs)
@@ -26,8 +26,8 @@ def open_reader(
     if part in experiment.banks:
         store = BankStore(experiment.banks[part], kinds, device, pool, gpu_share, heartbeat.beat)
     else:
-        frozen = load_backbone(protocol.backbone, protocol.backbone_precision).to(device) if kinds else None
-        store = PixelStore(images, protocol.image_size, protocol.views if part == "train" else 0, frozen, device, pool)
+        frozen = backbone_of(protocol).to(device) if kinds else None
+        store = PixelStore(images, experiment.viewing.for_part(part), frozen, device, pool, workers)
     return InputReader(store, spec.stored_inputs, images.keys, device)
 
 

@@ -16,7 +16,7 @@ from czsl_bench.api import Batch, Method, Needs, Task, TextEncoder
 from czsl_bench.config.settings import Settings
 from czsl_bench.data.split import Split
 from czsl_bench.errors import UserError, some
-from czsl_bench.features.backbones import image_tower, load_backbone, load_both_sides, load_text_encoder
+from czsl_bench.features.backbones import backbone_of, image_tower, load_both_sides, load_text_encoder
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.backbones.pretrained import Pretrained, own_tensors
 from czsl_bench.features.backbones.text_tower import HfTextEncoder
@@ -240,9 +240,9 @@ class ModelSpec:
         if text is None and backbone is None and self.loads_backbone:
             gc.collect()  # an earlier model's towers, which may hold cycles
             if not needs.text:
-                backbone = load_backbone(protocol.backbone, protocol.backbone_precision)
+                backbone = backbone_of(protocol)
             elif protocol.finetune or needs.image_tower:
-                backbone, text = load_both_sides(protocol.backbone, protocol.backbone_precision, device, checkpointing)
+                backbone, text = load_both_sides(protocol, device, checkpointing)
             else:
                 text = load_text_encoder(protocol.backbone, device, checkpointing)
         if isinstance(text, HfTextEncoder) and self.settings.train.text_chunk:

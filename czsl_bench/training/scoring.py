@@ -5,21 +5,16 @@ reach another call.
 """
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from czsl_bench import devices
 from czsl_bench.api import Method
-from czsl_bench.data.split import Split
 from czsl_bench.errors import UserError
-from czsl_bench.evaluation.reduction import Reducer
-from czsl_bench.evaluation.summary import Summary
 from czsl_bench.features.stores import InputReader
 from czsl_bench.training import heartbeat
 from czsl_bench.training.model import Model
@@ -99,13 +94,13 @@ def score_blocks(method: Method, images: Embeddings, candidates: Tensor) -> Iter
 
     def embed(start: int, width: int) -> tuple[slice, Embeddings]:
         columns = slice(start, min(start + width, len(candidates)))
-        pairs = _copies(candidates[columns])
-        return columns, _copies(checked(method.embed_pairs(pairs), "embed_pairs", len(pairs)))
+        pairs = copies(candidates[columns])
+        return columns, copies(checked(method.embed_pairs(pairs), "embed_pairs", len(pairs)))
 
     def score(start: int, columns: slice, embedded: Embeddings, height: int) -> Block:
         rows = slice(start, min(start + height, image_count))
         some, pairs = tree_map(lambda tensor: tensor[rows].to(device), images), candidates[columns]
-        scores = method.score(*(map(_copies, (some, embedded)) if _overrides(method, "score") else (some, embedded)))
+        scores = method.score(*(map(copies, (some, embedded)) if overrides(method, "score") else (some, embedded)))
         if scores.shape != (_count(some), len(pairs)):
             raise NotImplementedError(
                 f"score gave {list(scores.shape)} for {_count(some)} images and {len(pairs)} pairs."
@@ -125,27 +120,27 @@ def score_blocks(method: Method, images: Embeddings, candidates: Tensor) -> Iter
             yield block
 
 
-def _copies(tensors: Any) -> Any:
+def copies(tensors: Any) -> Any:
     return tensors.clone() if isinstance(tensors, Tensor) else tree_map_only(Tensor, Tensor.clone, tensors)
 
 
-def _overrides(method: Method, name: str) -> bool:
+def overrides(method: Method, name: str) -> bool:
     """Method's own edit nothing, so they need no copies."""
     return getattr(getattr(method, name), "__func__", None) is not getattr(Method, name)
 
 
 def option_scores(method: Method, block: Block, option: float) -> Tensor:
-    plain = _copies(block.scores)
-    images, pairs = _copies(block.embeddings) if _overrides(method, "score_option") else block.embeddings
+    plain = copies(block.scores)
+    images, pairs = copies(block.embeddings) if overrides(method, "score_option") else block.embeddings
     scores = method.score_option(images, pairs, option)
-    return method.apply_option(plain, _copies(block.pairs), option) if scores is None else scores
+    return method.apply_option(plain, copies(block.pairs), option) if scores is None else scores
 
 
 @torch.no_grad()
 def under_option(method: Method, block: Block, option: float | None) -> Tensor:
     """For a caller that reads the scores at once anyway."""
     scores = block.scores if option is None else option_scores(method, block, option)
-    _require(_finite(scores))
+    require_finite(all_finite(scores))
     return scores
 
 
@@ -160,47 +155,13 @@ def all_scores(method: Method, images: Embeddings, pairs: Tensor, option: float 
     return scores
 
 
-def _finite(scores: Tensor) -> Tensor:
+def all_finite(scores: Tensor) -> Tensor:
     return scores.amin().isfinite() & scores.amax().isfinite()
 
 
-def _require(finite: Tensor) -> None:
+def require_finite(finite: Tensor) -> None:
     if not finite:
         raise UserError(
             "The method gave a score that is NaN or infinite. Lower train.lr if training diverged; "
             "to rule a pair out, give it a low finite score."
         )
-
-
-@torch.no_grad()
-def summarize(
-    method: Method,
-    images: Embeddings,
-    labels: np.ndarray,
-    split: Split,
-    unseen: np.ndarray,
-    options: Sequence[float | None],
-) -> list[Summary]:
-    """One summary for each option, in one pass. `labels` and `unseen` are pair codes.
-
-    Off the CPU, nothing is read from the device until every block has been scored.
-    """
-    device = method.seen.device
-    true_pairs = torch.tensor(split.decode(labels), device=device)
-    true_seen = torch.tensor(np.isin(labels, split.seen), device=device)
-    reducers = [Reducer(true_pairs, true_seen) for _ in options]
-    finite = torch.ones((), dtype=torch.bool, device=device)
-    for seen, codes in ((True, split.seen), (False, unseen)):
-        columns = torch.tensor(np.where(np.isin(labels, codes), np.searchsorted(codes, labels), -1))
-        for block in score_blocks(method, images, torch.tensor(split.decode(codes))):
-            if len(options) > 1:
-                block = block._replace(scores=_copies(block.scores))
-            for reducer, option in zip(reducers, options, strict=True):
-                scores = block.scores if option is None else option_scores(method, block, option)
-                if not reducer.on_host:
-                    finite &= _finite(scores)
-                elif not math.isfinite(scores.sum()):  # the quickest look, but low scores can overflow it
-                    _require(_finite(scores))
-                reducer.add(block.rows, scores, block.pairs, seen, columns[block.rows] - block.columns.start)
-    _require(finite)
-    return [reducer.summary() for reducer in reducers]

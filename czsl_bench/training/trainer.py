@@ -61,7 +61,7 @@ class Callback:
 class Trainer:
     def __init__(self, experiment: Experiment, seed: int, rank: Rank, model: Model | None = None) -> None:
         self.experiment, self.seed, self.rank, self.train = experiment, seed, rank, experiment.settings.train
-        self.pool = ThreadPoolExecutor(self.train.workers or rank.resources.threads)
+        self.pool = ThreadPoolExecutor(workers := self.train.workers or rank.resources.threads)
         self.model = model or experiment.model_spec.build(seed, rank.device)
         if self.model.needs.text:
             return_freed_memory()
@@ -75,7 +75,9 @@ class Trainer:
             self.frozen_at_first = rules.frozen_checksums(self.model)
             self.optimization = Optimization(self.model, self.train, rank)
             self.loader = TrainLoader(
-                experiment, open_reader(experiment, "train", rank.device, self.pool, rank.gpu_share), rank.device
+                experiment,
+                open_reader(experiment, "train", rank.device, self.pool, rank.gpu_share, workers),
+                rank.device,
             )
             self.sampler = Sampler(self.loader.pairs, experiment.settings.protocol.views, seed, self.model.needs)
             self.steps = step_shards(len(self.loader.pairs), self.train, rank.index, rank.count)
@@ -104,7 +106,7 @@ class Trainer:
             if logged := self._means(self.optimization.logged):
                 entry["logged"] = {name: mean if math.isfinite(mean) else None for name, mean in logged.items()}
             trained = time.perf_counter()
-            if entry["epoch"] % self.train.eval_every == 0 or entry["epoch"] == self.total_epochs:
+            if self.train.validates(entry["epoch"]) or entry["epoch"] == self.total_epochs:
                 entry["val_auc"] = self._validate(entry["epoch"])
             history.seconds["train"] += trained - started
             history.seconds["eval"] += time.perf_counter() - trained

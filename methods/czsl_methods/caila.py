@@ -66,7 +66,7 @@ class CAILA(ZeroShot):
         self.log_scales = nn.Parameter(math.log(self.text.logit_scale) + torch.tensor([1.0, 20, 20]).log())
         self.dropout = nn.Dropout(config.dropout)
 
-        self.prefix = self.text.token_vectors("a photo of a")
+        self.prefix = self.text.token_vectors("a photo of a", opening=True)
         words = [name[:length] for name, length in zip(self.names, self.name_lengths, strict=True)]
         words.append(self.text.token_vectors("object"))
         distinct, rows = torch.cat(words).unique(dim=0, return_inverse=True)

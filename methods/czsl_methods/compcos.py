@@ -4,12 +4,14 @@ A cosine classifier over pairs. In the open world, how feasible an unseen pair i
 a threshold on it may rule the pair out at test time.
 """
 
+from typing import Annotated, Literal
+
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from czsl_bench.api import Batch, Method, Task
+from czsl_bench.api import Batch, Dropping, Method, OpenWorldOnly, Task
 from czsl_bench.layers import PairLinear, Words, feasibility, feasibility_thresholds, mlp
 
 
@@ -20,7 +22,8 @@ class CompCos(Method):
         scale: PositiveFloat = 20  # s
         margin: NonNegativeFloat = 0.4  # alpha
         warmup_epochs: PositiveInt = 15  # E
-        thresholds: NonNegativeInt = 9  # how many are tried on val in the open world
+        # Tried on val: the authors' 50, or so many quantiles.
+        thresholds: Annotated[NonNegativeInt | Literal["authors"], OpenWorldOnly()] = "authors"
 
     config: Config
     all_pairs: Tensor
@@ -71,10 +74,10 @@ class CompCos(Method):
         self.feasible = feasibility(self.words.attrs, self.words.objs, self.seen)
         return feasibility_thresholds(self.feasible, self.config.thresholds)
 
-    def apply_option(self, scores: Tensor, pairs: Tensor, option: float) -> Tensor:
+    def dropping(self) -> Dropping:
         if self.feasible is None:
             self.feasible = feasibility(self.words.attrs, self.words.objs, self.seen)
-        return scores.masked_fill(self.feasible[pairs[:, 0], pairs[:, 1]] < option, -1)
+        return Dropping(self.feasible, -1)
 
 
 def _forget_feasibility(method: CompCos, _: object) -> None:

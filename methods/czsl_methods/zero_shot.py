@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from czsl_bench.api import Batch, Method, Needs, Prompts, SpeedOnly, Task, as_words
+from czsl_bench.api import AddedLater, Batch, Dropping, Method, Needs, OpenWorldOnly, Prompts, SpeedOnly, Task, as_words
 from czsl_bench.layers import feasibility, feasibility_thresholds
 
 
 class ZeroShot(Method):
     class Config(Method.Config):
-        thresholds: NonNegativeInt = 9  # on feasibility, tried on val in the open world
+        # On feasibility, tried on val: the authors' 50, or so many quantiles.
+        thresholds: Annotated[NonNegativeInt | Literal["authors"], OpenWorldOnly()] = "authors"
+        # Other words for some names, each under its own words: {"boots ankle": "ankle boots"}.
+        wording: Annotated[dict[str, str], AddedLater()] = Field(default_factory=dict)
         # Prompts encoded together. "auto" follows the device's memory, here and below.
         chunk: Annotated[PositiveInt | Literal["auto"], SpeedOnly()] = "auto"
         # The activations of this many prompts wait for the backward pass; the rest are recomputed.
@@ -37,8 +40,10 @@ class ZeroShot(Method):
         super().__init__(task, config)
         assert task.text is not None
         self.text = task.text
-        names = [self.text.token_vectors(as_words(name)) for name in (*task.attrs, *task.objs)]
-        self.register_buffer("prefix", self.text.token_vectors("a photo of"), persistent=False)
+        wording = {as_words(name): words for name, words in config.wording.items()}
+        spelt = [as_words(name) for name in (*task.attrs, *task.objs)]
+        names = [self.text.token_vectors(wording.get(words, words)) for words in spelt]
+        self.register_buffer("prefix", self.text.token_vectors("a photo of", opening=True), persistent=False)
         self.register_buffer("names", pad_sequence(names, batch_first=True), persistent=False)
         self.register_buffer("name_lengths", torch.tensor([len(name) for name in names]), persistent=False)
         self.register_buffer("feasible", feasibility(task.attr_vectors, task.obj_vectors, task.seen), persistent=False)
@@ -78,5 +83,5 @@ class ZeroShot(Method):
     def options(self) -> Sequence[float]:
         return feasibility_thresholds(self.feasible, self.config.thresholds) if self.task.world == "open" else ()
 
-    def apply_option(self, scores: Tensor, pairs: Tensor, option: float) -> Tensor:
-        return scores.masked_fill(self.feasible[pairs[:, 0], pairs[:, 1]] < option, self.dropped_score)
+    def dropping(self) -> Dropping:
+        return Dropping(self.feasible, self.dropped_score)

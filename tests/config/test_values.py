@@ -32,7 +32,7 @@ def test_a_set_gives_one_id_and_a_row_stored_in_another_order_keeps_its_own(toy)
     with_config("sizes: frozenset[int] = frozenset({0, 8, 16})", "order: list[int] = [1, 2]")
     assert plan("mine", toy).identities() == plan("mine", toy, {"method.sizes": [16, 8, 0]}).identities()
     ((folder, record),) = train("mine", toy)
-    record["settings"]["method"]["sizes"] = [16, 0, 8]
+    record["settings"]["method"]["sizes"], record["format"] = [16, 0, 8], 2
     stored = plan("mine", toy).experiments[0].experiment.run.model_validate(record).identity()
     write(folder.result, json.dumps(record)), (folder.path.parent / "plan.json").unlink(missing_ok=True)
     folder.path.parent.rename(folder.path.parent.with_name(f"mine-{stored}"))

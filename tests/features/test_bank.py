@@ -18,7 +18,7 @@ from czsl_bench.features import views
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.bank import Bank, remove_banks
 from czsl_bench.features.extractor import Extractor
-from support import NOISE, invoke, plan
+from support import NOISE, TWO_VIEWS, invoke, plan
 
 
 def fill(method, toy, settings=None, show=lambda *_: None):
@@ -134,8 +134,8 @@ def test_ranks_build_each_chunk_once_for_each_cache(toy, caches, monkeypatch):
             barrier.wait()
             return items
 
-        bank = extractor.bank(Path(caches[index]), images, 2)
-        extractor.fill_together(bank, images, 2, ["maps"], lambda *_: None, index, gather, torch.device("cpu"))
+        bank = extractor.bank(Path(caches[index]), images, TWO_VIEWS)
+        extractor.fill_together(bank, images, TWO_VIEWS, ["maps"], lambda *_: None, index, gather, torch.device("cpu"))
         return files_of(bank.folder)
 
     monkeypatch.setattr(Bank, "write", note)
@@ -158,8 +158,8 @@ def test_a_gpu_builds_in_large_passes_and_halves_those_that_do_not_fit(toy, monk
 
     extractor.backbone.register_forward_pre_hook(limit)
     monkeypatch.setattr(devices, "memory", lambda _: devices.Memory(10**10, 10**10))
-    bank = extractor.bank(Path("large"), images, 2)
-    extractor.fill(bank, images, 2, ["maps"], lambda *_: None)
+    bank = extractor.bank(Path("large"), images, TWO_VIEWS)
+    extractor.fill(bank, images, TWO_VIEWS, ["maps"], lambda *_: None)
     assert sorted(passes) == [26, 32, 32, 64] and not bank.missing("maps", bank.chunks)
     for kind in ("pooled", "maps"):
         ours, plain = (each.open(kind).take(np.arange(90)) for each in (bank, experiment.banks["train"]))

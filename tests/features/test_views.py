@@ -29,7 +29,10 @@ def test_crops_are_distributed_as_torchvisions(size):
 
 
 def test_views_have_torchvisions_pixels():
-    assert (views.centre_view(NOISE, 224) == transforms.CenterCrop(224)(transforms.Resize(256)(NOISE))).all()
+    assert (
+        views.centre_view(NOISE, views.Framing.imagenet(224))
+        == transforms.CenterCrop(224)(transforms.Resize(256)(NOISE))
+    ).all()
     for chance in views.crop_draws(torch.arange(6)):
         left, top, right, bottom = views.crop_box(*NOISE.size, chance)
         theirs = np.asarray(transforms.functional.resized_crop(NOISE, top, left, bottom - top, right - left, [32, 32]))

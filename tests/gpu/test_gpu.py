@@ -23,7 +23,7 @@ from czsl_bench.launch.process import prepared_process
 from czsl_bench.plugins import registry
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
-from support import SANDBOX, TOY, Interrupt, banked, command, plan, records, sets
+from support import SANDBOX, TOY, TWO_VIEWS, Interrupt, banked, command, plan, records, sets
 
 pytestmark = pytest.mark.gpu
 GPUS = len(usable())
@@ -111,10 +111,10 @@ def test_a_method_gives_the_cpus_figures(toy, method, world, one_cache, no_dropo
 
 def test_the_bank_is_the_cpus(toy, tmp_path):
     images, extractor = plan("oadis", toy).experiments[0].experiment.dataset.images("train"), Extractor("tiny", 32)
-    cpus, gpus = (extractor.bank(tmp_path / name, images, 2) for name in ("cpu", "gpu"))
-    extractor.fill(cpus, images, 2, ["maps"], lambda *_: None)
+    cpus, gpus = (extractor.bank(tmp_path / name, images, TWO_VIEWS) for name in ("cpu", "gpu"))
+    extractor.fill(cpus, images, TWO_VIEWS, ["maps"], lambda *_: None)
     with gpus_course():
-        extractor.fill(gpus, images, 2, ["maps"], lambda *_: None, on=[DEVICE])
+        extractor.fill(gpus, images, TWO_VIEWS, ["maps"], lambda *_: None, on=[DEVICE])
     for kind in ("pooled", "maps"):
         np.testing.assert_allclose(*(bank.open(kind).take(np.arange(90)) for bank in (gpus, cpus)), 2e-3, 1e-4)
 

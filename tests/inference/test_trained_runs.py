@@ -10,7 +10,7 @@ import pytest
 from czsl_bench.config.settings import Paths
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features.views import centre_view
+from czsl_bench.features.views import Framing, centre_view
 from czsl_bench.inference.pictures import draw_pictures
 from czsl_bench.inference.restore import RestoreOptions, TrainedRun
 from czsl_bench.records.formats import Record
@@ -85,7 +85,7 @@ def test_inspect_lays_each_map_over_its_own_image_and_finds_the_nearest(toy):
     with trained.evaluator(Workspace(Paths()), lambda *_: None) as evaluator:
         grid, split = np.reshape(draw_pictures(evaluator, 3, 0).axes, (3, 5)), evaluator.experiment.dataset.split
     shown = {
-        centre_view(read_image(toy.parent / image), 32).tobytes(): (attr, obj, part)
+        centre_view(read_image(toy.parent / image), Framing.imagenet(32)).tobytes(): (attr, obj, part)
         for image, attr, obj, part, *_ in toy_rows()
     }
     for heatmap, *neighbours in grid:

@@ -134,6 +134,19 @@ def test_the_authors_protocol_comes_from_the_card_and_yields_to_the_user():
     assert resolve("canet", "mit-states").protocol.words == ("glove",)
 
 
+def test_the_authors_protocol_holds_the_methods_own_settings_too(own_toy, clip):
+    assert resolve("troika", "cgqa", authors_protocol=True).method["eval_mode_after_first_epoch"]
+    assert resolve("oadis", "ut-zappos", authors_protocol=True).train.eval_from == 50
+    assert resolve("cot", "cgqa", authors_protocol=True).protocol.normalize == "imagenet"
+    assert resolve("ade", "cgqa", authors_protocol=True, train={"epochs": 3}).train.epochs == 3
+    wording = resolve("caila", "ut-zappos", authors_protocol=True).method["wording"]
+    own_toy.write_text(own_toy.read_text().replace(",dark grey,", ",Hair.Calf,"))
+    spec = plan("caila", own_toy, clip | {"method.wording": wording}).experiments[0].experiment.model_spec
+    method = spec.build(0, torch.device("cpu")).method
+    row = [attr.lower() for attr in method.task.attrs].index("hair.calf")
+    assert len(wording) == 15 and torch.equal(method.names[row], method.text.token_vectors("hairy leather"))
+
+
 def test_every_protocol_that_the_suite_runs_is_valid_and_has_the_authors_preset():
     suite = tomllib.loads((ROOT / "suites" / "authors.toml").read_text())
     for name in LATER:

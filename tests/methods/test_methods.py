@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from benchmarks import literal
 from czsl_bench import layers
 from czsl_bench.api import Batch, Needs, Partner, Task
+from czsl_bench.layers.grouped import _tiled_product
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.training.sampler import Sampler
-from czsl_methods.attrop import tiled_product
 from support import check_faults
 
 ALL = torch.cartesian_prod(torch.arange(4), torch.arange(5))
@@ -120,7 +120,7 @@ def test_tiles_give_each_vector_its_own_matrix(case):
     attr = torch.tensor(case[1])
     matrices, vectors = torch.randn(case[0], 3, 3), torch.randn(len(attr), 3)
     expected = torch.einsum("nij,nj->ni", matrices[attr], vectors)
-    torch.testing.assert_close(tiled_product(matrices, attr, vectors), expected)
+    torch.testing.assert_close(_tiled_product(matrices, attr, vectors), expected)
 
 
 @pytest.mark.parametrize(("name", "config"), CASES)

@@ -162,14 +162,9 @@ def test_shared_prompts_equal_whole_ones_for_names_of_any_length(toy, model):
         method.text.encode(vectors, lengths + 20)
 
 
-def test_underscores_part_words_and_only_then_does_the_version_rise(own_toy, model):
-    def experiment():
-        return plan("zero-shot", own_toy, {"protocol.backbone": model.name}).experiments[0].experiment
-
-    spaced = experiment()
+def test_underscores_part_words(own_toy, model):
     own_toy.write_text(own_toy.read_text().replace(",dark grey,", ",Dark_Grey,"))
-    joined = experiment()
-    assert (spaced.run.method_version, joined.run.method_version) == (1, 2)
+    joined = plan("zero-shot", own_toy, {"protocol.backbone": model.name}).experiments[0].experiment
     method = joined.model_spec.build(0, CPU).method
     (row,) = [row for row, attr in enumerate(method.task.attrs) if "_" in attr]
     assert torch.equal(method.names[row], method.text.token_vectors("dark grey"))

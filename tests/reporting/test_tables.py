@@ -155,7 +155,8 @@ def test_no_digest_stands_for_a_name():
 
 def test_costs_and_val_bias_figures_with_dashes_for_old_records():
     new = [put_scored("new", seed) for seed in range(2)]
-    put("old", 0, 5, {"times": {}, "hardware": {}}), put_scored("mixed", 0, 0.1), put("mixed", 1, 5)
+    put("old", 0, 5, {"times": {}, "hardware": {}}), put("mixed", 1, 5)
+    put_scored("mixed", 0, 0.1, {"id_rule": {"omitted": ["train.checkpoint_every", "train.workers"]}})
     hm = np.mean([record.metrics.at_val_bias["hm_at_val_bias@1"] for record in new])
     frames = (
         pd.DataFrame(rows()),

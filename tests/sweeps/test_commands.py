@@ -212,7 +212,7 @@ def test_a_search_tries_a_trial_again_alone_and_keeps_its_logs(toy):
 def test_a_suite_from_python(toy):
     suite = write(
         "suite.toml",
-        f'methods = "compcos"\ndatasets = ["{toy}"]\nseeds = 2\n'
+        f'methods = "compcos"\ndatasets = ["{toy}"]\nseeds = 1\nrescore = true\n'
         "[variants.narrow]\nmethod.hidden = 8\n[variants.usual]\n",
     )
     assert "4 trials, each on 1 core" in invoke("run", "--suite", suite, "--dry-run", *sets(TOY)).stdout
@@ -220,9 +220,10 @@ def test_a_suite_from_python(toy):
     assert not Path("runs").exists() and not list(Path("cache").rglob("*.f16"))
     script = f"import czsl_bench; print(czsl_bench.run(suite='suite.toml', settings={TOY}).to_json(orient='records'))"
     done = subprocess.run([*SANDBOX, sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert {row["name"]: row["n"] for row in json.loads(done.stdout)} == {"compcos (narrow)": 2, "compcos (usual)": 2}
-    means = czsl_bench.load_results(per_seed=True).groupby("name")["test_auc@1"].mean()
-    assert czsl_bench.load_results().set_index("name")["test_auc@1"].to_dict() == pytest.approx(means.to_dict())
+    found = {(row["name"], row["world"], row["n"]) for row in json.loads(done.stdout)}
+    assert found == {(f"compcos ({name})", world, 1) for name in ("narrow", "usual") for world in ("closed", "open")}
+    means = czsl_bench.load_results(per_seed=True).groupby("id")["test_auc@1"].mean()
+    assert czsl_bench.load_results().set_index("id")["test_auc@1"].to_dict() == pytest.approx(means.to_dict())
     with pytest.raises(czsl_bench.UserError, match="Did you mean 'oadis'"):
         czsl_bench.run("oadiss", toy)
 

@@ -15,6 +15,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.evaluation.reduction import Reducer
 from czsl_bench.training import scoring
 from czsl_bench.training.model import Model
+from czsl_bench.training.summarizing import summarize
 from on_meta import Uploads
 from support import PLUGIN, check_faults, invoke, train, write
 
@@ -50,7 +51,7 @@ class Whole(Method):
 
 def summaries(method, options=(None, 3.0)):
     images = Whole().embed_pairs(torch.tensor(SPLIT.decode(LABELS)))
-    return [vars(summary) for summary in scoring.summarize(method, images, LABELS, SPLIT, UNSEEN, options)]
+    return [vars(summary) for summary in summarize(method, images, LABELS, SPLIT, UNSEEN, options)]
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +103,7 @@ def test_scoring_reads_the_device_only_at_its_end_and_sends_nothing_for_a_block(
     for images in (100, 600):  # one row of blocks, and two
         method, embedded = Whole().to("meta"), torch.empty(images, 8, device="meta")
         with Uploads() as mode, pytest.raises(RuntimeError, match="meta tensor") as read:  # as any read does
-            scoring.summarize(method, embedded, LABELS[:images], SPLIT, UNSEEN, [None, 1.0])
+            summarize(method, embedded, LABELS[:images], SPLIT, UNSEEN, [None, 1.0])
         uploads.append(mode.count)
     assert len(method.shapes) == 6 and "_require" in [entry.name for entry in read.traceback]
     assert 0 < uploads[0] == uploads[1]

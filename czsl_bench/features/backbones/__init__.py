@@ -5,13 +5,15 @@ from collections.abc import Callable
 import torch
 
 from czsl_bench.api import ImageTower
+from czsl_bench.config.settings import Protocol
 from czsl_bench.features.backbones.base import Backbone
-from czsl_bench.features.backbones.hf import load_hf, load_hf_text, load_model
+from czsl_bench.features.backbones.hf import hf_framing, load_hf, load_hf_text, load_model
 from czsl_bench.features.backbones.image_tower import BackboneTower, TransformerTower
 from czsl_bench.features.backbones.text_tower import HfTextEncoder
-from czsl_bench.features.backbones.timm import load_timm
+from czsl_bench.features.backbones.timm import load_timm, timm_framing
 from czsl_bench.features.backbones.tiny import load_tiny
 from czsl_bench.features.backbones.torchvision import load_torchvision
+from czsl_bench.features.views import Framing
 
 _FAMILIES: dict[str, Callable[[str], Backbone]] = {
     "hf": load_hf,
@@ -19,16 +21,29 @@ _FAMILIES: dict[str, Callable[[str], Backbone]] = {
     "tiny": load_tiny,
     "torchvision": load_torchvision,
 }
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def load_backbone(name: str, precision: str = "fp32") -> Backbone:
+def load_backbone(name: str, precision: str = "fp32", normalize: str = "backbone") -> Backbone:
     """A frozen backbone, in evaluation mode."""
     family, _, model = name.partition(":")
     with torch.random.fork_rng(devices=[]):
-        return _frozen(_FAMILIES[family](model), precision)
+        return _frozen(_FAMILIES[family](model), precision, normalize)
 
 
-def _frozen(backbone: Backbone, precision: str) -> Backbone:
+def backbone_of(protocol: Protocol) -> Backbone:
+    return load_backbone(protocol.backbone, protocol.backbone_precision, protocol.normalize)
+
+
+def own_framing(name: str, size: int) -> Framing:
+    """The backbone's own evaluation transform, in proportion for another size than its own."""
+    family, _, model = name.partition(":")
+    return {"hf": hf_framing, "timm": timm_framing}.get(family, lambda *_: Framing.imagenet(size))(model, size)
+
+
+def _frozen(backbone: Backbone, precision: str, normalize: str) -> Backbone:
+    if normalize == "imagenet":
+        backbone.mean, backbone.std = 255 * torch.tensor(_IMAGENET_MEAN), 255 * torch.tensor(_IMAGENET_STD)
     backbone.in_bfloat16 = precision == "bf16"
     backbone.to(memory_format=torch.channels_last)
     return backbone.requires_grad_(False).eval()
@@ -45,10 +60,9 @@ def load_text_encoder(name: str, device: torch.device, checkpointing: bool = Fal
         return load_hf_text(name, load_model(name), device, checkpointing)
 
 
-def load_both_sides(
-    name: str, precision: str, device: torch.device, checkpointing: bool
-) -> tuple[Backbone, HfTextEncoder]:
+def load_both_sides(protocol: Protocol, device: torch.device, checkpointing: bool) -> tuple[Backbone, HfTextEncoder]:
     """From one copy of the weights."""
     with torch.random.fork_rng(devices=[]):
-        model = load_model(name := name.removeprefix("hf:"))
-        return _frozen(load_hf(name, model), precision), load_hf_text(name, model, device, checkpointing)
+        model = load_model(name := protocol.backbone.removeprefix("hf:"))
+        backbone = _frozen(load_hf(name, model), protocol.backbone_precision, protocol.normalize)
+        return backbone, load_hf_text(name, model, device, checkpointing)

@@ -18,6 +18,7 @@ _LARGEST_STAGE = 14
 class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
+    is_vision_language = False  # it is CLIP's or SigLIP's image side, with or without the text side
     has_text = False
     has_stages = True
 

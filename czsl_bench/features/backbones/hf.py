@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones.base import Backbone, patch_grid, quarters, weights_digest
 from czsl_bench.features.backbones.text_tower import HfTextEncoder, Tokenizer
 from czsl_bench.features.inputs import STAGES
+from czsl_bench.features.views import Framing
 
 WITH_TEXT = ("clip", "siglip")
 _FAMILIES = (*WITH_TEXT, "dinov2")
@@ -58,7 +60,7 @@ class HfBackbone(Backbone):
     def __init__(self, model: Any, mean: Sequence[float], std: Sequence[float]) -> None:
         family = model.config.model_type
         super().__init__(model.vision_model if family in WITH_TEXT else model, mean, std)
-        self.has_text = family in WITH_TEXT
+        self.has_text = self.is_vision_language = family in WITH_TEXT
         self.projection = model.visual_projection if family == "clip" else nn.Identity()
         self.class_tokens = 0 if family == "siglip" else 1
         self.native_size = model.config.vision_config.image_size if self.has_text else None
@@ -91,13 +93,33 @@ def load_hf(name: str, model: Any = None) -> Backbone:
     return HfBackbone(model, processor.image_mean, processor.image_std)
 
 
-def load_hf_text(name: str, model: Any, device: torch.device, checkpointing: bool) -> HfTextEncoder:
+def hf_framing(name: str, size: int) -> Framing:
+    processor = _load("AutoImageProcessor", name)
+    resized, crop = dict(processor.size), dict(processor.crop_size) if processor.do_center_crop else None
+    short = resized.get("shortest_edge")
+    final = crop or resized
+    square = final.get("height") and final["height"] == final["width"] and resized.get("height") == resized.get("width")
+    if not square or processor.resample not in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
+        raise UserError(
+            f"The processor of hf:{name} resizes in a way that is not offered. Set protocol.resize to 'imagenet'."
+        )
+    side = round(size * (short or resized["height"]) / final["height"])
+    return Framing(size, max(side, size), Image.Resampling(processor.resample), squash=not short, as_transformers=True)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
     tokenizer = _load("AutoTokenizer", name)
 
     def ids(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
 
-    start, end = [tokenizer.bos_token_id] if model.config.model_type == "clip" else [], tokenizer.eos_token_id
-    if tokenizer("a photo of red car")["input_ids"] != [*start, *ids("a photo of"), *ids("red"), *ids("car"), end]:
-        raise UserError(f"The tokenizer of hf:{name} does not split prompts at words. Choose CLIP or SigLIP 1.")
-    return HfTextEncoder(model, Tokenizer(ids, start, end, tokenizer.pad_token_id), device, checkpointing)
+    start, end = [tokenizer.bos_token_id] if load_config(name).model_type == "clip" else [], tokenizer.eos_token_id
+    whole = tokenizer("a photo of red car")["input_ids"]
+    for space in ("", " "):  # SigLIP 2's tokens hold the space before a word
+        if whole == [*start, *ids("a photo of"), *ids(f"{space}red"), *ids(f"{space}car"), end]:
+            return Tokenizer(ids, start, end, tokenizer.pad_token_id, space)
+    raise UserError(f"The tokenizer of hf:{name} does not split prompts at words. Choose CLIP or SigLIP.")
+
+
+def load_hf_text(name: str, model: Any, device: torch.device, checkpointing: bool) -> HfTextEncoder:
+    return HfTextEncoder(model, load_tokenizer(name), device, checkpointing)

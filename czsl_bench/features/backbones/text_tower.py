@@ -24,6 +24,7 @@ class Tokenizer(NamedTuple):
     start: list[int]  # one token, or none
     end: int
     padding: int
+    space: str = ""  # what it needs before a word that is not the first
 
 
 class _HfTextTower(TextTower):
@@ -173,8 +174,8 @@ class HfTextEncoder:
         kind = CausalTextTower if model.config.model_type == "clip" else PaddedTextTower
         self.tower = kind(model, tokenizer, device, checkpointing).to(device).eval()
 
-    def token_vectors(self, text: str) -> Tensor:
-        if not (ids := self.tokenizer.ids(text)):
+    def token_vectors(self, text: str, opening: bool = False) -> Tensor:
+        if not (ids := self.tokenizer.ids(text if opening else self.tokenizer.space + text)):
             raise UserError(f"The name '{text}' has no tokens in this backbone. Rename it.")
         return self.table[ids]
 

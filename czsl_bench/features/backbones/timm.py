@@ -1,12 +1,16 @@
 """Any of timm's pretrained models."""
 
+import math
+import re
 from typing import Any
 
+from PIL import Image
 from torch import Tensor
 
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.features.backbones.base import Backbone, patch_grid, quarters
 from czsl_bench.features.inputs import STAGES
+from czsl_bench.features.views import Framing
 
 
 class TimmBackbone(Backbone):
@@ -14,6 +18,8 @@ class TimmBackbone(Backbone):
 
     def __init__(self, network: Any) -> None:
         super().__init__(network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+        made_as, tag = (network.pretrained_cfg.get(key) or "" for key in ("architecture", "tag"))
+        self.is_vision_language = bool(re.search("_(clip|siglip)", made_as)) and "_ft_" not in tag
         levels = getattr(network, "feature_info", [])
         self.has_stages = hasattr(network, "forward_intermediates") and len(levels) >= 4
         self.stage_options: dict[str, Any] = {"indices": 4}
@@ -57,3 +63,25 @@ def load_timm(name: str) -> Backbone:
             f"network, run `hf download timm/{name}` elsewhere and copy the Hugging Face cache here."
         ) from None
     return TimmBackbone(network)
+
+
+def timm_framing(name: str, size: int) -> Framing:
+    import timm
+
+    config = timm.get_pretrained_cfg(name)
+    if config.crop_mode == "border":
+        raise UserError(f"timm:{name} pads its images, which is not offered. Set protocol.resize to 'imagenet'.")
+    resample = Image.Resampling[config.interpolation.upper()]
+    return Framing(size, max(math.floor(size / config.crop_pct), size), resample, squash=config.crop_mode == "squash")
+
+
+def as_it_was_trained(backbone: str) -> str:
+    """timm builds some CLIP weights, OpenAI's among them, with GELU. They need QuickGELU, which has another name."""
+    family, _, name = backbone.partition(":")
+    if family != "timm" or "_clip_" not in name:
+        return backbone
+    import timm
+
+    tagged = name if "." in name or not timm.is_model(name) else f"{name}.{timm.get_pretrained_cfg(name).tag}"
+    twin = tagged.replace("_clip_", "_clip_quickgelu_")
+    return f"timm:{twin}" if twin in timm.list_pretrained() else backbone

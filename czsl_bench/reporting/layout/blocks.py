@@ -11,6 +11,8 @@ from czsl_bench.reporting.rows import Row, differing, grouped, unlike_choices
 
 _CONDITIONS = {
     "backbone_precision": "backbone's precision",
+    "augment": "augmentation",
+    "normalize": "normalisation",
     "finetune": "fine-tuning",
     "words": "word vectors",
     "reads": "what its rows read",
@@ -121,7 +123,11 @@ def _blocks(alike: Sequence[Ranking]) -> list[list[Ranking]]:
 
 def _phrases(block: Sequence[Ranking]) -> dict[str, str]:
     each = [ranking.phrases() for ranking in block]
-    return {key: " / ".join(dict.fromkeys(own[key].removeprefix("fine-tuned ") for own in each)) for key in each[0]}
+    keys = dict.fromkeys(key for own in each for key in own)
+    return {
+        key: " / ".join(dict.fromkeys(own[key].removeprefix("fine-tuned ") for own in each if key in own))
+        for key in keys
+    }
 
 
 def joined(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
@@ -135,9 +141,9 @@ def joined(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
             if several_worlds:
                 parts.append(f"{world} world")
             for key, phrase in _phrases(block).items():
-                if any(other[key] != phrase for other in alike):
+                if any(other.get(key) != phrase for other in alike):
                     parts.append(phrase)
-                    alike = [other for other in alike if other[key] == phrase]
+                    alike = [other for other in alike if other.get(key) == phrase]
             label = ", ".join(parts)
             labelled[f"{label}, block {len(labelled) + 1}" if label in labelled else label] = block
     return labelled

@@ -127,5 +127,8 @@ def on_departures(datasets: Mapping[Row, str], names: Names, cards: Cards) -> li
     for keys, alike in grouped(filter(changed.get, changed), lambda row: ", ".join(changed[row] or ())).items():
         notes.append(f"Not all settings are their authors' for {who(alike, compared)}: {keys}.")
     if compared and not notes:
-        return ["The split's counts, the protocol and the settings are those of the published runs."]
+        notes.append("The split's counts, the protocol and the settings are those of the published runs.")
+    for method in dict.fromkeys(row.run.method for row in datasets if not row.marks.imported):
+        if remaining := cards.still_differs(method):
+            notes.append(f"{cards.title(method)} differs from its authors' code: {'; '.join(remaining)}.")
     return notes

@@ -1,0 +1,148 @@
+"""torchvision's transforms as pure functions of an image and a key.
+
+They draw from the global generator, which a process's threads share with dropout. So they run in worker processes,
+which are seeded anew for every view.
+"""
+
+import multiprocessing
+import os
+import queue
+import random
+import signal
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from czsl_bench.data.images import read_image
+from czsl_bench.errors import UserError
+from czsl_bench.features.views import Framing, centre_view
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    name: str  # or a file's path
+    source: str  # of that file
+    framing: Framing
+
+    @cached_property
+    def _transform(self) -> Callable[[Image.Image], Any]:
+        from torchvision import transforms as T
+
+        flip = T.RandomHorizontalFlip()
+        named = {
+            "flip": [flip],
+            "mild": [flip, T.RandomPerspective(), T.RandomRotation(5)],
+            "randaugment": [T.RandomResizedCrop(self.framing.size), flip, T.RandAugment()],
+        }
+        if self.name in named:
+            return T.Compose(named[self.name])
+        _seed(0)
+        exec(compile(self.source, self.name, "exec"), namespace := {"__name__": "transform", "__file__": self.name})
+        if not callable(transform := namespace.get("transform")):
+            raise UserError(f"{self.name} defines no `transform`. Write `transform = transforms.Compose([...])` there.")
+        return transform
+
+    def views(self, path: Path, image_key: int, view_keys: Sequence[int]) -> list[np.ndarray]:
+        image, transform, made = read_image(path, image_key), self._transform, []
+        if self.name in ("flip", "mild"):
+            image = Image.fromarray(centre_view(image, self.framing))
+        for key in view_keys:
+            _seed(key)
+            made.append(self._as_pixels(transform(image.copy()), path))
+        return made
+
+    def _as_pixels(self, view: Any, path: Path) -> np.ndarray:
+        if isinstance(view, torch.Tensor) and view.dtype == torch.uint8 and view.dim() == 3:
+            pixels = view.permute(1, 2, 0).numpy()
+        elif isinstance(view, Image.Image):
+            pixels = np.asarray(view.convert("RGB"))
+        else:
+            raise UserError(
+                f"The transform of {self.name} gives a {getattr(view, 'dtype', '')} {type(view).__name__}. It must "
+                "give a PIL image or a uint8 tensor: leave out ToTensor and Normalize, as the backbone does that."
+            )
+        size = self.framing.size
+        if pixels.shape != (size, size, 3):
+            height, width, channels = pixels.shape
+            raise UserError(
+                f"The transform of {self.name} gives {width} x {height} pixels in {channels} channels for {path.name}, "
+                f"and protocol.image_size asks for {size} x {size} in 3. It gets the whole image: resize or crop it."
+            )
+        return pixels
+
+
+def _seed(key: int) -> None:
+    seed = (key ^ key >> 32) % 2**32
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+class Augmenters:
+    """Forked workers, one for each thread that will call. They end with this object, or with this process."""
+
+    def __init__(self, augmentation: Augmentation, count: int) -> None:
+        import torchvision  # noqa: F401  # once, and not in each worker
+
+        self.name, self.idle = augmentation.name, queue.SimpleQueue[Connection]()
+        context = multiprocessing.get_context("fork")
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            with theirs:
+                process = context.Process(target=_serve, args=(augmentation, theirs, ours), daemon=True)
+                process.start()
+            weakref.finalize(self, _end, process, os.getpid())
+            self.idle.put(ours)
+
+    def views(self, path: Path, image_key: int, view_keys: Sequence[int]) -> list[np.ndarray]:
+        worker = self.idle.get()
+        try:
+            worker.send((path, image_key, view_keys))
+            answer: list[np.ndarray] | str = worker.recv()
+        except (EOFError, ConnectionError):
+            answer = f"A process that runs the augmentation {self.name} ended abruptly, on {path}."
+        finally:
+            self.idle.put(worker)
+        if isinstance(answer, str):
+            raise UserError(answer)
+        return answer
+
+
+def _end(process: multiprocessing.process.BaseProcess, owner: int) -> None:
+    if os.getpid() == owner:  # a later fork has a copy of the object
+        process.kill()
+        process.join()
+
+
+def _serve(augmentation: Augmentation, requests: Connection, parents_end: Connection) -> None:
+    parents_end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    torch.set_default_dtype(torch.float32)  # a method may have chosen another, which would change the draws
+    while True:
+        try:
+            request = requests.recv()
+        except (EOFError, ConnectionError):
+            return
+        try:
+            requests.send(augmentation.views(*request))
+        except UserError as error:
+            requests.send(str(error))
+        except (Exception, SystemExit) as error:
+            lines = [
+                frame.lineno
+                for frame in traceback.extract_tb(error.__traceback__)
+                if frame.filename == augmentation.name
+            ]
+            where = f", line {lines[-1]}," if lines else ""
+            requests.send(f"{augmentation.name}{where} failed on {request[0].name}: {type(error).__name__}: {error}")

@@ -1,0 +1,86 @@
+"""Which views of its images a protocol takes, and the making of them from the files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from czsl_bench.config.settings import AUGMENTATIONS, Protocol
+from czsl_bench.data.dataset import ImageSet
+from czsl_bench.data.images import read_image
+from czsl_bench.errors import UserError
+from czsl_bench.features import views
+from czsl_bench.features.augmenting import Augmentation, Augmenters
+from czsl_bench.features.backbones import own_framing
+from czsl_bench.features.views import Framing
+from czsl_bench.files import read_text
+from czsl_bench.plugins.syntax import syntax_digest
+
+_IMAGES_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Viewing:
+    framing: Framing
+    count: int | str = 0  # of training views; 0 for the centre view, or "fresh"
+    augment: str = "crop"
+    source: str = ""  # of a transform file
+
+    @classmethod
+    def of(cls, protocol: Protocol) -> Self:
+        size, augment = protocol.image_size, protocol.augment
+        framing = own_framing(protocol.backbone, size) if protocol.resize == "backbone" else Framing.imagenet(size)
+        if not protocol.views:
+            return cls(framing)
+        source = "" if augment in AUGMENTATIONS else read_text(Path(augment).expanduser())
+        return cls(framing, protocol.views, augment, source)
+
+    def for_part(self, part: str) -> Self:
+        return self if part == "train" else replace(self, count=0, augment="crop", source="")
+
+    @property
+    def code(self) -> str:
+        """A digest of the transform file, without its comments and formatting."""
+        return "" if self.augment in AUGMENTATIONS else syntax_digest(self.source.encode())
+
+    def key(self) -> list[object]:
+        """What names a bank, beside the size and the count. It is empty for the default protocol."""
+        framed = not self.count or self.augment in ("flip", "mild")
+        own_framing = framed and self.framing != Framing.imagenet(self.framing.size)
+        return [
+            *(self.framing if own_framing else ()),
+            *([] if self.augment == "crop" else [self.code or self.augment]),
+        ]
+
+    def try_on(self, images: ImageSet) -> None:
+        """Refuses a transform file that fails on some of these images, or whose views are not a function of the key."""
+        if self.augment not in AUGMENTATIONS:
+            make, some = ViewMaker(self), slice(None, None, max(len(images.paths) // _IMAGES_TRIED, 1))
+            for path, key in zip(images.paths[some], images.keys[some].tolist(), strict=True):
+                if not np.array_equal(make(path, key, [0, 1]), make(path, key, [1, 0])[::-1]):
+                    raise UserError(
+                        f"The transform of {self.augment} gives two views for one seed. Let it keep no state, and "
+                        "draw only from the global generators of torch, NumPy and Python."
+                    )
+
+
+class ViewMaker:
+    """Any thread may call it. Build it before those start, as it may fork `workers` processes."""
+
+    def __init__(self, viewing: Viewing, workers: int = 1) -> None:
+        self.viewing, self.augmenters = viewing, None
+        if viewing.augment != "crop":
+            self.augmenters = Augmenters(Augmentation(viewing.augment, viewing.source, viewing.framing), workers)
+
+    def __call__(self, path: Path, image_key: int, view_keys: Sequence[int]) -> list[np.ndarray]:
+        """One view for each key."""
+        if self.augmenters:
+            return self.augmenters.views(path, image_key, view_keys)
+        image, framing = read_image(path, image_key), self.viewing.framing
+        if not self.viewing.count:
+            return [views.centre_view(image, framing)]
+        chances = views.crop_draws(torch.tensor(view_keys, device="cpu"))
+        return [views.training_view(image, framing.size, chance) for chance in chances]
