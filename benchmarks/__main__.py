@@ -18,7 +18,13 @@ def main():
     everything += [guards.saved_model]
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead, startup.startup]
     everything += [limits.tables, limits.labels, limits.open_world, limits.thresholds, coverage.coverage, card.card]
-    everything += [prompts.csp_step, prompts.troika_step, prompts.troika_memory, falling_losses.falling_losses]
+    everything += [
+        prompts.csp_step,
+        prompts.troika_step,
+        prompts.troika_memory,
+        prompts.banked_blocks,
+        falling_losses.falling_losses,
+    ]
     parser = argparse.ArgumentParser(description="Measures what docs/speed.md and docs/gpu.md report.")
     parser.add_argument("photos", help="a labels CSV; or 'gpu', for the GPU's targets, which need no data")
     names = [", ".join(section.__name__ for section in some) for some in (everything, gpu.SECTIONS)]

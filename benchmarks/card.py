@@ -14,7 +14,7 @@ from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.runner import requests_for
 from czsl_bench.sweeps.suites import make_sweep_spec
 
-METHODS = ["zero-shot", "coop", "csp", "dfsp", "troika", "caila"]
+METHODS = ["zero-shot", "coop", "csp", "dfsp", "troika", "caila", "msci", "cams", "rapr", "tomcat"]
 LETTERS = string.ascii_lowercase
 
 

@@ -102,3 +102,28 @@ def troika_memory(_):
         for _block in score_blocks(method, some, pairs[:candidates]):
             pass
         report(f"Troika scoring {images} images on {candidates} pairs", f"{(peak_memory() - before) / 1e6:.0f} MB more")
+
+
+def banked_blocks(_):
+    """A step from pixels against one from the first changed block's input in float16, on a random CLIP ViT-B/16."""
+    torch.set_num_threads(1)
+    cases = {
+        "RAPR's step, with LoRA on the last two blocks": ("rapr", (3, 4, 8, 2), 32, {"method.blocks": 2}),
+        "DFSP's step at UT-Zappos' vocabulary": ("dfsp", (16, 12, 83, 33), 64, {}),
+    }
+    for work, (method, counts, images, settings) in cases.items():
+        model, spec = built(method, "clip", sizes(512), {**sizes(768), "patch_size": 16}, counts, settings)
+        batch, tower = made_up_batch(spec, images), model.eval().method.image_tower
+        with torch.no_grad():
+            banked = {f"block{tower.first_block}": tower.frozen_states(batch.x["pixels"]).half().float()}
+        seconds, losses = [], []
+        for each in (batch, batch._replace(x=banked)):
+            started = time.process_time()
+            (loss := sum(model(each).values())).backward()
+            seconds.append(time.process_time() - started)
+            losses.append(loss.item())
+        gap = abs(losses[1] / losses[0] - 1)
+        report(
+            work, f"from pixels {seconds[0]:.2f} s, from the bank {seconds[1]:.2f} s, {seconds[0] / seconds[1]:.1f}x"
+        )
+        report(f"{work}, the losses' relative difference", f"{gap:.0e}")

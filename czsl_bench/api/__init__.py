@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from czsl_bench.api.pictures import Heatmap, Retrieval
-from czsl_bench.api.task import Batch, Dropping, Needs, Partner, Sizes, Task, Update
+from czsl_bench.api.task import Batch, Dropping, Needs, Partner, Sizes, Task, TrainingSet, Update
 from czsl_bench.api.towers import Adapt, ImageTower, Prompts, TextEncoder, TextTower
 from czsl_bench.markers import AddedLater, OpenWorldOnly, SpeedOnly
 from czsl_bench.names import as_words
@@ -28,6 +28,7 @@ class Method(nn.Module):
     image_tower: ImageTower  # with Needs.image_tower
     text_tower: TextTower  # with Needs.text_tower
     stops_backbone = False  # set it in `start_epoch`: a fine-tuned backbone then runs in eval mode, without gradient
+    adapting_batch = 64  # the images in one call of `score_adapting`
 
     def __init__(self, task: Task, config: Any) -> None:
         super().__init__()
@@ -116,6 +117,22 @@ class Method(nn.Module):
         """For an option that changes how embeddings are scored: as `score`. It then replaces `apply_option`."""
         return None
 
+    # Beyond the basic contract: docs/beyond-the-batch.md.
+
+    def study(self, training: TrainingSet, epoch: int) -> None:
+        """Called before each epoch, in eval mode and without gradient. Keep in buffers what scores depend on."""
+
+    def sample_weights(self, training: TrainingSet, epoch: int) -> Tensor | None:
+        """Called after `study`, likewise. The epoch draws its N images in proportion to these [N] weights."""
+        return None
+
+    def start_adapting(self, pairs: Tensor) -> None:
+        """With Needs.adapts: called on a fresh copy of the saved model, with all [P, 2] candidates of its world."""
+
+    def score_adapting(self, x: Any) -> Tensor:
+        """With Needs.adapts: [B, P] scores for the next images of val or test. It may change anything."""
+        raise NotImplementedError(f"{type(self).__name__} has Needs(adapts=True), so it needs a score_adapting(x).")
+
     def pictures(self, batch: Batch) -> Sequence[Heatmap | Retrieval]:
         """What `czsl-bench inspect` draws for a batch of training images."""
         return ()
@@ -139,6 +156,7 @@ __all__ = [
     "Task",
     "TextEncoder",
     "TextTower",
+    "TrainingSet",
     "Update",
     "as_words",
 ]

@@ -1,6 +1,6 @@
 """What a method asks for, and what it is given."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -27,6 +27,7 @@ class Task:
     input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of each of Needs.inputs, for one image
     image_tower: ImageTower | None = None  # if needed
     text_tower: TextTower | None = None  # if needed; `text` runs through it
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Needs:
     rare_partner: bool = False  # batches have `same_obj` alone, drawn in proportion to 1 / (its pair's images)^2
     image_tower: bool = False  # the method owns the backbone's image side, and x is pixels unless `inputs` says more
     text_tower: bool = False  # the method owns the text side; this implies `text`
+    # It changes only so many of the image tower's last blocks; a float is a share of them, rounded up.
+    last_blocks: int | float | None = None
+    adapts: bool = False  # it goes on learning from val's or test's images, through `score_adapting`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", self.text or self.text_tower)
@@ -81,6 +85,18 @@ class Batch(NamedTuple):
     def uniform(self, role: str, count: int = 1) -> Tensor:
         """[B, count] draws from [0, 1), the same for an image whatever the batch size or the number of ranks."""
         return draws.uniform(draws.subkeys(self.key, "method", role), count)
+
+
+class TrainingSet(Protocol):
+    """The N training images. Its tensors are [N], on the CPU."""
+
+    attr: Tensor
+    obj: Tensor
+    pair: Tensor  # a row of Task.seen
+    id: Tensor  # as layers.image_id gives it
+
+    def batches(self, rows: Tensor | None = None) -> Iterator[Batch]:
+        """Of these images in this order, or of all. Each is in this epoch's training view, and has no partners."""
 
 
 class Update(Protocol):

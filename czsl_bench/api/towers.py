@@ -1,11 +1,14 @@
 """Prompts, the frozen text encoder, and the towers that a method may own."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+log = logging.getLogger(__name__)
+_TEXTS_AT_ONCE = 64
 # adapt(block, sublayer, h, y) is added to a tower's stream h, beside the output y = sublayer(LayerNorm(h)).
 # Sublayer 0 is attention and 1 is the MLP.
 Adapt = Callable[[int, int, Tensor, Tensor], Tensor]
@@ -44,6 +47,7 @@ class TextEncoder(Protocol):
     """The frozen text side of the backbone. It is not a module, so it stays out of a method's checkpoints."""
 
     logit_scale: float
+    longest: int  # the most tokens that a text can have
 
     def token_vectors(self, text: str, opening: bool = False) -> Tensor:
         """[tokens, width]: the input embeddings of some text, without start, end or padding tokens.
@@ -57,6 +61,21 @@ class TextEncoder(Protocol):
     def encode_prompts(self, prompts: Prompts) -> Tensor:
         """[P, feature_dim]: as `encode`, in chunks, and without repeating what the prompts share."""
         return self.encode(*prompts.packed())
+
+    def encode_texts(self, texts: Sequence[str]) -> Tensor:
+        """[texts, feature_dim] for plain sentences. Longer ones than it takes are cut, and a warning says how many."""
+        if isinstance(texts, str):
+            raise TypeError("encode_texts takes a list of texts.")
+        encoded, cut = [], 0
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            whole = [self.token_vectors(text, opening=True) for text in texts[start : start + _TEXTS_AT_ONCE]]
+            cut += sum(len(tokens) > self.longest for tokens in whole)
+            kept = [tokens[: self.longest] for tokens in whole]
+            lengths = torch.tensor([len(tokens) for tokens in kept])
+            encoded.append(self.encode(nn.utils.rnn.pad_sequence(kept, batch_first=True), lengths))
+        if cut:
+            log.warning(f"encode_texts cut {cut} of {len(texts)} texts to their first {self.longest} tokens.")
+        return torch.cat(encoded)
 
 
 class _Tower(nn.Module):
@@ -84,6 +103,7 @@ _ONLY_TRANSFORMERS = "Only CLIP and SigLIP can be run block by block. Ask for te
 class ImageTower(_Tower):
     class_tokens: int  # 1 for CLIP, 0 for SigLIP
     checkpointing: bool  # train.gradient_checkpointing, for a method with large layers of its own
+    first_block = 0  # the first that the method changes, by Needs.last_blocks
 
     def forward(self, pixels: Tensor, kinds: Collection[str] = ("pooled",)) -> dict[str, Tensor]:
         """uint8 [B, H, W, 3] to features, named and shaped as in Needs.inputs."""
@@ -92,6 +112,10 @@ class ImageTower(_Tower):
     def embed(self, pixels: Tensor) -> Tensor:
         """The first block's [B, N, width] input."""
         raise NotImplementedError(_ONLY_TRANSFORMERS)
+
+    def frozen_states(self, x: Tensor) -> Tensor:
+        """The input of `first_block`. Under train.bank_blocks, x is that already; otherwise it is pixels."""
+        return x if x.is_floating_point() else self.run(self.embed(x), range(self.first_block))
 
     def run(self, states: Tensor, blocks: Iterable[int] | None = None, adapt: Adapt | None = None) -> Tensor:
         """Through these blocks, or all of them."""

@@ -74,6 +74,7 @@ def new(name: str) -> None:
 
 @click.command()
 @click.argument("method", metavar="M")
+@click.option("--dataset", metavar="D", help="Give the task this dataset's names, pairs and image ids.")
 @click.option(
     "--stall-timeout",
     type=click.FloatRange(0, min_open=True),
@@ -83,7 +84,7 @@ def new(name: str) -> None:
     help="Stop a method that finishes no step or check in this time.",
 )
 @options.settings(*options.PATHS, *_ACT_ON_A_CHECK)
-def check(method: str, stall_timeout: float, overrides: dict[str, Any]) -> None:
+def check(method: str, dataset: str | None, stall_timeout: float, overrides: dict[str, Any]) -> None:
     """Try a method on a small made-up task, and say what to fix."""
     from czsl_bench.plugins import registry
 
@@ -91,6 +92,7 @@ def check(method: str, stall_timeout: float, overrides: dict[str, Any]) -> None:
     from czsl_bench.config.precedence import UserSettings
     from czsl_bench.conformance.checks import CheckResult
     from czsl_bench.conformance.supervised import check_supervised
+    from czsl_bench.data import locations
     from czsl_bench.launch import gpus
 
     faults = []
@@ -102,8 +104,10 @@ def check(method: str, stall_timeout: float, overrides: dict[str, Any]) -> None:
             click.echo(textwrap.indent(result.fault, " " * 6))
         faults.append(result.fault)
 
+    config = UserSettings.load(overrides)
+    named = locations.load_dataset(locations.locate(dataset, config.paths))[1] if dataset else None
     with gpus.hidden():
-        check_supervised(entry, UserSettings.load(overrides), stall_timeout, show)
+        check_supervised(entry, config, stall_timeout, show, named)
     sys.exit(1 if any(faults) else 0)
 
 

@@ -1,7 +1,9 @@
 """run."""
 
+import math
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -97,7 +99,25 @@ def _needs(plan: "Plan", resource_options: "ResourceOptions") -> tuple[list[tupl
         for (cores, gpus), number in trials.items()
     ]
     bank = bytes_to_bank(wanted_banks(planned.experiment for planned, _ in requests))
-    return rows, "\n".join(["", *lines, f"The feature bank needs {size(bank)} more in {plan.paths.cache}.", ""])
+    return rows, "\n".join(
+        ["", *lines, f"The feature bank needs {size(bank)} more in {plan.paths.cache}.", *_on_blocks(plan), ""]
+    )
+
+
+def _on_blocks(plan: "Plan") -> Iterator[str]:
+    from czsl_bench.features.inputs import first_block
+
+    for experiment in (planned.experiment for planned in plan.experiments if planned.pending() and not planned.source):
+        protocol, needs = experiment.settings.protocol, experiment.model_spec.needs
+        extractor, parts = plan.workspace.extractor(protocol), experiment.dataset.split.rows
+        if (first := first_block(needs, extractor.depth)) and not experiment.model_spec.banked_block:
+            views = 1 if protocol.views == "fresh" else max(protocol.views, 1)
+            images = views * len(parts("train")) + len(parts("val")) + len(parts("test"))
+            yield (
+                f"For {experiment.title}, train.bank_blocks = true would save {first} of the {extractor.depth} image "
+                f"blocks in every pass, and take {size(2 * images * math.prod(extractor.shapes['tokens']))} "
+                f"with {count(views, 'view')}."
+            )
 
 
 COMMANDS = [run]

@@ -125,6 +125,8 @@ class Train(Strict):
     precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], _any_case] = "fp32"
     gradient_checkpointing: Annotated[bool, SpeedOnly()] = False  # in the towers that a method owns
     text_chunk: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # tokens at once; 0: by the device
+    bank_blocks: Annotated[bool, AddedLater()] = False  # not SpeedOnly, as a bank rounds to float16
+    init_from: Annotated[str, AddedLater()] = ""
     eval_every: PositiveInt = 1
     eval_from: Annotated[int, AddedLater()] = Field(default=0, ge=0)  # the first epoch with val; 0: eval_every
     checkpoint_every: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # 0: saving takes up to 5% of the time

@@ -16,6 +16,7 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.conformance.side_effects import SideEffects
 from czsl_bench.conformance.toy_task import FEATURE_DIM, SEEN_PAIRS, SHORT_RUN, ToyTask
 from czsl_bench.conformance.toy_training import steps, trained
+from czsl_bench.data.dataset import Dataset
 from czsl_bench.errors import some
 from czsl_bench.launch.isolation.imports import import_for_training, import_method
 from czsl_bench.launch.process import prepared_process
@@ -23,13 +24,14 @@ from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.sweeps.fitting import with_own_settings
-from czsl_bench.training import checkpoints, rules, scoring
+from czsl_bench.training import adapting, checkpoints, rules, scoring
 from czsl_bench.training.model import Model
 from czsl_bench.training.optimizers import make_optimizers, parameters_of
 from czsl_bench.training.rank import TrialResources
 from czsl_bench.training.scoring import Block, option_scores
 
 ENDS_IN_ORDER = "does not hang, crash or exit"
+_ADAPTS = "adapts at test time, alike twice"
 _LONG_RUN = 300  # steps
 _SMALL_PRESET = "shapes"
 
@@ -156,6 +158,17 @@ def _repeats(task: ToyTask) -> str | None:
     return None
 
 
+def _adapts(task: ToyTask) -> str | None:
+    def scores(model: Model) -> Tensor:
+        adapting.start_adapting(model, task.all_pairs.clone())
+        batches = torch.arange(len(task.pair)).split(min(model.method.adapting_batch, 8))[:2]
+        return torch.cat([adapting.score_adapting(model, task.take(b), (len(b), len(task.all_pairs))) for b in batches])
+
+    if not torch.equal(scores(trained(task)), scores(trained(task))):
+        return "Two fresh copies adapt differently. Keep no state in the class or the module."
+    return None
+
+
 _CHECKS: dict[str, tuple[Callable[[ToyTask], str | None], bool]] = {  # and whether it needs something to train
     "shapes": (_shapes, False),
     "finite losses": (_finite_losses, True),
@@ -165,6 +178,7 @@ _CHECKS: dict[str, tuple[Callable[[ToyTask], str | None], bool]] = {  # and whet
     "scores do not depend on batch, block or order": (_independent, False),
     "a checkpoint's round trip": (_round_trip, False),
     "the same figures twice": (_repeats, False),
+    _ADAPTS: (_adapts, False),
 }
 
 
@@ -175,15 +189,15 @@ def toy_settings(entry: registry.Entry, plugin: Plugin, config: UserSettings, pr
     return with_own_settings(settings, given, entry.name, method, card, FEATURE_DIM, SEEN_PAIRS)
 
 
-def _in_both_worlds(plugin: Plugin, settings: Settings) -> list[ToyTask]:
-    return [ToyTask(plugin, settings, "closed"), ToyTask(plugin, settings, "open")]
+def _in_both_worlds(plugin: Plugin, settings: Settings, dataset: Dataset | None = None) -> list[ToyTask]:
+    return [ToyTask(plugin, settings, "closed", dataset), ToyTask(plugin, settings, "open", dataset)]
 
 
 @contextmanager
-def _as_in_a_trial(plugin: Plugin, settings: Settings) -> Iterator[list[ToyTask]]:
+def _as_in_a_trial(plugin: Plugin, settings: Settings, dataset: Dataset | None) -> Iterator[list[ToyTask]]:
     """New tasks and a prepared process, so that nothing that a method does reaches the next check."""
     with prepared_process(TrialResources()):
-        tasks = _in_both_worlds(plugin, settings)
+        tasks = _in_both_worlds(plugin, settings, dataset)
         import_for_training(plugin)
         yield tasks
 
@@ -192,12 +206,14 @@ def _with_cure(findings: Collection[str], cure: str) -> str | None:
     return "\n".join([*findings, textwrap.fill(cure, 94)]) if findings else None
 
 
-def _side_effects(plugin: Plugin, settings: Settings, effects: SideEffects) -> list[CheckResult]:
+def _side_effects(
+    plugin: Plugin, settings: Settings, dataset: Dataset | None, effects: SideEffects
+) -> list[CheckResult]:
     for use in (_shapes, lambda task: list(steps(task, task.build(), 2))):
         # The later checks report errors.
         with (
             suppress(Exception, SystemExit),
-            _as_in_a_trial(plugin, settings) as tasks,
+            _as_in_a_trial(plugin, settings, dataset) as tasks,
             effects.watching(plugin.load()),
         ):
             for task in tasks:
@@ -215,7 +231,7 @@ def _side_effects(plugin: Plugin, settings: Settings, effects: SideEffects) -> l
 
 def _in_turn(name: str, tasks: list[ToyTask]) -> CheckResult:
     run, needs_training = _CHECKS[name]
-    if needs_training and not tasks[0].build().trains:
+    if needs_training and not tasks[0].build().takes_steps:
         return CheckResult(name, None, skipped=True)
     if fault := run(tasks[0]):
         return CheckResult(name, fault)
@@ -223,21 +239,24 @@ def _in_turn(name: str, tasks: list[ToyTask]) -> CheckResult:
     return CheckResult(name, fault and f"In the open world: {fault}")
 
 
-def check(entry: registry.Entry, config: UserSettings) -> Iterator[CheckResult]:
+def check(entry: registry.Entry, config: UserSettings, dataset: Dataset | None = None) -> Iterator[CheckResult]:
     """In both worlds, and in this process. An error ends it, as every later check would only repeat that."""
     plugin = Plugin.read(entry)
     effects = SideEffects()
     effects.note_settings(list(import_method(plugin)), "Its import")
-    settings = toy_settings(entry, plugin, config)
-    yield from _side_effects(plugin, settings, effects)
-    for name in _CHECKS:
+    settings = toy_settings(entry, plugin, config, dataset.name if dataset else _SMALL_PRESET)
+    adapts = plugin.load().needs_for(plugin.load().Config.model_validate(settings.method)).adapts
+    yield from _side_effects(plugin, settings, dataset, effects)
+    for name in [name for name in _CHECKS if adapts or name != _ADAPTS]:
         try:
-            with _as_in_a_trial(plugin, settings) as tasks:
+            with _as_in_a_trial(plugin, settings, dataset) as tasks:
                 result = _in_turn(name, tasks)
         except SystemExit as error:
             yield CheckResult(ENDS_IN_ORDER, f"{plugin.explain(error)}\nRaise an error in place of exiting.")
             return
         except Exception as error:
-            yield CheckResult(name, plugin.explain(error))
+            by_name = isinstance(error, KeyError) and not dataset
+            hint = "\nThe task's names are made up. For a dataset's own, give --dataset." if by_name else ""
+            yield CheckResult(name, plugin.explain(error) + hint)
             return
         yield result

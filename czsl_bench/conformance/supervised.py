@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance.checks import ENDS_IN_ORDER, CheckResult, check
+from czsl_bench.data.dataset import Dataset
 from czsl_bench.errors import UserError
 from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
@@ -13,13 +14,17 @@ from czsl_bench.training.heartbeat import beat
 
 
 def check_supervised(
-    entry: Entry, config: UserSettings, stall_timeout: float, show: Callable[[CheckResult], None]
+    entry: Entry,
+    config: UserSettings,
+    stall_timeout: float,
+    show: Callable[[CheckResult], None],
+    dataset: Dataset | None = None,
 ) -> None:
     """`stall_timeout` is the seconds that may pass without a finished training step or check."""
 
     def work(child: Child) -> None:
         try:
-            for result in check(entry, config):
+            for result in check(entry, config, dataset):
                 beat()
                 child.send(result)
         except UserError as error:

@@ -2,8 +2,9 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from czsl_bench.api import Batch, Partner, TextEncoder
 from czsl_bench.config.settings import Settings
+from czsl_bench.data.dataset import Dataset
 from czsl_bench.features.backbones.stand_ins import stand_in
 from czsl_bench.features.inputs import STAGES, feature_kinds, input_shapes, kind_of
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.training.model import Model, ModelSpec, Vocabulary
 from czsl_bench.training.sampler import Sampler
+from czsl_bench.training.starting import study
 
 # All different, so that a mix-up of two sizes cannot pass.
 ATTRS, OBJS, WORD_WIDTH, FEATURE_DIM, COPIES = 5, 6, 20, 32, 2
@@ -28,7 +31,7 @@ SHORT_RUN = 4  # steps
 class _ToyText(TextEncoder):
     """A text side that needs no download."""
 
-    logit_scale = 20.0
+    logit_scale, longest = 20.0, 75
 
     def __init__(self) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -44,23 +47,75 @@ class _ToyText(TextEncoder):
         return ((vectors * counted[..., None]).sum(1) @ first).sin() @ second
 
 
+class _Examples(NamedTuple):
+    """A vocabulary, and the labels and ids of a few images."""
+
+    vocabulary: Vocabulary
+    candidates: Tensor
+    pair: Tensor
+    id: Tensor
+
+
+def _made_up(generator: np.random.Generator) -> _Examples:
+    all_pairs = torch.cartesian_prod(torch.arange(ATTRS), torch.arange(OBJS))
+    attr, obj = all_pairs.T
+    # As in real splits, one object has a single training attribute, so some images lack a partner.
+    is_seen = ((attr + obj) % 3 != 0) & ((obj < OBJS - 1) | (attr == 0))
+    seen = all_pairs[is_seen]
+    vocabulary = Vocabulary(
+        tuple(f"attribute {letter}" for letter in "abcde"),
+        tuple(f"object{number}" for number in range(OBJS)),
+        generator.normal(0, 0.4, (ATTRS + OBJS, WORD_WIDTH)).astype(np.float32),
+        seen.numpy(),
+        np.full(len(seen), COPIES),
+        all_pairs[~is_seen][::2].numpy(),
+        FEATURE_DIM,
+    )
+    return _Examples(vocabulary, all_pairs, torch.arange(len(seen)).repeat(COPIES), torch.arange(len(seen) * COPIES))
+
+
+def _named_as(dataset: Dataset, generator: np.random.Generator) -> _Examples:
+    """With all of its names and pairs, and the ids of a few of its training images."""
+    split = dataset.split
+    vectors = generator.normal(0, 0.4, (len(split.attrs) + len(split.objs), WORD_WIDTH)).astype(np.float32)
+    whole, pair = (
+        Vocabulary.of(split, vectors, FEATURE_DIM),
+        np.searchsorted(split.seen, split.labels[split.rows("train")]),
+    )
+    chosen = np.unique(pair)
+    chosen = chosen[
+        np.argsort(whole.seen[chosen, 1], kind="stable")[:SEEN_PAIRS]
+    ]  # few objects, so that they have partners
+    rows = (
+        np.concatenate([np.resize(np.flatnonzero(pair == each), COPIES) for each in chosen])
+        .reshape(-1, COPIES)
+        .T.ravel()
+    )
+    vocabulary = replace(whole, seen_counts=np.bincount(pair[rows], minlength=len(whole.seen)))
+    candidates = torch.tensor(np.concatenate([whole.seen[chosen], whole.unseen[:SEEN_PAIRS]]))
+    return _Examples(vocabulary, candidates, torch.tensor(pair[rows]), torch.tensor(dataset.images("train").keys[rows]))
+
+
+class _ToyTrainingSet:
+    def __init__(self, task: "ToyTask", model: Model) -> None:
+        (self.attr, self.obj), self.pair, self.id = task.seen[task.pair].T, task.pair.clone(), task.id.clone()
+        self._task, self._model = task, model
+
+    def batches(self, rows: Tensor | None = None) -> Iterator[Batch]:
+        for some in torch.arange(len(self.pair))[slice(None) if rows is None else rows].split(16):
+            batch = Batch(self._task.take(some), self.attr[some], self.obj[some], self.pair[some], some)
+            yield self._model.featured(batch)
+
+
 class ToyTask:
-    def __init__(self, plugin: Plugin, settings: Settings, world: Literal["closed", "open"]) -> None:
+    def __init__(
+        self, plugin: Plugin, settings: Settings, world: Literal["closed", "open"], dataset: Dataset | None = None
+    ) -> None:
         generator = np.random.default_rng(0)
-        self.all_pairs = torch.cartesian_prod(torch.arange(ATTRS), torch.arange(OBJS))
-        attr, obj = self.all_pairs.T
-        # As in real splits, one object has a single training attribute, so some images lack a partner.
-        is_seen = ((attr + obj) % 3 != 0) & ((obj < OBJS - 1) | (attr == 0))
-        self.seen = self.all_pairs[is_seen]
-        vocabulary = Vocabulary(
-            tuple(f"attribute {letter}" for letter in "abcde"),
-            tuple(f"object{number}" for number in range(OBJS)),
-            generator.normal(0, 0.4, (ATTRS + OBJS, WORD_WIDTH)).astype(np.float32),
-            self.seen.numpy(),
-            np.full(len(self.seen), COPIES),
-            self.all_pairs[~is_seen][::2].numpy(),
-            FEATURE_DIM,
+        vocabulary, self.all_pairs, self.pair, self.id = (
+            _named_as(dataset, generator) if dataset else _made_up(generator)
         )
+        self.seen, attrs = torch.tensor(vocabulary.seen), len(vocabulary.attrs)
         needs = ModelSpec(plugin, settings, vocabulary).needs
         owns_a_tower = needs.image_tower or needs.text_tower
         self.stand_in = stand_in(settings.protocol.backbone, needs.text, FEATURE_DIM) if owns_a_tower else None
@@ -70,11 +125,10 @@ class ToyTask:
         self.model_spec = ModelSpec(
             plugin, settings.model_copy(update={"protocol": protocol, "train": train}), vocabulary
         )
-        self.pair = torch.arange(len(self.seen)).repeat(COPIES)
         attr, obj = self.seen[self.pair].T
-        signs = torch.tensor(generator.normal(size=(ATTRS + OBJS, FEATURE_DIM)), dtype=torch.float32)
+        signs = torch.tensor(generator.normal(size=(len(vocabulary.vectors), FEATURE_DIM)), dtype=torch.float32)
         noise = torch.tensor(generator.normal(0, 0.3, (len(attr), 3, 3, FEATURE_DIM)), dtype=torch.float32)
-        maps = ((signs[attr] + signs[ATTRS + obj])[:, None, None] + noise).relu()
+        maps = ((signs[attr] + signs[attrs + obj])[:, None, None] + noise).relu()
         stages = {
             name: maps.repeat_interleave(2, 1).repeat_interleave(2, 2)[..., 4 * later :]
             for later, name in enumerate(reversed(STAGES), 1)
@@ -88,7 +142,7 @@ class ToyTask:
         shapes = input_shapes(needs, {kind: tuple(x.shape[1:]) for kind, x in features.items()}, side)
         vocabulary = replace(vocabulary, feature_dim=features["pooled"].shape[1], input_shapes=shapes)
         self.model_spec = replace(self.model_spec, vocabulary=vocabulary)
-        features |= {"pixels": pixels, "id": torch.arange(len(maps))}
+        features |= {"pixels": pixels, "id": self.id}
         self.inputs = {name: features[kind_of(name)] for name in shapes}
         self.sampler = Sampler(self.seen[self.pair], 0, 0, needs)
 
@@ -98,6 +152,10 @@ class ToyTask:
     def build(self, seed: int = 0) -> Model:
         backbone, text, _ = copy.deepcopy(self.stand_in) or (None, _ToyText(), None)
         return self.model_spec.build(seed, torch.device("cpu"), text, backbone)
+
+    def study(self, model: Model, epoch: int) -> None:
+        if model.studies:
+            study(model, _ToyTrainingSet(self, model), epoch)
 
     def batch(self, epoch: int, size: int | None = None) -> Batch:
         plan = self.sampler.epoch(epoch)

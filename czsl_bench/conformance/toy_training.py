@@ -15,7 +15,8 @@ _PLAIN = {"micro_batch": 0, "compile": False, "ema": 0.0, "precision": "fp32"}
 
 def steps(task: ToyTask, model: Model, count: int, size: int | None = None) -> Iterator[float]:
     """Yields each step's loss. A step is an epoch of its own, so that what a method changes by epoch is tried too."""
-    if not model.trains:
+    if not model.takes_steps:
+        task.study(model, 0)
         return
     size = size or len(task.pair)
     train = task.model_spec.settings.train.model_copy(update={**_PLAIN, "batch_size": size})
@@ -23,6 +24,7 @@ def steps(task: ToyTask, model: Model, count: int, size: int | None = None) -> I
     (shards,) = step_shards(size, train, 0, 1)
     for step in range(count):
         seed_everything("check", step)
+        task.study(model, min(step, SHORT_RUN))
         model.train().method.start_epoch(min(step, SHORT_RUN))
         try:
             train_step(optimization, shards, [task.batch(step, size)])

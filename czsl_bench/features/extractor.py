@@ -16,7 +16,7 @@ from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import FORMAT, Bank, build_lock
 from czsl_bench.features.building import Build, Progress
-from czsl_bench.features.inputs import FEATURES, STAGES
+from czsl_bench.features.inputs import BLOCK, FEATURES, STAGES
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.files import digest
 from czsl_bench.system import usable_cores
@@ -37,6 +37,8 @@ class Extractor:
                 f"{backbone} cannot take images of {image_size} pixels ({error}). Change protocol.image_size."
             ) from None
         self.shapes = {kind: tuple(features.shape[1:]) for kind, features in sample.items()}
+        self.depth = self.backbone.depth
+        self.shapes |= {f"{BLOCK}{index}": self.shapes["tokens"] for index in range(self.depth + 1)}
         self._banks: WeakValueDictionary[Path, Bank] = WeakValueDictionary()  # so that each takes one open file
 
     @staticmethod

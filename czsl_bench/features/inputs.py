@@ -1,5 +1,6 @@
 """The names of a method's inputs, and what it takes to supply them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from czsl_bench.errors import UserError, suggestion
 
 STAGES = ("stage1", "stage2", "stage3", "stage4")
 FEATURES = ("pooled", "maps", "tokens", *STAGES)  # what a backbone gives, and a bank can hold
+BLOCK = "block"  # with a number: the input of that block of CLIP or SigLIP, which a bank can hold too
 SECOND_VIEW = "_2"
 _OF_A_VIEW = (*FEATURES, "pixels")
 _NAMES = (*_OF_A_VIEW, *(kind + SECOND_VIEW for kind in _OF_A_VIEW), "id")
@@ -37,6 +39,16 @@ def needs_pixels(needs: Needs) -> bool:
     return "pixels" in map(kind_of, input_names(needs))
 
 
+def first_block(needs: Needs, depth: int) -> int:
+    """The first that a method changes in an image tower of so many blocks."""
+    if needs.last_blocks is None:
+        return 0
+    if needs.last_blocks < 0 or not (needs.image_tower and depth):
+        raise UserError("Needs.last_blocks must not be negative, and needs the image_tower of CLIP or SigLIP.")
+    is_share = isinstance(needs.last_blocks, float)
+    return max(depth - math.ceil(round(needs.last_blocks * (depth if is_share else 1), 6)), 0)
+
+
 def needs_second_view(needs: Needs) -> bool:
     return any(name.endswith(SECOND_VIEW) for name in input_names(needs))
 
@@ -46,6 +58,7 @@ def input_marks(needs: Needs) -> dict[str, Any]:
     names = tuple(sorted(set(input_names(needs))))
     return {
         "reads_from_backbone": names,
+        "test_time": needs.adapts,
         "own_network": "id" in names or (needs_pixels(needs) and not needs.image_tower),
     }
 

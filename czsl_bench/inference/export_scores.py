@@ -12,27 +12,38 @@ from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.sweeps.banking import BankProgress
 from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.training import scoring
-from czsl_bench.training.loader import open_reader
+from czsl_bench.training.adapting import adapted_order, adapted_scores
+from czsl_bench.training.evaluator import Evaluator
 
 
 def export_scores(trained: TrainedRun, part: str, output: Path, workspace: Workspace, show: BankProgress) -> None:
     with trained.evaluator(workspace, show) as evaluator:
-        split, method = evaluator.experiment.dataset.split, evaluator.model.method
+        split = evaluator.experiment.dataset.split
         rows, unseen = split.rows(part), split.unseen(trained.record.settings.protocol.world, part)
         codes = np.concatenate([split.seen, unseen])
         require_disk(output.parent, 2 * 4 * len(rows) * len(codes), "Writing the scores", "Choose another --output.")
-        reader = open_reader(evaluator.experiment, part, evaluator.rank.device, evaluator.pool)
-        scoring.start(evaluator.model)
-        images = scoring.embed_images(evaluator.model, reader, torch.arange(len(rows)))
         with tempfile.TemporaryFile(dir=output.parent) as scratch:  # an open world's matrix may not fit in memory
             scores = np.memmap(scratch, np.float32, "w+", shape=(len(rows), len(codes)))
-            # In the blocks that the run used, so that the rounding is the same.
-            for columns, side in ((scores[:, : len(split.seen)], split.seen), (scores[:, len(split.seen) :], unseen)):
-                for block in scoring.score_blocks(method, images, torch.tensor(split.decode(side))):
-                    columns[block.rows, block.columns] = scoring.under_option(
-                        method, block, trained.record.option
-                    ).cpu()
+            fill_scores(scores, trained, evaluator, part, codes)
             order = np.argsort(codes)
             labels = order[np.searchsorted(codes, split.labels[rows], sorter=order)]
             seen, names = np.arange(len(codes)) < len(split.seen), split.images[rows].astype(str)
             ScoreFile(scores, np.array(split.names(codes)), seen, labels, names).save(output)
+
+
+def fill_scores(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: str, codes: np.ndarray) -> None:
+    """As the run scored them. `codes` are the seen pairs, and then the unseen ones."""
+    split, option = evaluator.experiment.dataset.split, trained.record.option
+    if evaluator.model.needs.adapts:
+        order, done = adapted_order(evaluator, part).numpy(), 0
+        pairs = torch.tensor(split.decode(codes), device=evaluator.rank.device)
+        for some in adapted_scores(evaluator, trained.weights, part, codes):
+            some = some if option is None else evaluator.model.method.apply_option(some, pairs, option)
+            scores[order[done : (done := done + len(some))]] = some.cpu().numpy()
+        return
+    method, seen = evaluator.model.method, len(split.seen)
+    scoring.start(evaluator.model)
+    images = scoring.embed_images(evaluator.model, evaluator.reader(part), torch.arange(len(scores)))
+    for side in (slice(seen), slice(seen, None)):  # in the blocks that the run used, so that the rounding is the same
+        for block in scoring.score_blocks(method, images, torch.tensor(split.decode(codes[side]))):
+            scores[:, side][block.rows, block.columns] = scoring.under_option(method, block, option).cpu().numpy()

@@ -30,7 +30,6 @@ from czsl_bench.training.evaluator import Evaluator
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.model import Model, ModelSpec
 from czsl_bench.training.rank import Rank, TrialResources
-from czsl_bench.training.rescoring import with_weights
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class TrainedRun:
         self.model_spec = ModelSpec(plugin, validated(Settings, values, str(folder.result)), vocabulary)
 
     def model(self, device: torch.device) -> Model:
-        return with_weights(self.model_spec, self.record.seed, device, self.weights)
+        return self.model_spec.restored(self.record.seed, device, self.weights)
 
     def check_backbone(self, weights: str) -> None:
         if weights != self.record.content.backbone:
@@ -101,6 +100,7 @@ class TrainedRun:
         model_spec = dataclasses.replace(
             self.model_spec, settings=self.model_spec.settings.model_copy(update={"protocol": protocol})
         )
+        model_spec = workspace.with_banked_block(model_spec)
         banks = {part: bank for part, bank in workspace.banks(dataset, model_spec).items() if part != "train"}
         experiment = Experiment(model_spec, dataset, banks, self.record, self.origin, workspace.viewing(protocol))
         workspace.fill_banks([experiment], show, [gpus.first_device()])

@@ -14,7 +14,6 @@ import torch
 
 from czsl_bench import devices
 from czsl_bench.features.backbones import backbone_of
-from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT, ProcessLost, Supervisor
@@ -127,7 +126,7 @@ class _Step:
         if self.model is None:
             return self.tracker.ceiling + 1
         try:
-            step = self.tracker.peak_of(functools.partial(self._descend, images)) if self.trains else 0
+            step = self.tracker.peak_of(functools.partial(self._descend, images)) if self.trained else 0
         except (MemoryError, OSError, RuntimeError) as error:
             _require_lack_of_memory(error)
             return self.tracker.ceiling + 1
@@ -145,8 +144,8 @@ class _Step:
 
     def _frozen_pass(self) -> int:
         """Features that no bank holds come from a frozen backbone in the trial."""
-        protocol, kinds = self.spec.settings.protocol, feature_kinds(self.spec.needs)
-        if protocol.finetune or not kinds or (self.spec.uses_bank and protocol.views != "fresh"):
+        protocol, kinds = self.spec.settings.protocol, self.spec.frozen_kinds
+        if not kinds or (self.spec.uses_bank and protocol.views != "fresh"):
             return 0
         self.backbone, side = backbone_of(protocol), protocol.image_size
         pixels = torch.zeros(_IMAGES_IN_A_FROZEN_PASS, side, side, 3, dtype=torch.uint8)

@@ -59,6 +59,8 @@ class Marks(Stored):
     imported: bool = False
     rescored: bool = False
     adapted: bool = False  # the method trained parts of its own inside the backbone
+    test_time: bool = False  # it adapted to val's and to test's images
+    weighted: bool = False  # it chose how often to see each training image
     tuned: Budget | None = None
     reads_from_backbone: tuple[str, ...] | None = None  # as Needs.inputs names them
     own_network: bool = False  # it got pixels or ids, but no tower to put them through
@@ -158,6 +160,7 @@ class Record(Run):
     metrics: Metrics
     epoch: int | None = None  # of the chosen checkpoint
     option: float | None = None
+    without_adaptation: dict[str, dict[str, float]] = Field(default_factory=dict)  # val's and test's figures
     val_curve: list[EpochRecord] = Field(default_factory=list)
     stream: str | None = None
     resumed: list[int] = Field(default_factory=list)

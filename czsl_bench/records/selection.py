@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -58,8 +58,16 @@ def _records(row: RowFiles) -> dict[int, Path]:
     return {run.seed: path for path, run in reversed(row.files.items()) if path.name not in (PLAN, FAILURE)}
 
 
-def select(runs: Path, wanted: str, dataset: str | None, seed: int | None, trained: bool = False) -> Selection:
-    """With `trained`, a name that fits several rows means the one that has trained seeds of its own."""
+def select(
+    runs: Path,
+    wanted: str,
+    dataset: str | None,
+    seed: int | None,
+    trained: bool = False,
+    preferred: Callable[[Run], bool] = bool,
+) -> Selection:
+    """With `trained`, a name that fits several rows means the one that has trained seeds of its own,
+    and of those the `preferred` one."""
     everything = [row for row in rows_under(runs, []) if dataset in (None, row.run.dataset)]
     found, path = called(everything, wanted), None
     if not found and wanted and os.path.lexists(given := os.path.abspath(os.path.expanduser(wanted))):
@@ -74,6 +82,7 @@ def select(runs: Path, wanted: str, dataset: str | None, seed: int | None, train
         raise UserError(f"There is no run '{wanted}'{f' on {dataset}' if dataset else ''}. {hint}")
     if trained:
         found = [row for row in found if _records(row) and not row.run.marks.rescored] or found
+    found = [row for row in found if preferred(row.run)] or found
     if len(found) > 1:
         apart = differences(row.run for row in found)
         lines = "".join(f"\n  {row.identity}  {title(row.run)}  {apart[row.identity]}" for row in found)

@@ -43,9 +43,14 @@ class Ranking:
         return self.rows[0].conditions
 
     @property
-    def kind(self) -> tuple[bool, bool, int]:
+    def kind(self) -> tuple[bool, bool, bool, int]:
         """In the order of a table's blocks."""
-        return self.run.marks.imported, self.conditions["finetune"], READS.index(self.conditions["reads"])
+        return (
+            self.run.marks.imported,
+            self.conditions["test_time"],
+            self.conditions["finetune"],
+            READS.index(self.conditions["reads"]),
+        )
 
     @property
     def headline(self) -> str:
@@ -70,6 +75,7 @@ class Ranking:
             **{key: wording.format(stated[key]) for key, wording in _LATER.items() if key in self.conditions},
             "words": f"words: {' + '.join(protocol.words)}",
             **reads,
+            **({"test_time": "adapted at test time"} if self.conditions["test_time"] else {}),
         }
 
     def protocol(self) -> str:

@@ -91,6 +91,19 @@ def _one_of_several(row: Row) -> Iterator[Remark]:
         yield Remark("", f"one of {row.namesakes} rows of this method; not all are shown.")
 
 
+def _first_row(row: Row) -> str | None:
+    return row.run.settings.train.get("init_from") or None
+
+
+def _unadapted(row: Row) -> float | None:
+    found = [
+        record.without_adaptation["test"][f"auc@{row.run.k}"]
+        for record in row.records.values()
+        if record.without_adaptation
+    ]
+    return sum(found) / len(found) if found else None
+
+
 def _of_budget(name: str) -> Callable[[Row], Any]:
     return lambda row: row.marks.tuned and getattr(row.marks.tuned, name)
 
@@ -113,6 +126,12 @@ MARKS = {
     "backbone_trained": Mark(lambda row: row.marks.backbone_trained, _backbone_trained),
     "rescored": _flag("rescored", "§", "Trained, and its checkpoint chosen, in the other world."),
     "imported": _flag("imported", "¶", "Scored by another program; its protocol is not checked."),
+    "weighted": _flag("weighted", "≋", "Chose how often to see each training image, so it had another stream."),
+    "init_from": _said(_first_row, "→", lambda row: f"started from the models of row {_first_row(row)}.", _listed),
+    "test_time": Mark(lambda row: row.marks.test_time, _nothing),
+    "test_auc_without_adaptation": _said(
+        _unadapted, "", lambda row: f"without adaptation, its test AUC@{row.run.k} is {_unadapted(row):.1f}."
+    ),
     "tuned_trials": Mark(_of_budget("trials"), _tuned),
     "tuned_epochs": Mark(_of_budget("epochs"), _nothing),
     "tuned_origin": Mark(_of_budget("origin"), _nothing, _listed),

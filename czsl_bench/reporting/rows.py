@@ -106,7 +106,8 @@ class Row:
         conditions["finetune"] |= (self.marks.backbone_trained or 0) >= _NEARLY_ALL
         early = any(name.startswith(_EARLIER_STAGES) for name in names)
         return conditions | {
-            "reads": OWN_NETWORK if self.marks.own_network else EARLIER_STAGES if early else LAST_STAGE
+            "test_time": self.marks.test_time,
+            "reads": OWN_NETWORK if self.marks.own_network else EARLIER_STAGES if early else LAST_STAGE,
         }
 
     @cached_property

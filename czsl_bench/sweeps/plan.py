@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from czsl_bench.config.cards import Preset
 from czsl_bench.config.precedence import Source, UserSettings, preset_settings
@@ -23,6 +24,7 @@ from czsl_bench.records.identity import in_its_row, rescored
 from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder, SeedFolder
 from czsl_bench.records.tuning import Tuning
+from czsl_bench.sweeps.first_weights import FirstRow
 from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.training.experiment import Experiment
 
@@ -110,6 +112,10 @@ class Plan:
         if not self.experiments:
             raise UserError("\n".join(self.refused) or "There is nothing to run. Name a method and a dataset.")
 
+    def earlier_runs(self) -> Path:
+        """Where train.init_from is looked up."""
+        return self.runs.root
+
     def identities(self) -> set[str]:
         return {planned.experiment.run.identity() for planned in self.experiments}
 
@@ -184,7 +190,12 @@ class Plan:
         self, entry: registry.Entry, plugin: Plugin, dataset: str, settings: Settings, variant: str | None
     ) -> PlannedExperiment:
         """Under the id that its row shows. Nothing is written."""
-        spec = self.spec
+        spec, first = self.spec, None
+        if settings.train.init_from:
+            first = FirstRow.find(
+                self.earlier_runs(), settings.train.init_from, self.workspace.dataset(dataset)[1].name
+            )
+            settings = first.named_by_id(settings)
         experiment = self.workspace.experiment(plugin, dataset, settings, spec.processes, spec.seeds, variant)
         split = experiment.dataset.split
         run = in_its_row(experiment.run, self.runs.rows_of(entry.name), plugin, [*split.attrs, *split.objs])
@@ -199,6 +210,8 @@ class Plan:
                     + reads.HOW_TO_DECLARE
                 )
         planned = PlannedExperiment(experiment, entry, [self.runs.seed(run, seed) for seed in range(spec.seeds)])
+        if first:
+            planned.experiment = first.given_to(experiment, planned.pending())
         with suppress(UserError):  # no such record yet, or one that the sweep will set aside
             if not read_run(Record, planned.folders[0].result).marks.trained:
                 planned.runs_once()

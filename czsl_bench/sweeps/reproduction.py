@@ -145,6 +145,9 @@ class Reproduction(Plan):
             planned.runs_once()
         yield planned
 
+    def earlier_runs(self) -> Path:
+        return self.inputs.original.row.folder.absolute().parent
+
     def train(self, record: Record) -> Record:
         """On the kind of device and the number of threads that the record had, as these move the rounding."""
         planned, processes = self.experiments[0], record.processes

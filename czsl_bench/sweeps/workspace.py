@@ -21,7 +21,15 @@ from czsl_bench.features.backbones.hf import load_tokenizer
 from czsl_bench.features.backbones.timm import as_it_was_trained
 from czsl_bench.features.bank import Bank
 from czsl_bench.features.extractor import Extractor
-from czsl_bench.features.inputs import STAGES, feature_kinds, input_marks, input_shapes, needs_second_view
+from czsl_bench.features.inputs import (
+    BLOCK,
+    STAGES,
+    feature_kinds,
+    first_block,
+    input_marks,
+    input_shapes,
+    needs_second_view,
+)
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.files import digest, require_disk
 from czsl_bench.plugins import registry
@@ -38,7 +46,7 @@ from czsl_bench.training.model import ModelSpec, Vocabulary
 from czsl_bench.training.rank import Rank
 
 log = logging.getLogger(__name__)
-_LARGE = {"tokens", *STAGES}
+_LARGE = ("tokens", *STAGES, BLOCK)
 
 
 class Workspace:
@@ -127,7 +135,10 @@ class Workspace:
         if settings.preset not in (None, location.name):
             settings = fitting.stretched(settings, given, len(split.rows("train")))
         feature_dim = self.extractor(settings.protocol).shapes["pooled"][-1]
-        return fitting.with_own_settings(settings, given, entry.name, method, card, feature_dim, len(split.seen))
+        settings = fitting.with_own_settings(settings, given, entry.name, method, card, feature_dim, len(split.seen))
+        if method.needs_for(method.Config.model_validate(settings.method)).last_blocks is None:
+            settings = settings.model_copy(update={"train": settings.train.model_copy(update={"bank_blocks": False})})
+        return settings
 
     def experiment(
         self,
@@ -147,10 +158,12 @@ class Workspace:
         model_spec = ModelSpec(plugin, settings, Vocabulary.of(dataset.split, vectors, 0))
         needs = model_spec.needs
         self._require_support(needs, protocol, plugin.name)
+        model_spec = self.with_banked_block(model_spec)
+        banked = {kind: extractor.shapes[kind] for kind in filter(None, [model_spec.banked_block])}
         vocabulary = dataclasses.replace(
             model_spec.vocabulary,
             feature_dim=extractor.shapes["maps" if needs.maps and not needs.inputs else "pooled"][-1],
-            input_shapes=input_shapes(needs, extractor.shapes, protocol.image_size),
+            input_shapes=input_shapes(needs, extractor.shapes, protocol.image_size) | banked,
         )
         files = side_files(model_spec.method_config)
         model_spec = dataclasses.replace(model_spec, vocabulary=vocabulary, side_files=files)
@@ -186,6 +199,15 @@ class Workspace:
             model_spec, dataset, self.banks(dataset, model_spec), run, origin, self.viewing(protocol, dataset)
         )
 
+    def with_banked_block(self, model_spec: ModelSpec) -> ModelSpec:
+        protocol = model_spec.settings.protocol
+        if not model_spec.settings.train.bank_blocks:
+            return model_spec
+        if protocol.views == "fresh":
+            raise UserError("No bank can hold fresh views. For train.bank_blocks, set protocol.views to a number.")
+        first = first_block(model_spec.needs, self.extractor(protocol).depth)
+        return dataclasses.replace(model_spec, banked_block=f"{BLOCK}{first}")
+
     def banks(self, dataset: Dataset, model_spec: ModelSpec) -> dict[str, Bank]:
         if not model_spec.uses_bank:
             return {}
@@ -209,10 +231,12 @@ class Workspace:
         if needed := bytes_to_bank(wanted):
             cure = "Lower protocol.views, set it to 'fresh', or move paths.cache."
             large = {
-                one.run.method for one in experiments if one.banks and _LARGE & {*feature_kinds(one.model_spec.needs)}
+                one.run.method
+                for one in experiments
+                if one.banks and any(kind.startswith(_LARGE) for kind in one.model_spec.frozen_kinds)
             }
             if large:
-                cure += f" Or leave out {some(sorted(large))}: stages and tokens take the most room."
+                cure += f" Or leave out {some(sorted(large))}: stages, tokens and blocks take the most room."
             require_disk(self.paths.cache, needed, "The feature bank", cure)
             log.info(f"The feature bank will take {size(needed)} more in {self.paths.cache}.")
         for_a_child = []
@@ -245,7 +269,7 @@ def wanted_banks(experiments: Iterable[Experiment], parts: tuple[str, ...] = ("t
                 part != "train" or (experiment.run.marks.trained and not experiment.run.marks.rescored)
             ):
                 kinds = wanted.setdefault(bank.folder, (experiment, part, set()))[2]
-                kinds.update(["pooled", *feature_kinds(experiment.model_spec.needs)])
+                kinds.update(["pooled", *experiment.model_spec.frozen_kinds])
     return wanted
 
 

@@ -23,12 +23,22 @@ class Evaluator:
         self.experiment, self.model, self.rank, self.pool = experiment, model, rank, pool
         self.readers: dict[str, InputReader] = {}
 
+    def reader(self, part: str) -> InputReader:
+        if part not in self.readers:
+            self.readers[part] = open_reader(self.experiment, part, self.rank.device, self.pool, self.rank.gpu_share)
+        return self.readers[part]
+
+    def renewed(self, weights: Mapping[str, Tensor]) -> Model:
+        """A method that is built anew and given these weights takes the place of the present one."""
+        seed = self.model.method.task.seed
+        del self.model  # two copies of a backbone may not fit
+        self.model = self.experiment.model_spec.restored(seed, self.rank.device, weights)
+        return self.model
+
     def summaries(self, part: str, options: Sequence[float | None] = (None,)) -> list[Summary]:
         """Raises BrokenRule if scoring changes the model, or if the first option's scores depend on their block."""
         split, protocol, rank = self.experiment.dataset.split, self.experiment.settings.protocol, self.rank
-        if part not in self.readers:
-            self.readers[part] = open_reader(self.experiment, part, rank.device, self.pool, rank.gpu_share)
-        labels, reader = split.labels[split.rows(part)], self.readers[part]
+        labels, reader = split.labels[split.rows(part)], self.reader(part)
         rows = torch.arange(len(labels)).tensor_split(rank.count)[rank.index]
 
         def score_again(some: Tensor, pairs: Tensor) -> Tensor:
@@ -57,10 +67,13 @@ class Evaluator:
     def auc(self, summary: Summary) -> float:
         return auc(summary, self.experiment.dataset.k)
 
+    @torch.no_grad()
+    def options(self) -> list[float | None]:
+        return [None, *map(float, self.model.eval().method.options())]
+
     def val_by_option(self) -> dict[float | None, Summary]:
         """Under no test-time option, and under each that the method offers."""
-        with torch.no_grad():
-            options = [None, *map(float, self.model.eval().method.options())]
+        options = self.options()
         return dict(zip(options, self.summaries("val", options), strict=True))
 
     def evaluate_final(

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Experiment:
     origin: Origin
     viewing: Viewing
     trackers: tuple[str, ...] = ()
+    first_weights: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # by seed, under train.init_from
 
     @property
     def settings(self) -> Settings:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from czsl_bench.api import Batch, Partner
 from czsl_bench.features.backbones import backbone_of
-from czsl_bench.features.inputs import feature_kinds, kind_of
+from czsl_bench.features.inputs import kind_of
 from czsl_bench.features.stores import BankStore, InputReader, PixelStore, Store
 from czsl_bench.training import heartbeat
 from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.model import ModelSpec
+from czsl_bench.training.model import Model, ModelSpec
 from czsl_bench.training.sampler import EpochPlan, Samples
 
 
@@ -21,7 +21,7 @@ def open_reader(
     experiment: Experiment, part: str, device: torch.device, pool: Executor, gpu_share: float = 1.0, workers: int = 1
 ) -> InputReader:
     spec, protocol, images = experiment.model_spec, experiment.settings.protocol, experiment.dataset.images(part)
-    kinds = () if protocol.finetune else feature_kinds(spec.needs)
+    kinds = spec.frozen_kinds
     store: Store
     if part in experiment.banks:
         store = BankStore(experiment.banks[part], kinds, device, pool, gpu_share, heartbeat.beat)
@@ -39,7 +39,7 @@ class TrainLoader:
         codes = split.labels[split.rows("train")]
         self.pairs = torch.tensor(split.decode(codes))
         self.labels = torch.tensor(np.stack([*split.decode(codes).T, np.searchsorted(split.seen, codes)]))
-        self.reader, self.device = reader, device
+        self.reader, self.device, self.ids = reader, device, torch.tensor(experiment.dataset.images("train").keys)
 
     def batches(self, epoch: EpochPlan, slices: Iterable[slice]) -> Iterator[tuple[Batch, Samples]]:
         """Each batch, with the samples of its main images on the CPU.
@@ -64,6 +64,24 @@ def _part(column: Tensor, places: slice) -> Tensor:
     return column[places].clone()
 
 
+class LoadedTrainingSet:
+    """The api.TrainingSet of one epoch. Every rank reads all that is asked for, so that all get the same."""
+
+    def __init__(self, loader: TrainLoader, model: Model, plan: EpochPlan, batch_size: int) -> None:
+        """`plan` is in the images' own order."""
+        self.attr, self.obj, self.pair = loader.labels.clone().unbind()
+        self.id = loader.ids.clone()
+        self._loader, self._model, self._plan, self._batch_size = loader, model, plan, batch_size
+
+    def batches(self, rows: Tensor | None = None) -> Iterator[Batch]:
+        rows = torch.arange(len(self.id))[slice(None) if rows is None else torch.as_tensor(rows).cpu()]
+        plan = EpochPlan(self._plan.keys[rows], (self._plan.roles[0].take(rows),))
+        slices = [slice(start, start + self._batch_size) for start in range(0, len(rows), self._batch_size)]
+        for batch, _ in self._loader.batches(plan, slices):
+            heartbeat.beat()
+            yield self._model.featured(batch)
+
+
 def made_up_batch(spec: ModelSpec, size: int) -> Batch:
     """Random inputs and real labels, in the form that a Model takes."""
 
@@ -71,7 +89,7 @@ def made_up_batch(spec: ModelSpec, size: int) -> Batch:
         if kind_of(name) == "pixels":
             side = spec.settings.protocol.image_size
             return torch.randint(256, (size, side, side, 3), dtype=torch.uint8)
-        shape = spec.vocabulary.input_shapes[name]
+        shape = spec.vocabulary.input_shapes[name if name in spec.vocabulary.input_shapes else kind_of(name)]
         return (
             torch.arange(size)
             if name == "id"

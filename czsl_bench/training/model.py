@@ -18,9 +18,20 @@ from czsl_bench.data.split import Split
 from czsl_bench.errors import UserError, some
 from czsl_bench.features.backbones import backbone_of, image_tower, load_both_sides, load_text_encoder
 from czsl_bench.features.backbones.base import Backbone
+from czsl_bench.features.backbones.image_tower import require_frozen_start
 from czsl_bench.features.backbones.pretrained import Pretrained, own_tensors
 from czsl_bench.features.backbones.text_tower import HfTextEncoder
-from czsl_bench.features.inputs import FEATURES, SECOND_VIEW, as_x, input_names, kind_of, needs_pixels
+from czsl_bench.features.inputs import (
+    BLOCK,
+    FEATURES,
+    SECOND_VIEW,
+    as_x,
+    feature_kinds,
+    first_block,
+    input_names,
+    kind_of,
+    needs_pixels,
+)
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.plugins.side_files import SideFile, path_digest
 
@@ -51,7 +62,7 @@ class Vocabulary:
         unseen[self.seen[:, 0], self.seen[:, 1]] = False
         return np.argwhere(unseen)
 
-    def task(self, world: Literal["closed", "open"], needs: Needs, text: TextEncoder | None) -> Task:
+    def task(self, world: Literal["closed", "open"], needs: Needs, text: TextEncoder | None, seed: int = 0) -> Task:
         return Task(
             self.attrs,
             self.objs,
@@ -64,6 +75,7 @@ class Vocabulary:
             self.feature_dim,
             text,
             dict(self.input_shapes),
+            seed=seed,
         )
 
 
@@ -110,6 +122,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.method, self.needs, self.backbone = method, needs, backbone
+        self.starts_from_a_row = False
         self.pretrained = pretrained.modules if pretrained else {}
         self.frozen_keys = {
             f"{path}.{name}"
@@ -141,6 +154,9 @@ class Model(nn.Module):
 
     def features(self, inputs: Mapping[str, Tensor]) -> Any:
         """From what ModelSpec.stored_inputs names to the method's x."""
+        if self.needs.last_blocks is not None:  # a banked block's input takes the place of the pixels
+            banked = f"{BLOCK}{self.method.image_tower.first_block}"
+            inputs = {name.replace(banked, "pixels"): x for name, x in inputs.items()}
         if self.backbone is not None:
             inputs, stopped = dict(inputs), self.method.stops_backbone
             if stopped and self.backbone.training:
@@ -178,8 +194,19 @@ class Model(nn.Module):
         return logged
 
     @property
-    def trains(self) -> bool:
+    def takes_steps(self) -> bool:
         return any(parameter.requires_grad for parameter in self.parameters())
+
+    @property
+    def studies(self) -> bool:
+        return any(
+            getattr(type(self.method), hook) is not getattr(Method, hook) for hook in ("study", "sample_weights")
+        )
+
+    @property
+    def trains(self) -> bool:
+        """Whether a seed can change its figures. One that takes no steps then has a single epoch."""
+        return self.takes_steps or self.studies or self.needs.adapts or self.starts_from_a_row
 
 
 @dataclass(frozen=True)
@@ -190,6 +217,7 @@ class ModelSpec:
     settings: Settings
     vocabulary: Vocabulary
     side_files: Sequence[SideFile] = ()
+    banked_block: str | None = None  # the kind that a bank gives in place of pixels
 
     @property
     def method_config(self) -> Method.Config:
@@ -218,13 +246,21 @@ class ModelSpec:
     def stored_inputs(self) -> tuple[str, ...]:
         """The inputs that a Model takes: its method's, but pixels in place of a fine-tuned backbone's features."""
         names = input_names(self.needs)
+        if self.banked_block:
+            return tuple(name.replace("pixels", self.banked_block) for name in names)
         if not self.settings.protocol.finetune:
             return names
         return tuple(dict.fromkeys(name if name == "id" else name.replace(kind_of(name), "pixels") for name in names))
 
     @property
+    def frozen_kinds(self) -> tuple[str, ...]:
+        """What it takes from a frozen backbone."""
+        kinds = (*feature_kinds(self.needs), *filter(None, [self.banked_block]))
+        return () if self.settings.protocol.finetune else kinds
+
+    @property
     def uses_bank(self) -> bool:
-        return not (self.settings.protocol.finetune or needs_pixels(self.needs))
+        return bool(self.banked_block) or not (self.settings.protocol.finetune or needs_pixels(self.needs))
 
     @property
     def loads_backbone(self) -> bool:
@@ -251,12 +287,30 @@ class ModelSpec:
         if needs.image_tower:
             assert backbone is not None
             towers["image_tower"] = image_tower(backbone, checkpointing)
+            towers["image_tower"].first_block = first_block(needs, backbone.depth)
         if needs.text_tower:
             assert isinstance(text, HfTextEncoder)
             towers["text_tower"] = text.tower
         pretrained = Pretrained(towers)
         seed_everything("weights", seed)
-        task = self.vocabulary.task(protocol.world, needs, text if needs.text else None)
+        task = self.vocabulary.task(protocol.world, needs, text if needs.text else None, seed)
         method = method_class(replace(task, **towers), self.method_config)
         finetuned = backbone.requires_grad_(True) if backbone and protocol.finetune else None
-        return Model(method, needs, finetuned, pretrained).to(device)
+        if self.settings.train.bank_blocks and needs.last_blocks is not None:
+            require_frozen_start(method.image_tower)
+        model = Model(method, needs, finetuned, pretrained).to(device)
+        model.starts_from_a_row = bool(self.settings.train.init_from)
+        return model
+
+    def restored(self, seed: int, device: torch.device, weights: Mapping[str, Tensor]) -> Model:
+        model = self.build(seed, device)
+        try:
+            model.load_state_dict(weights)
+        except RuntimeError as error:
+            raise UserError(
+                f"The weights of {self.plugin.name} do not fit it as it is now built: {error}\n"
+                "What depends on the world must be a buffer with persistent=False."
+            ) from None
+        with torch.no_grad():
+            model.eval().method.options()
+        return model

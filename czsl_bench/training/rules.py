@@ -33,8 +33,7 @@ def changed_state(model: Model, before: Mapping[str, Tensor]) -> str | None:
     return (
         f"Scoring changed {_names(changed)}, so val and test images would become part of the model. Change it only "
         "while self.training is true, or in start_scoring; a cache is a buffer with persistent=False. Test-time "
-        "adaptation is a protocol of its own: declare it by scoring in your own program and giving the scores to "
-        "`czsl-bench import`, which ranks them apart."
+        "adaptation is a protocol of its own: declare it with Needs(adapts=True), and write score_adapting."
     )
 
 

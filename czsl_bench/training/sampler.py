@@ -38,11 +38,11 @@ class _Partners:
         self.own_count = torch.searchsorted(ordered, codes, right=True) - self.own_start
         self.choices = torch.searchsorted(ordered, (shared + 1) * stride) - self.start - self.own_count
 
-    def draw(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        found = self.choices > 0
-        place = self.start + draws.below(keys, self.choices)
-        place = (place + self.own_count * (place >= self.own_start)).where(found, 0)
-        return self.order[place].where(found, torch.arange(len(keys))), found
+    def draw(self, keys: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        found = self.choices[images] > 0
+        place = self.start[images] + draws.below(keys, self.choices[images])
+        place = (place + self.own_count[images] * (place >= self.own_start[images])).where(found, 0)
+        return self.order[place].where(found, images), found
 
 
 class _RarePartners:
@@ -58,13 +58,13 @@ class _RarePartners:
         self.edges = weights[classes[:, 1]].scatter(1, classes[:, :1], 0).cumsum(1)  # [pairs, attrs]
         self.obj = pairs[:, 1]
 
-    def draw(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        totals = self.edges[self.class_of, -1:]
-        parts = zip(self.class_of.split(4096), (draws.uniform(keys, 1) * totals).split(4096), strict=True)
+    def draw(self, keys: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        totals = self.edges[self.class_of[images], -1:]
+        parts = zip(self.class_of[images].split(4096), (draws.uniform(keys, 1) * totals).split(4096), strict=True)
         attr = torch.cat([(self.edges[some] > marks).byte().argmax(1) for some, marks in parts])  # in bounded memory
-        row, found = self.row_of[self.obj, attr], totals[:, 0] > 0
+        row, found = self.row_of[self.obj[images], attr], totals[:, 0] > 0
         place = self.starts[row] + draws.below(draws.subkeys(keys, "image"), self.counts[row])
-        return self.order[place].where(found, torch.arange(len(keys))), found
+        return self.order[place].where(found, images), found
 
 
 class Sampler:
@@ -78,21 +78,33 @@ class Sampler:
         if needs.rare_partner:
             self.partners["same obj"] = _RarePartners(pairs)
 
-    def epoch(self, epoch: int) -> EpochPlan:
+    def epoch(self, epoch: int, weights: Tensor | None = None) -> EpochPlan:
+        """With `weights`, as many images are drawn in proportion to them, each with a view of its own."""
+        keys, (main,) = self.in_order(epoch)
+        if weights is not None:
+            edges = weights.double().cumsum(0)
+            marks = draws.uniform(draws.subkeys(keys, "weighted"), 1)[:, 0] * edges[-1]
+            main = self._samples(torch.searchsorted(edges, marks, right=True), keys, "main", main.found)
+        roles = [main]
+        for role, partners in self.partners.items():
+            images, found = partners.draw(draws.subkeys(keys, "partner", role), main.images)
+            roles.append(self._samples(images, keys, role, found))
+        order = draws.subkeys(keys, "order").argsort(stable=True)
+        return EpochPlan(keys[order], tuple(samples.take(order) for samples in roles))
+
+    def in_order(self, epoch: int) -> EpochPlan:
+        """Each image once, unshuffled and without partners."""
         keys = draws.subkeys(self.rows, "image", self.seed, epoch)
         if isinstance(self.views, int) and self.views:
             views = (draws.below(draws.subkeys(self.rows, "first view", self.seed), self.views) + epoch) % self.views
         else:
             views = self._drawn_views(keys, "main")
-        roles = [
-            Samples(self.rows, views, self._other_views(views, keys, "main"), torch.ones(len(keys), dtype=torch.bool))
-        ]
-        for role, partners in self.partners.items():
-            images, found = partners.draw(draws.subkeys(keys, "partner", role))
-            views = self._drawn_views(keys, role)
-            roles.append(Samples(images, views, self._other_views(views, keys, role), found))
-        order = draws.subkeys(keys, "order").argsort(stable=True)
-        return EpochPlan(keys[order], tuple(samples.take(order) for samples in roles))
+        found = torch.ones(len(keys), dtype=torch.bool)
+        return EpochPlan(keys, (Samples(self.rows, views, self._other_views(views, keys, "main"), found),))
+
+    def _samples(self, images: Tensor, keys: Tensor, role: str, found: Tensor) -> Samples:
+        views = self._drawn_views(keys, role)
+        return Samples(images, views, self._other_views(views, keys, role), found)
 
     def _other_views(self, views: Tensor, keys: Tensor, role: str) -> Tensor:
         keys = draws.subkeys(keys, "second view", role)

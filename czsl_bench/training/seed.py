@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from czsl_bench.errors import UserError
+from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.layout import SeedFolder
 from czsl_bench.records.results import write_result
 from czsl_bench.system import peak_memory, reset_peak_memory
 from czsl_bench.training import checkpoints
+from czsl_bench.training.adapting import final_figures
 from czsl_bench.training.callbacks import CheckpointCallback, ProgressCallback
 from czsl_bench.training.callbacks.trackers import tracking
 from czsl_bench.training.experiment import Experiment
@@ -67,7 +68,11 @@ def train_on_rank(
         with _keeping_weights(trainer, folder):
             trainer.fit([*callbacks, *watchers] if rank.index == 0 else [])
             evaluating, notes = time.perf_counter(), _notes(trainer)
-            option, summaries = _evaluate_saved(trainer, folder)
+            val = _val_of_saved(trainer, folder)
+            marks = {"backbone_trained": trainer.model.backbone_trained, "weighted": history.weighted}
+            parameters = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
+            del trainer.model  # a method that adapts is built anew for each part
+            summaries, chosen = final_figures(trainer.evaluator, val)
         history.seconds["eval"] += time.perf_counter() - evaluating
         experiment.model_spec.require_side_files()
         for reads in rank.gather(experiment.model_spec.undeclared_reads()):
@@ -79,29 +84,29 @@ def train_on_rank(
         seconds = {**history.seconds, "total": earlier + time.perf_counter() - started}
         write_result(
             folder,
-            experiment.header(seed).marked(backbone_trained=trainer.model.backbone_trained),
+            experiment.header(seed).marked(**marks),
             summaries,
             (vocabulary.attrs, vocabulary.objs),
             epoch=history.best_epoch,
-            option=option,
+            **chosen,
             val_curve=history.epochs,
             stream=history.stream,
             resumed=history.resumed,
             reads=dict(sorted(history.reads.items())),
-            parameters=sum(p.numel() for p in trainer.model.parameters() if p.requires_grad),
+            parameters=parameters,
             **environment_info(rank, seconds),
             notes=notes,
         )
         folder.checkpoint.unlink(missing_ok=True)
 
 
-def _evaluate_saved(trainer: Trainer, folder: SeedFolder) -> tuple[float | None, dict[str, Summary]]:
+def _val_of_saved(trainer: Trainer, folder: SeedFolder) -> dict[float | None, Summary] | None:
     """A method that was not trained is as it was built, so it need not be built again."""
     weights = trainer.best_weights if trainer.total_epochs else trainer.model.state_dict()
     if trainer.rank.index == 0:  # other nodes may not see the file, and have the same weights
         checkpoints.save_model(folder.model, weights, trainer.experiment.model_spec.vocabulary)
         weights = checkpoints.load_model(folder.model)[0]
-    return trainer.evaluator.evaluate_final(trainer.val_of_saved(weights) if trainer.total_epochs else None)
+    return trainer.val_of_saved(weights) if trainer.total_epochs else None
 
 
 @contextmanager
@@ -122,6 +127,8 @@ def _keeping_weights(trainer: Trainer, folder: SeedFolder) -> Iterator[None]:
 def _notes(trainer: Trainer) -> list[str]:
     compiled = trainer.optimization.compiled if trainer.total_epochs else None
     notes = [f"It trained without train.compile: {compiled.refusal}."] if compiled and compiled.refusal else []
+    if trainer.spare:
+        notes.append(f"It has no place for {some(trainer.spare, 3)}, of the row that it started from.")
     if names := trainer.history.unrepeatable:
         notes.append(f"torch has no deterministic kernel for {', '.join(names)}, so this seed may not repeat exactly.")
     return notes

@@ -23,12 +23,13 @@ from czsl_bench.training import checkpoints, rules
 from czsl_bench.training.evaluator import Evaluator
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.heartbeat import beat
-from czsl_bench.training.loader import TrainLoader, open_reader
+from czsl_bench.training.loader import LoadedTrainingSet, TrainLoader, open_reader
 from czsl_bench.training.model import Model, seed_everything
 from czsl_bench.training.optimizers import MAIN, Schedule, load_state, split_state
 from czsl_bench.training.rank import Rank
 from czsl_bench.training.repeatability import naming_unrepeatable
 from czsl_bench.training.sampler import EpochPlan, Sampler
+from czsl_bench.training.starting import start_from, study
 from czsl_bench.training.step import Optimization, train_step
 from czsl_bench.training.step.shards import step_shards
 from czsl_bench.training.step.totals import Totals
@@ -44,6 +45,7 @@ class History:
     stream: str | None = None
     resumed: list[int] = field(default_factory=list)
     reads: dict[str, str] = field(default_factory=dict)  # what the method has read and had not declared
+    weighted: bool = False  # whether the method has weighed an epoch's images
     unrepeatable: list[str] = field(default_factory=list)  # the operations that have no deterministic kernel
     seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "train": 0.0, "eval": 0.0})
 
@@ -63,6 +65,7 @@ class Trainer:
         self.experiment, self.seed, self.rank, self.train = experiment, seed, rank, experiment.settings.train
         self.pool = ThreadPoolExecutor(workers := self.train.workers or rank.resources.threads)
         self.model = model or experiment.model_spec.build(seed, rank.device)
+        self.spare = start_from(self.model, experiment.first_weights[seed]) if experiment.first_weights else []
         if self.model.needs.text:
             return_freed_memory()
         if rank.count > 1 and rank.device.type == "cuda":
@@ -70,7 +73,7 @@ class Trainer:
         self.evaluator = Evaluator(experiment, self.model, rank, self.pool)
         self.history = History()
         self.best_weights: dict[str, Tensor] = {}
-        self.total_epochs = self.train.epochs if self.model.trains else 0
+        self.total_epochs = self.train.epochs if self.model.takes_steps else int(self.model.trains)
         if self.model.trains:
             self.frozen_at_first = rules.frozen_checksums(self.model)
             self.optimization = Optimization(self.model, self.train, rank)
@@ -81,7 +84,8 @@ class Trainer:
             )
             self.sampler = Sampler(self.loader.pairs, experiment.settings.protocol.views, seed, self.model.needs)
             self.steps = step_shards(len(self.loader.pairs), self.train, rank.index, rank.count)
-            self.schedule = Schedule(self.optimization.optimizers, self.train, len(self.steps))
+            self.steps = self.steps if self.model.takes_steps else []
+            self.schedule = Schedule(self.optimization.optimizers, self.train, max(len(self.steps), 1))
             self.optimization.on_update = self.schedule.note_rates
 
     def __enter__(self) -> "Trainer":
@@ -148,13 +152,14 @@ class Trainer:
 
     def train_epoch(self, epoch: int) -> dict[str, float]:
         """Returns the mean of each loss, which is the epoch's one read from the device."""
+        weights = self._study(epoch) if self.model.studies else None
         seed_everything("epoch", self.seed, epoch, self.rank.index)
         self.optimization.wrapped.train()
         self.optimization.attends = None
         self.model.method.start_epoch(epoch)
 
         fed = np.zeros((len(self.loader.pairs), 2), dtype=np.int64)
-        batches, started = self._batches(self.sampler.epoch(epoch), fed), time.perf_counter()
+        batches, started = self._batches(self.sampler.epoch(epoch, weights), fed), time.perf_counter()
         for step, shards in enumerate(self.steps, epoch * len(self.steps)):
             self.schedule.start_step(step)
             train_step(self.optimization, shards, batches)
@@ -163,16 +168,23 @@ class Trainer:
         self.history.seconds["steps"] += time.perf_counter() - started
         self.rank.share_buffers(self.model)
 
-        if epoch == 0:
+        if self.steps and (epoch == 0 or weights is not None):
             fed = np.bitwise_or.reduce(self.rank.gather(fed))  # each place is one rank's, or alike on all
             fed[:, 0] = self.experiment.dataset.keys[self.experiment.dataset.split.rows("train")[fed[:, 0]]]
-            self.history.stream = digest(fed.tobytes())
+            self.history.stream = digest(fed.tobytes(), *filter(None, [self.history.stream]))
+            self.history.weighted |= weights is not None
         if broken := [name for name, mean in losses.items() if not math.isfinite(mean)]:
             raise UserError(
                 f"The loss '{broken[0]}' became NaN or infinite in epoch {epoch + 1}. Lower train.lr, or look for a "
                 "division by zero, the logarithm of zero, or a mean over no samples."
             )
         return losses
+
+    def _study(self, epoch: int) -> Tensor | None:
+        seed_everything("study", self.seed, epoch)
+        size = self.train.micro_batch or self.train.batch_size
+        training = LoadedTrainingSet(self.loader, self.model, self.sampler.in_order(epoch), size)
+        return self.rank.gather(study(self.model, training, epoch))[0]  # ranks may round otherwise, and must draw alike
 
     def _batches(self, plan: EpochPlan, fed: np.ndarray) -> Generator[Batch, None, None]:
         """Notes each image and view in `fed`, and takes the time spent waiting for them off that of the steps."""

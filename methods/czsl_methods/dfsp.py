@@ -43,7 +43,7 @@ class DFSP(CSP):
 
     @classmethod
     def needs_for(cls, config: Config) -> Needs:
-        return Needs(image_tower=True, text_tower=True, heldout=config.heldout_names)
+        return Needs(image_tower=True, text_tower=True, heldout=config.heldout_names, last_blocks=0)
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
@@ -85,7 +85,7 @@ class DFSP(CSP):
     def image_features(self, pixels: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         """The plain feature and the fused one."""
         tower = self.image_tower
-        states = tower.run(tower.embed(pixels))
+        states = tower.frozen_states(pixels)
         return self.blended(tower.pool(states), tower.pool(self.image_block(self.cross_block(states, shared))))
 
     def text_features(self, states: Tensor) -> tuple[Tensor, Tensor]:

@@ -113,16 +113,20 @@ class Troika(CSP):
         encoded = [self.text_tower(self.prompts(self.prefixes[1 + kind], [part])) for kind, part in enumerate(parts)]
         return F.normalize(torch.cat(encoded), dim=1)
 
+    def moved(self, prompts: Tensor, queries: Tensor, memory: Tensor) -> Tensor:
+        """[B, P, d]: the prompts after traction. `queries` are those of its first layer."""
+        pulled = prompts[None]
+        for index, layer in enumerate(self.traction):
+            pulled = layer(pulled, layer.get_submodule("query")(pulled) if index else queries[None], memory)
+        return torch.addcmul(prompts, self.gate, pulled)
+
     def logits(self, features: list[Tensor], memory: Tensor, prompts: Tensor, counts: list[int]) -> list[Tensor]:
         """For each branch, its [B, d] feature against its own run of `prompts`, after traction."""
         queries = self.traction[0].get_submodule("query")(prompts)
         directions = F.normalize(torch.stack(features, dim=1), dim=2)
 
         def cosines(directions: Tensor, memory: Tensor) -> Tensor:
-            pulled = prompts[None]
-            for index, layer in enumerate(self.traction):
-                pulled = layer(pulled, layer.get_submodule("query")(pulled) if index else queries[None], memory)
-            moved = torch.addcmul(prompts, self.gate, pulled)
+            moved = self.moved(prompts, queries, memory)
             products = [own @ directions[:, kind, :, None] for kind, own in enumerate(moved.split(counts, dim=1))]
             return torch.cat(products, dim=1)[..., 0] / moved.norm(dim=2)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from czsl_bench.features.backbones.blocks import recomputed
-from czsl_bench.features.inputs import STAGES
+from czsl_bench.features.inputs import BLOCK, STAGES
 from czsl_bench.files import digest
 
 _LARGEST_STAGE = 14
@@ -21,6 +21,7 @@ class Backbone(nn.Module):
     is_vision_language = False  # it is CLIP's or SigLIP's image side, with or without the text side
     has_text = False
     has_stages = True
+    depth = 0  # in blocks, if it can be run block by block
 
     def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
@@ -36,7 +37,9 @@ class Backbone(nn.Module):
 
     def features(self, pixels: Tensor, kinds: Collection[str]) -> dict[str, Tensor]:
         """As `forward`, in the caller's precision."""
-        features = self.extract(self.normalized(pixels), stages=any(kind in STAGES for kind in kinds))
+        features = self.extract(
+            self.normalized(pixels), stages=any(kind.startswith((*STAGES, BLOCK)) for kind in kinds)
+        )
         features.setdefault("tokens", features["maps"].flatten(1, 2))
         return {kind: _small(features[kind]) if kind in STAGES else features[kind] for kind in kinds}
 

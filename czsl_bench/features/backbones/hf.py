@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones.base import Backbone, patch_grid, quarters, weights_digest
 from czsl_bench.features.backbones.text_tower import HfTextEncoder, Tokenizer
-from czsl_bench.features.inputs import STAGES
+from czsl_bench.features.inputs import BLOCK, STAGES
 from czsl_bench.features.views import Framing
 
 WITH_TEXT = ("clip", "siglip")
@@ -63,6 +63,7 @@ class HfBackbone(Backbone):
         self.has_text = self.is_vision_language = family in WITH_TEXT
         self.projection = model.visual_projection if family == "clip" else nn.Identity()
         self.class_tokens = 0 if family == "siglip" else 1
+        self.depth = model.config.vision_config.num_hidden_layers if self.has_text else 0
         self.native_size = model.config.vision_config.image_size if self.has_text else None
         self.text_weights = weights_digest(model.text_model) if self.has_text else ""
 
@@ -76,6 +77,7 @@ class HfBackbone(Backbone):
             last_norm = self.network.get_submodule("post_layernorm" if self.has_text else "layernorm")
             for name, blocks in zip(STAGES, quarters(len(output.hidden_states) - 1), strict=True):
                 features[name] = self._grid(last_norm(output.hidden_states[blocks]))
+            features |= {f"{BLOCK}{index}": states for index, states in enumerate(output.hidden_states)}
         return features
 
     def blocks(self) -> Iterable[nn.Module]:

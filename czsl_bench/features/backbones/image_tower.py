@@ -81,3 +81,14 @@ class TransformerTower(BackboneTower):
     def project(self, states: Tensor) -> Tensor:
         with self._precision():
             return self._widened(self.projection(self.network.post_layernorm(states)))
+
+
+def require_frozen_start(tower: ImageTower) -> None:
+    """A bank stands in for the tower up to its `first_block`, so nothing there could train."""
+    banked = ("embeddings.", "pre_layrnorm.", *(f"encoder.layers.{index}." for index in range(tower.first_block)))
+    for name, parameter in tower.network.named_parameters():
+        if parameter.requires_grad and name.startswith(banked):
+            raise UserError(
+                f"The method trains {name}, which lies before its last blocks. Raise Needs.last_blocks, or set "
+                "train.bank_blocks to false."
+            )

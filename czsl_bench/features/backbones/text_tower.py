@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from czsl_bench import devices
-from czsl_bench.api import Adapt, Prompts, TextTower
+from czsl_bench.api import Adapt, Prompts, TextEncoder, TextTower
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones.blocks import recomputed, run_block
 from czsl_bench.system import usable_memory
@@ -77,7 +77,8 @@ class _HfTextTower(TextTower):
             length = marks + int(prompts.packed()[1].max())
             if length > self.max_length:
                 raise UserError(
-                    f"A prompt has {length} tokens; this backbone takes {self.max_length}. Shorten the names."
+                    f"A prompt has {length} tokens; this backbone takes {self.max_length}. Shorten the names, or "
+                    "give whole sentences to text.encode_texts, which cuts them."
                 )
 
 
@@ -165,7 +166,7 @@ class PaddedTextTower(_HfTextTower):
         return states if last_only else torch.cat([states[:, : prompts.slots() + 1], states[:, -1:]], dim=1)
 
 
-class HfTextEncoder:
+class HfTextEncoder(TextEncoder):
     """The api.TextEncoder of CLIP or SigLIP."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer, device: torch.device, checkpointing: bool = False) -> None:
@@ -173,6 +174,7 @@ class HfTextEncoder:
         self.table = model.text_model.embeddings.token_embedding.weight.detach()  # stays on the CPU
         kind = CausalTextTower if model.config.model_type == "clip" else PaddedTextTower
         self.tower = kind(model, tokenizer, device, checkpointing).to(device).eval()
+        self.longest = self.tower.max_length - len(tokenizer.start) - 1
 
     def token_vectors(self, text: str, opening: bool = False) -> Tensor:
         if not (ids := self.tokenizer.ids(text if opening else self.tokenizer.space + text)):
@@ -180,6 +182,7 @@ class HfTextEncoder:
         return self.table[ids]
 
     def encode(self, vectors: Tensor, lengths: Tensor) -> Tensor:
+        vectors = vectors.to(self.tower.end.device)
         rows = torch.arange(len(vectors), device=vectors.device)[:, None]
         whole = len(vectors)  # the caller chooses its own chunks
         return self.tower(Prompts(vectors[0, :0], [(vectors, lengths.to(vectors.device))], rows, whole, whole))

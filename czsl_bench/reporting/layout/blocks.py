@@ -11,6 +11,7 @@ from czsl_bench.reporting.rows import Row, differing, grouped, unlike_choices
 
 _CONDITIONS = {
     "backbone_precision": "backbone's precision",
+    "test_time": "test-time adaptation",
     "augment": "augmentation",
     "normalize": "normalisation",
     "finetune": "fine-tuning",
@@ -99,7 +100,7 @@ def _label(ranking: Ranking) -> list[str]:
     if ranking.run.marks.imported:
         return ["Imported scores"]
     backbone = "Fine-tuned backbone" if ranking.conditions["finetune"] else "Frozen backbone"
-    return [backbone, *(text for key, text in ranking.phrases().items() if key == "reads")]
+    return [backbone, *(text for key, text in ranking.phrases().items() if key in ("reads", "test_time"))]
 
 
 def _blocks(alike: Sequence[Ranking]) -> list[list[Ranking]]:

@@ -28,6 +28,8 @@ _LATEX = {
     "§": r"\S{}",
     "¶": r"\P{}",
     "°": r"$^\circ$",
+    "≋": r"$\sim$",
+    "→": r"$\rightarrow$",
     "◊": r"$\diamond$",
     "≈": r"$\approx$",
     "≠": r"$\neq$",

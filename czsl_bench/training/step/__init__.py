@@ -50,7 +50,7 @@ class Optimization:
         optimizers = make_optimizers(model, train)
         summed = _SummedLosses(model, anchored=rank.count > 1).to(rank.device)
         # DDP expects one backward pass for each forward pass, which an own step need not keep to.
-        self.wrapped: nn.Module = summed if model.owns_step else rank.accelerator.prepare(summed)
+        self.wrapped: nn.Module = summed if model.owns_step or not optimizers else rank.accelerator.prepare(summed)
         self.optimizers: dict[str, Optimizer] = {
             name: rank.accelerator.prepare(optimizer) for name, optimizer in optimizers.items()
         }

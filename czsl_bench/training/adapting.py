@@ -1,0 +1,93 @@
+"""Test-time adaptation: a fresh copy of the saved model takes a part's images in a seeded order, without labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from czsl_bench import draws
+from czsl_bench.evaluation.metrics import metrics
+from czsl_bench.evaluation.reduction import Reducer
+from czsl_bench.evaluation.summary import Summary
+from czsl_bench.training import checkpoints, heartbeat, scoring
+from czsl_bench.training.evaluator import Evaluator
+from czsl_bench.training.model import Model, seed_everything
+
+
+def final_figures(
+    evaluator: Evaluator, val: Mapping[float | None, Summary] | None = None
+) -> tuple[dict[str, Summary], dict[str, Any]]:
+    """The summaries of val and test, and what the record says of them. Nothing else may hold the evaluator's model."""
+    option, plain = evaluator.evaluate_final(val)
+    if not evaluator.model.needs.adapts:
+        return plain, {"option": option}
+    saved, options = checkpoints.snapshot(evaluator.model.state_dict()), evaluator.options()
+    by_option = dict(zip(options, _summaries(evaluator, saved, "val", options), strict=True))
+    option = max(by_option, key=lambda option: evaluator.auc(by_option[option]))
+    adapted = {"val": by_option[option], "test": _summaries(evaluator, saved, "test", [option])[0]}
+    return adapted, {"option": option, "without_adaptation": {part: metrics(plain[part]) for part in plain}}
+
+
+def adapted_order(evaluator: Evaluator, part: str) -> Tensor:
+    """It follows from the seed and the images' bytes, so from neither their labels nor the order of their list."""
+    keys = torch.tensor(evaluator.experiment.dataset.images(part).keys)
+    return draws.subkeys(keys, "adapting", evaluator.model.method.task.seed).argsort(stable=True)
+
+
+def adapted_scores(evaluator: Evaluator, saved: Mapping[str, Tensor], part: str, codes: np.ndarray) -> Iterator[Tensor]:
+    """For each next batch of `adapted_order`, its scores for these pairs, which the method is not told."""
+    split, model = evaluator.experiment.dataset.split, evaluator.renewed(saved)
+    offered = np.union1d(split.seen, split.unseen(evaluator.experiment.settings.protocol.world, "val", "test"))
+    device, order = evaluator.rank.device, adapted_order(evaluator, part)
+    columns, centre = torch.tensor(np.searchsorted(offered, codes), device=device), torch.zeros_like(order)
+    start_adapting(model, torch.tensor(split.decode(offered), device=device))
+    size = model.method.adapting_batch
+    slices = [slice(start, start + size) for start in range(0, len(order), size)]
+    for places, (inputs,) in zip(slices, evaluator.reader(part).read([(order, centre, centre)], slices), strict=True):
+        yield score_adapting(model, inputs, (len(order[places]), len(offered))).index_select(1, columns)
+
+
+def start_adapting(model: Model, pairs: Tensor) -> None:
+    seed_everything("adapting", model.method.task.seed)
+    scoring.start(model)
+    with torch.enable_grad():
+        model.method.start_adapting(pairs)
+
+
+def score_adapting(model: Model, inputs: Mapping[str, Tensor], shape: tuple[int, int]) -> Tensor:
+    with torch.no_grad():
+        x = model.features(inputs)
+    with torch.enable_grad():
+        scores = model.method.score_adapting(x).detach()
+    if scores.shape != shape:
+        raise NotImplementedError(
+            f"score_adapting gave {list(scores.shape)} for {shape[0]} images and {shape[1]} pairs."
+        )
+    scoring.require_finite(scoring.all_finite(scores))
+    heartbeat.beat()
+    return scores
+
+
+@torch.no_grad()
+def _summaries(
+    evaluator: Evaluator, saved: Mapping[str, Tensor], part: str, options: Sequence[float | None]
+) -> list[Summary]:
+    """Every rank makes the whole pass, as none could be kept waiting for so long."""
+    split, device = evaluator.experiment.dataset.split, evaluator.rank.device
+    order = adapted_order(evaluator, part).numpy()
+    labels, done = split.labels[split.rows(part)][order], 0
+    codes = np.concatenate([split.seen, split.unseen(evaluator.experiment.settings.protocol.world, part)])
+    pairs, seen_count = torch.tensor(split.decode(codes), device=device), len(split.seen)
+    by_code = np.argsort(codes)
+    true_columns = torch.tensor(by_code[np.searchsorted(codes, labels, sorter=by_code)])
+    truths = torch.tensor(split.decode(labels), device=device), (true_columns < seen_count).to(device)
+    reducers = [Reducer(*truths) for _ in options]
+    for plain in adapted_scores(evaluator, saved, part, codes):
+        rows = slice(done, done := done + len(plain))
+        for reducer, option in zip(reducers, options, strict=True):
+            scores = plain if option is None else evaluator.model.method.apply_option(plain.clone(), pairs, option)
+            for seen, side in ((True, slice(0, seen_count)), (False, slice(seen_count, None))):
+                reducer.add(rows, scores[:, side], pairs[side], seen, true_columns[rows] - side.start)
+    return evaluator.rank.gather([reducer.summary().take(np.argsort(order)) for reducer in reducers])[0]
