@@ -17,20 +17,21 @@ from czsl_bench.files import write_atomically
 def plain_text() -> Iterator[None]:
     """A dollar in a name is not mathematics, and the same records give the same bytes."""
     style = {"text.parse_math": False, "svg.hashsalt": "czsl-bench", "svg.fonttype": "none", "font.size": 9}
+    style["pdf.fonttype"] = 42  # publishers refuse the default, Type 3
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcParams.update({**style, "axes.spines.top": False, "axes.spines.right": False})  # type: ignore[dict-item]
         warnings.filterwarnings("ignore", "Glyph")
         yield
 
 
-def figure_bytes(figure: Figure, kind: str) -> bytes:
+def figure_bytes(figure: Figure, kind: str, dpi: int = 150) -> bytes:
     buffer = io.BytesIO()
     metadata = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
-    figure.savefig(buffer, format=kind, dpi=150, metadata=metadata)
+    figure.savefig(buffer, format=kind, dpi=dpi, metadata=metadata)
     return buffer.getvalue()
 
 
 def save_figure(figure: Figure, path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"Cannot tell a picture's format from {path}. End its name with .png, .svg or .pdf.")
-    write_atomically(path, figure_bytes(figure, path.suffix[1:].lower()))
+    write_atomically(path, figure_bytes(figure, path.suffix[1:].lower(), dpi=300))

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -239,3 +240,16 @@ def check_faults(name):
 
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 131, 3), dtype=np.uint8))
+
+
+def without_ray(monkeypatch):
+    """`run` then trains its seeds in this process, one after another."""
+    from czsl_bench.sweeps import runner
+
+    def run_jobs(jobs, _):
+        for experiment, job, _ in jobs:
+            assert not run_seed(experiment, job, TrialResources()).get("error")
+        return []
+
+    monkeypatch.setattr(runner.cluster, "connected", lambda *_: nullcontext())
+    monkeypatch.setattr(runner, "_run_jobs", run_jobs)

@@ -35,6 +35,7 @@ def kill(tag):
 def main(toy, scratch, tag):
     home = write(scratch / "home" / "ray_bootstrap_config.yaml", "{}").parent  # so Ray asks no metadata address
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32), HOME=str(home))
+    os.environ.update(CUDA_VISIBLE_DEVICES="99", RAY_worker_niceness="0")  # a GPU that only Ray knows
     hidden = Path("unshared").absolute()
     hidden.mkdir()
     start = [

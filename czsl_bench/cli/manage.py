@@ -28,6 +28,7 @@ _one_seed = click.option("--seed", type=click.IntRange(0), help="Only this seed.
 @options.processes
 @options.tuned
 @options.rescore
+@options.grid
 @options.as_json
 @options.settings(*options.TRAINING)
 def status(as_json: bool, suite: Path | None, **spec: Any) -> None:

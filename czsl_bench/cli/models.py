@@ -1,4 +1,4 @@
-"""rescore, predict, inspect and export: the commands that use a trained run."""
+"""rescore, predict, inspect, export and pack: the commands that use a trained run."""
 
 import json
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class SelectedRun:
 def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
     @click.argument("run")
     @options.one_dataset
-    @click.option("--seed", type=click.IntRange(0), help="Which seed.  [default: the first; for rescore, all]")
+    @click.option("--seed", type=click.IntRange(0), help="Which seed.  [default: the first; for rescore and pack, all]")
     @click.option("--data", metavar="D", help="Where the run's dataset is, if it has moved.")
     @click.option("--method-file", metavar="PATH", help="The method's file or folder, if the run has no copy of it.")
     @options.trust_source
@@ -66,7 +66,7 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
             **rest,
         )
 
-    choose.__doc__ = f"{command.__doc__}\n\nRUN is a method, a variant, a row's id or a run folder."
+    choose.__doc__ = f"{command.__doc__}\n\nRUN is a method, a variant, a row's id, a run folder or a pack."
     return choose
 
 
@@ -95,8 +95,9 @@ def predict(chosen: SelectedRun, images: tuple[Path, ...], top: int, bias: float
     from czsl_bench.console import print_table
     from czsl_bench.inference.predict import image_files, predict
 
-    files = list(image_files(images))
-    found = list(zip(files, predict(chosen.first(), files, top, bias), strict=True))
+    files, trained = list(image_files(images)), chosen.first()
+    with trained.prepared() as rank:
+        found = list(zip(files, predict(trained, trained.model(rank.device), files, top, bias), strict=True))
     if as_json:
         click.echo(
             json.dumps(
@@ -115,18 +116,27 @@ def predict(chosen: SelectedRun, images: tuple[Path, ...], top: int, bias: float
 @click.command()
 @takes_a_run
 @click.option("--output", type=options.FILE, default="inspect.png", show_default=True, help=".png, .svg or .pdf.")
-@click.option("--count", type=click.IntRange(1, 32), default=4, show_default=True, help="Training images to show.")
+@click.option("--count", type=click.IntRange(1, 32), default=4, show_default=True, help="Images or pairs to show.")
+@click.option(
+    "--show",
+    type=click.Choice(["pictures", "predictions", "retrieval", "embedding"], False),
+    default="pictures",
+    help="The method's own pictures, or a figure that any method can give.",
+)
 @click.option("--draw", type=int, default=0, help="Another number shows other images.")
-def inspect(chosen: SelectedRun, output: Path, count: int, draw: int) -> None:
-    """Draw a method's pictures, such as affinity maps."""
+def inspect(chosen: SelectedRun, output: Path, count: int, show: str, draw: int) -> None:
+    """Draw predictions, retrieval, t-SNE, or a method's own pictures."""
+    from czsl_bench.inference.figures import Figures
     from czsl_bench.inference.pictures import draw_pictures
     from czsl_bench.plotting import plain_text, save_figure
     from czsl_bench.sweeps.progress import ProgressDisplay
 
-    with ProgressDisplay() as display, chosen.first().evaluator(chosen.workspace, display.bank) as evaluator:
-        figure = draw_pictures(evaluator, count, draw)
-    with plain_text():
-        save_figure(figure, output)
+    trained = chosen.first()
+    with ProgressDisplay() as display, trained.evaluator(chosen.workspace, display.bank) as evaluator, plain_text():
+        if show == "pictures":
+            save_figure(draw_pictures(evaluator, count, draw), output)
+        else:
+            save_figure(getattr(Figures(trained, evaluator, count, draw), show)(), output)
     click.echo(output)
 
 
@@ -144,4 +154,15 @@ def export(chosen: SelectedRun, part: str, output: Path) -> None:
     click.echo(output)
 
 
-COMMANDS = [rescore, predict, inspect, export]
+@click.command()
+@takes_a_run
+@click.option("--output", required=True, type=options.FILE, help="The .zip file to write.")
+def pack(chosen: SelectedRun, output: Path) -> None:
+    """Put a run's records, weights and source into one file, to give to others."""
+    from czsl_bench.inference.packing import write_pack
+
+    write_pack(chosen.seeds, chosen.moved.method, output)
+    click.echo(output)
+
+
+COMMANDS = [rescore, predict, inspect, export, pack]

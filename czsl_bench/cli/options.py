@@ -137,3 +137,17 @@ def dataset_name(wanted: str | None) -> str | None:
 rescore = click.option(
     "--rescore/--no-rescore", default=None, help="Also score each seed's model in the other world, as a row of its own."
 )
+
+
+def _axes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, list[Any]]:
+    from czsl_bench.config.precedence import parse_alternatives
+
+    axes = dict(parse_alternatives(each, "--grid") for each in given)
+    if len(axes) < len(given):
+        raise UserError("--grid has one key twice. Give all its values at once, with commas between.")
+    return axes
+
+
+grid = click.option(
+    "--grid", multiple=True, callback=_axes, metavar="KEY=A,B", help="A row for each combination of values; repeatable."
+)

@@ -1,34 +1,45 @@
 """table, compare, evaluate and import."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from czsl_bench.cli import options
-from czsl_bench.errors import UserError, printable
+from czsl_bench.errors import UserError, printable, some
 
 if TYPE_CHECKING:
     from czsl_bench.reporting.leaderboard import Leaderboard
+    from czsl_bench.reporting.tables import Style
 
 _SUFFIXES = {".txt": "terminal", ".md": "markdown", ".csv": "csv", ".json": "json", ".tex": "latex", ".html": "html"}
 _datasets = options.names("--dataset", "datasets", "D[,D...]", "Look only at runs on these datasets, in this order.")
 
 
-def _board(overrides: dict[str, Any], datasets: list[str], methods: list[str]) -> "Leaderboard":
+def _board(
+    overrides: dict[str, Any],
+    datasets: list[str],
+    methods: list[str],
+    where: Sequence[str] = (),
+    packs: Sequence[Path] = (),
+) -> "Leaderboard":
     from czsl_bench.console import say
+    from czsl_bench.records.packs import opened
     from czsl_bench.reporting.leaderboard import Leaderboard
 
     names = [str(options.dataset_name(dataset)) for dataset in datasets]
-    board = Leaderboard.read(options.paths(overrides).runs, names, methods)
+    board = Leaderboard.read(options.paths(overrides).runs, names, methods, None, where, list(map(opened, packs)))
     for problem in board.problems:
         say(f"Warning: {problem}", "yellow")
     return board
 
 
 @click.command()
+@click.argument("packs", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @_datasets
+@click.option("--where", multiple=True, metavar="KEY=VALUE", help="Keep the rows with this setting; repeatable.")
 @options.names("--method", "methods", "M[,M...]", "Show only these methods, variants or ids, in this order.")
 @click.option(
     "--layout",
@@ -41,6 +52,10 @@ def _board(overrides: dict[str, Any], datasets: list[str], methods: list[str]) -
 @click.option("--output", type=options.FILE, help="Write to this file.")
 @options.names("--columns", "columns", "C[,C...]", "Such as val_auc@1,hm,hm_at_val_bias,train.lr,params,time.")
 @click.option("--published", is_flag=True, help="Add the published figures, unranked, and our means less those.")
+@options.names("--quote", "quoted", "M[,M...]|FILE.csv", "Add papers' rows, under their source and unranked.")
+@click.option("--label", "labelled", multiple=True, metavar="KEY=TEXT", help="Name a column; repeatable.")
+@click.option("--average", is_flag=True, help="Add the mean over the datasets, in the paper's layout.")
+@click.option("--by", type=click.Choice(["attr", "obj", "frequency"], False), help="Break test accuracy down.")
 @click.option("--std/--no-std", default=True, help="Show or hide the ± standard deviation.")
 @click.option(
     "--highlight",
@@ -51,8 +66,17 @@ def _board(overrides: dict[str, Any], datasets: list[str], methods: list[str]) -
 )
 @click.option("--mean-rank", is_flag=True, help="Add each row's mean rank over the figures shown.")
 @click.option("--plot", type=options.FILE, help="Also draw the seeds and curves, as .png, .svg or .pdf.")
+@click.option("--x", metavar="KEY", help="Plot val AUC, or the first of --columns, against this setting.")
+@click.option("--y", metavar="KEY", help="And against this one, as a heat map.")
 @options.settings(*options.PATHS)
 def table(
+    packs: Sequence[Path],
+    where: Sequence[str],
+    quoted: list[str],
+    labelled: Sequence[str],
+    by: str | None,
+    x: str | None,
+    y: str | None,
     datasets: list[str],
     methods: list[str],
     kind: str | None,
@@ -61,26 +85,54 @@ def table(
     overrides: dict[str, Any],
     **styling: Any,
 ) -> None:
-    """Print the leaderboards: mean ± standard deviation over seeds."""
+    """Print the leaderboards: mean ± standard deviation over seeds.
+
+    The rows of any PACKS, which `czsl-bench pack` makes, stand beside those of paths.runs.
+    """
     from rich.console import Console
 
     from czsl_bench.files import write_atomically
     from czsl_bench.reporting import render, terminal
+    from czsl_bench.reporting.breakdown import breakdowns
     from czsl_bench.reporting.layout.builder import Layout
-    from czsl_bench.reporting.tables import Style
 
-    board, style = _board(overrides, datasets, methods), Style(**styling)
+    if (x and not plot) or (y and not x):
+        raise UserError("--x needs a --plot to draw into, and --y needs an --x.")
+    board = _board(overrides, datasets, methods, where, packs)
+    style = _style(board, quoted, labelled, styling)
     kind = kind or _SUFFIXES.get(output.suffix.lower() if output else "", "terminal")
-    if output:
-        write_atomically(output, render.render(board, kind, style))
-    elif kind == "terminal" and Console().is_terminal:
-        terminal.show(Layout(board, style).tables(), Console())
+    if by and (kind == "html" or style.layout == "paper" or style.quotes or style.published):
+        raise UserError("--by makes tables of its own. Leave out html, --layout, --average, --quote and --published.")
+    if not output and kind == "terminal" and Console().is_terminal:
+        terminal.show(breakdowns(board, by, style) if by else Layout(board, style).tables(), Console())
     else:
-        click.echo(render.render(board, kind, style), nl=False)
-    if plot:
+        text = render.written(breakdowns(board, by, style), kind) if by else render.render(board, kind, style)
+        write_atomically(output, text) if output else click.echo(text, nl=False)
+    if plot and x:
+        from czsl_bench.reporting.report.sensitivity import save_sensitivity
+
+        save_sensitivity(board, [x, y] if y else [x], style, plot)
+    elif plot:
         from czsl_bench.reporting.report.plots import save_overview
 
         save_overview(board, plot)
+
+
+def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], styling: dict[str, Any]) -> "Style":
+    from czsl_bench.console import say
+    from czsl_bench.reporting.cards import Cards
+    from czsl_bench.reporting.quotes import chosen_quotes
+    from czsl_bench.reporting.tables import Style
+
+    quotes, cards = chosen_quotes(quoted), Cards()
+    shown = [q for q in quotes if any(q.world == r.world and cards.is_on(q, r.dataset) for r in board.rankings)]
+    if absent := sorted({quote.title for quote in quotes} - {quote.title for quote in shown}):
+        say(f"Warning: no figures of {some(absent)} are for these datasets and worlds.", "yellow")
+    labels = {key.strip(): text.strip() for key, _, text in (label.partition("=") for label in labelled)}
+    if not all(labels.values()):
+        raise UserError("--label takes KEY=TEXT, such as train.lr='Learning rate'.")
+    styling["layout"] = "paper" if styling["average"] else styling["layout"]
+    return Style(**styling, quotes=shown, labels=labels)
 
 
 @click.command()

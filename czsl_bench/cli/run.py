@@ -33,6 +33,7 @@ stall_timeout = click.option(
 @stall_timeout
 @options.tuned
 @options.rescore
+@options.grid
 @options.trackers
 @click.option("--dry-run", is_flag=True, help="List what would be trained and what it needs.")
 @options.settings(*options.TRAINING)

@@ -98,17 +98,30 @@ class Source:
         return values
 
 
+def _as_toml(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text  # the shell has eaten the quotes
+
+
+def parse_alternatives(assignment: str, option: str) -> tuple[str, list[Any]]:
+    """KEY=A,B,C. Values that hold commas must all be TOML, such as [10,20],[30]."""
+    key, _, text = (part.strip() for part in assignment.partition("="))
+    if not isinstance(values := _as_toml(f"[{text}]"), list):
+        values = [_as_toml(part.strip()) for part in text.split(",") if part.strip()]
+    if not (key and values):
+        raise UserError(f"{option} takes KEY=VALUE, with commas between several values, not '{assignment}'.")
+    return key, values
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not text:
             raise UserError(f"--set takes KEY=VALUE, such as train.epochs=10, not '{assignment}'.")
-        try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = text  # the shell has eaten the quotes
-        values |= flatten({key: value})
+        values |= flatten({key: _as_toml(text)})
     return values
 
 

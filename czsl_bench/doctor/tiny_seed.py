@@ -22,8 +22,7 @@ from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.training.rank import TrialResources
 
-# Each device draws its own dropout, and Adam would turn the rounding of a gradient near zero into a whole step.
-_SETTINGS = {"method.dropout": 0, "train.optimizer": "sgd", "train.lr": 0.01, "train.epochs": 2, "protocol.views": 1}
+_SUITE = Path(__file__).with_suffix(".toml")
 _TOLERANCE = 2e-3
 _SECONDS_OF_SILENCE = 60
 _REPORT = "Report this, with the output of `czsl-bench doctor --json`."
@@ -72,7 +71,7 @@ def _train(scratch: Path, child: Child) -> None:
         with gpus.hidden(not on_gpu):
             if on_gpu:
                 torch.cuda.set_device(child.index - 1)
-            plan = Plan(make_sweep_spec(["compcos"], ["shapes"], {**_SETTINGS, "paths.cache": str(folder)}, 1))
+            plan = Plan(make_sweep_spec([], [], {"paths.cache": str(folder)}, suite=_SUITE))
             done = InProcessSeed(plan, 0, ExternalLaunch(), TrialResources(gpus=float(on_gpu))).train()
         losses = [sum(epoch["losses"].values()) for epoch in read_run(Record, done.result).model_dump()["val_curve"]]
         outcome = _Outcome(tuple(losses), time.perf_counter() - started)

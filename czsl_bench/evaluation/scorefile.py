@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from czsl_bench.errors import UserError, size
+from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.reduction import Reducer
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.files import replacing
@@ -69,6 +70,9 @@ class ScoreFile:
     def save(self, path: Path) -> None:
         with replacing(path) as scratch, scratch.open("wb") as file:
             np.savez(file, **{name: array for name, array in vars(self).items() if array is not None})
+
+    def figures(self) -> dict[str, float]:
+        return metrics(self.summary())
 
     def summary(self, indices: np.ndarray | None = None) -> Summary:
         """`indices` are the pairs' attributes and objects in some vocabulary; by default in the file's own."""

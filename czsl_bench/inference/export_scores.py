@@ -1,6 +1,7 @@
 """`export`: a run's scores, as a score file."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,21 +18,34 @@ from czsl_bench.training.evaluator import Evaluator
 
 
 def export_scores(trained: TrainedRun, part: str, output: Path, workspace: Workspace, show: BankProgress) -> None:
-    with trained.evaluator(workspace, show) as evaluator:
-        split = evaluator.experiment.dataset.split
-        rows, unseen = split.rows(part), split.unseen(trained.record.settings.protocol.world, part)
-        codes = np.concatenate([split.seen, unseen])
-        require_disk(output.parent, 2 * 4 * len(rows) * len(codes), "Writing the scores", "Choose another --output.")
-        with tempfile.TemporaryFile(dir=output.parent) as scratch:  # an open world's matrix may not fit in memory
-            scores = np.memmap(scratch, np.float32, "w+", shape=(len(rows), len(codes)))
-            fill_scores(scores, trained, evaluator, part, codes)
-            order = np.argsort(codes)
-            labels = order[np.searchsorted(codes, split.labels[rows], sorter=order)]
-            seen, names = np.arange(len(codes)) < len(split.seen), split.images[rows].astype(str)
-            ScoreFile(scores, np.array(split.names(codes)), seen, labels, names).save(output)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # An open world's matrix may not fit in memory.
+    with trained.evaluator(workspace, show) as evaluator, tempfile.TemporaryFile(dir=output.parent) as scratch:
+
+        def room(images: int, pairs: int) -> np.ndarray:
+            require_disk(output.parent, 2 * 4 * images * pairs, "Writing the scores", "Choose another --output.")
+            return np.memmap(scratch, np.float32, "w+", shape=(images, pairs))
+
+        scores_of(trained, evaluator, part, room).save(output)
 
 
-def fill_scores(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: str, codes: np.ndarray) -> None:
+def scores_of(
+    trained: TrainedRun, evaluator: Evaluator, part: str, room: Callable[[int, int], np.ndarray]
+) -> ScoreFile:
+    """`room` makes the matrix."""
+    split = evaluator.experiment.dataset.split
+    rows, codes = (
+        split.rows(part),
+        np.concatenate([split.seen, split.unseen(trained.record.settings.protocol.world, part)]),
+    )
+    _fill(scores := room(len(rows), len(codes)), trained, evaluator, part, codes)
+    order = np.argsort(codes)
+    labels = order[np.searchsorted(codes, split.labels[rows], sorter=order)]
+    seen, names = np.arange(len(codes)) < len(split.seen), split.images[rows].astype(str)
+    return ScoreFile(scores, np.array(split.names(codes)), seen, labels, names)
+
+
+def _fill(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: str, codes: np.ndarray) -> None:
     """As the run scored them. `codes` are the seen pairs, and then the unseen ones."""
     split, option = evaluator.experiment.dataset.split, trained.record.option
     if evaluator.model.needs.adapts:

@@ -54,7 +54,9 @@ def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel
     batch, _ = next(loader.batches(examples, [slice(None)]))
     offered = model.method.pictures(model.featured(batch))
     if not offered:
-        raise UserError(f"{experiment.run.method} offers no pictures. A method adds them with pictures(batch).")
+        raise UserError(
+            f"{experiment.run.method} offers no pictures. A method adds them with pictures(batch). Try --show."
+        )
     for picture in offered:
         if isinstance(picture, Heatmap):
             rows = split.rows("train")[examples.roles[_ROLES[picture.over]].images.numpy()]

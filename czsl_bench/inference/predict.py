@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.data.images import images_in
@@ -16,6 +18,7 @@ from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.layers import image_id
 from czsl_bench.system import usable_cores
 from czsl_bench.training import scoring
+from czsl_bench.training.model import Model
 
 
 class Prediction(NamedTuple):
@@ -30,29 +33,38 @@ def image_files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from images_in(path) if path.is_dir() else [path]
 
 
-def predict(trained: TrainedRun, files: list[Path], top: int, bias: float | None) -> list[list[Prediction]]:
-    """Among the run's own world's pairs. Without a bias, the one that balanced seen and unseen on val is used."""
-    with trained.prepared() as rank:
-        return _top_pairs(trained, files, top, bias, rank.device)
-
-
-def _top_pairs(
-    trained: TrainedRun, files: list[Path], top: int, bias: float | None, device: torch.device
-) -> list[list[Prediction]]:
-    record, vocabulary, model = trained.record, trained.model_spec.vocabulary, trained.model(device)
-    protocol, bias = trained.model_spec.settings.protocol, record.details.bias if bias is None else bias
+@contextmanager
+def reader_of(trained: TrainedRun, files: list[Path], device: torch.device) -> Iterator[InputReader]:
+    spec, keys = trained.model_spec, np.array([image_id(file) for file in files])
+    viewing = Viewing.of(spec.settings.protocol.model_copy(update={"views": 0}))
     with ThreadPoolExecutor(usable_cores()) as pool:
-        images = ImageSet("new images", files, np.array([image_id(file) for file in files]))
-        store = PixelStore(
-            images, Viewing.of(protocol.model_copy(update={"views": 0})), trained.frozen_backbone(device), device, pool
-        )
-        reader = InputReader(store, trained.model_spec.stored_inputs, images.keys, device)
-        scoring.start(model)
-        embedded = scoring.embed_images(model, reader, torch.arange(len(files)))
+        store = PixelStore(ImageSet("new images", files, keys), viewing, trained.frozen_backbone(device), device, pool)
+        yield InputReader(store, spec.stored_inputs, keys, device)
 
-    candidates = torch.tensor(np.concatenate([vocabulary.seen, vocabulary.unseen_in(protocol.world)]))
+
+def predict(
+    trained: TrainedRun, model: Model, files: list[Path], top: int, bias: float | None
+) -> list[list[Prediction]]:
+    """Among the run's own world's pairs. Call it inside `trained.prepared`."""
+    scoring.start(model)
+    unseen = trained.model_spec.vocabulary.unseen_in(trained.record.settings.protocol.world)
+    with reader_of(trained, files, model.method.seen.device) as reader:
+        return top_pairs(
+            trained, model, scoring.embed_images(model, reader, torch.arange(len(files))), unseen, top, bias
+        )
+
+
+def top_pairs(
+    trained: TrainedRun, model: Model, embedded: scoring.Embeddings, unseen: np.ndarray, top: int, bias: float | None
+) -> list[list[Prediction]]:
+    """Among the seen pairs and these. Without a bias, the one that balanced seen and unseen on val is used."""
+    record, vocabulary = trained.record, trained.model_spec.vocabulary
+    candidates, bias = (
+        torch.tensor(np.concatenate([vocabulary.seen, unseen])),
+        record.details.bias if bias is None else bias,
+    )
     top, seen_count = min(top, len(candidates)), len(vocabulary.seen)
-    best = torch.full((len(files), top), -torch.inf, dtype=torch.float64)
+    best = torch.full((len(tree_leaves(embedded)[0]), top), -torch.inf, dtype=torch.float64)
     where = torch.zeros_like(best, dtype=torch.long)
     for block in scoring.score_blocks(model.method, embedded, candidates):
         columns = torch.arange(block.columns.start, block.columns.stop)

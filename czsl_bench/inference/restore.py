@@ -29,7 +29,7 @@ from czsl_bench.training import checkpoints
 from czsl_bench.training.evaluator import Evaluator
 from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.model import Model, ModelSpec
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.training.rank import LoneRank, Rank, TrialResources
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class TrainedRun:
         """Sets this process up to compute as the run's own did, on a GPU if there is one."""
         resources = TrialResources(threads=self.record.hardware.get("threads", 1), gpus=float(bool(gpus.usable())))
         with prepared_process(resources), torch.no_grad():
-            yield Rank(resources)
+            yield LoneRank(resources)
 
     @contextmanager
     def evaluator(self, workspace: Workspace, show: BankProgress) -> Iterator[Evaluator]:

@@ -145,6 +145,10 @@ def method_entries(wanted: str) -> list[Entry]:
 
 
 def method_card(entry: Entry) -> MethodCard:
+    return read_card(MethodCard, path) if (path := method_card_file(entry)) else MethodCard()
+
+
+def method_card_file(entry: Entry) -> Path | None:
     """NAME.toml beside a method's file; in its folder or beside it."""
     places = [entry.path.with_suffix(".toml")] if entry.path else []
     if entry.path and entry.is_folder:
@@ -152,7 +156,7 @@ def method_card(entry: Entry) -> MethodCard:
     found = [path for path in places if path.exists()]
     if len(found) > 1:
         raise UserError(f"The method '{entry.name}' has two cards: {found[0]} and {found[1]}. Remove one.")
-    return read_card(MethodCard, found[0]) if found else MethodCard()
+    return found[0] if found else None
 
 
 def dataset_card(entry: Entry) -> DatasetCard:

@@ -166,6 +166,7 @@ class Record(Run):
     resumed: list[int] = Field(default_factory=list)
     details: Details
     notes: list[str] = Field(default_factory=list)  # for the user, on how it was trained
+    inference: dict[str, float] = Field(default_factory=dict)  # the costs of one image, which seed 0 measures
     parameters: int | None = None  # how many were trained
     reads: dict[str, str] = Field(default_factory=dict)  # digests of what the method read and had not declared
     versions: dict[str, str] = Field(default_factory=dict)

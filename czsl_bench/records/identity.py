@@ -119,13 +119,15 @@ def todays_id(row: StoredRow, plugin: "Plugin", names: Sequence[str]) -> str | N
     return run.model_copy(update=declared(settings, plugin, run.content)).declared_id()
 
 
-def in_its_row(run: Run, rows: Iterable[StoredRow], plugin: "Plugin", names: Sequence[str]) -> Run:
+def in_its_row(run: Run, rows: Sequence[StoredRow], plugin: "Plugin", names: Sequence[str]) -> Run:
     """`run` under the id that its row shows, if an earlier format started that row.
 
     Of several, those go first whose undeclared reads are unchanged, and then the one with more finished seeds.
     """
-    alike = [row for row in rows if row.run.conditions() == run.conditions()]
-    own = [row for row in alike if todays_id(row, plugin, names) == run.declared_id()]
+    conditions, wanted = run.conditions(), run.declared_id()
+    if not any(row.run.former_choices is not None for row in rows):
+        return run
+    own = [row for row in rows if row.run.conditions() == conditions and todays_id(row, plugin, names) == wanted]
     if len(own) > 1:
         root = plugin.snapshot.root
         own.sort(key=lambda row: (bool(reads.changed(row.reads(), root)), -len(row.finished), row.run.identity()))

@@ -12,6 +12,7 @@ from czsl_bench.plugins.side_files import path_digest
 from czsl_bench.plugins.trust import is_trusted, trust
 from czsl_bench.records import migrations
 from czsl_bench.records.layout import Origin, StoredRow
+from czsl_bench.records.packs import FILES
 
 Accepts = Callable[[Plugin], bool]  # whether the user will run this source
 
@@ -43,7 +44,10 @@ def source_of(row: StoredRow, method_file: str | None, skipped: Collection[Path]
 def require_trust(plugin: Plugin, accepts: Accepts) -> None:
     if not is_trusted(plugin):
         if not accepts(plugin):
-            raise UserError("The run's source was not run. Read it, and give --trust-source if you trust it.")
+            raise UserError(
+                f"The run's source was not run. Read {plugin.copied_from or plugin.home}, and if you trust it give "
+                "--trust-source, or in Python trust_source=True."
+            )
         trust(plugin)
 
 
@@ -77,7 +81,12 @@ def side_file_places(row: StoredRow, root: Path) -> tuple[dict[str, str], list[s
     """Where each side file is now, by its name in the record; and the names of those that are nowhere as they were."""
     places, lost = dict(Origin.of(row.run, row.folder).files), []
     for name, wanted in row.run.content.files.items():
-        candidates = [name, places.get(name, name), str(root / name)]
+        candidates = [
+            name,
+            places.get(name, name),
+            str(root / name),
+            str(row.folder / FILES / wanted / Path(name).name),
+        ]
         if found := next((place for place in candidates if path_digest(Path(place)) == wanted), None):
             places[name] = found
         else:

@@ -129,7 +129,7 @@ def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[s
 def for_the_other_world(run: Run, plugin: "Plugin") -> dict[str, Any]:
     """A closed run recorded the nine thresholds that were then the default, and never used them."""
     unused = run.format != FORMAT and run.settings.protocol.world == "closed"
-    ours = {_PROMPTS, "compcos"} & plugin.built_in_lineage().keys()
+    ours = plugin.built_in_lineage().keys() & _facts()["with_thresholds"]
     if unused and ours and run.settings.method.get("thresholds") == 9:
         return {"thresholds": plugin.load().Config.model_fields["thresholds"].default}
     return {}

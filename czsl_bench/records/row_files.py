@@ -57,9 +57,17 @@ def differences(runs: Iterable[Run]) -> dict[str, str]:
         keys = dict.fromkeys(key for *_, values in group for key in values)
         unlike = [key for key in keys if any(values.get(key) != group[0][2].get(key) for *_, values in group)]
         peers = [run for _, run, _ in group]
+        unlike = [key for key in unlike if not _set_alike(key, peers)]
         for identity, run, values in group:
             found[identity] = ", ".join(_assignment(key, values.get(key, "default"), run, peers) for key in unlike)
     return found
+
+
+def _set_alike(key: str, runs: list[Run]) -> bool:
+    """A method's setting that all have alike can still be in only some ids, as it acts only in those rows."""
+    table, _, name = key.partition(".")
+    values = [run.settings.method.get(name) for run in runs]
+    return table == "method" and not any(run.content.files for run in runs) and values.count(values[0]) == len(values)
 
 
 def _assignment(key: str, value: Any, run: Run, peers: list[Run]) -> str:

@@ -1,6 +1,7 @@
 """Reads every record under a folder."""
 
 import gc
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ def folders_under(runs: Path) -> Iterator[tuple[Path, list[str]]]:
             continue
         visited.add((status.st_dev, status.st_ino))
         # Beside its origin.json, a row keeps its method's own files, which may have any names.
-        children[:] = sorted(name for name in children if name != "source" or "origin.json" not in files)
+        children[:] = sorted(name for name in children if name not in ("source", "files") or "origin.json" not in files)
         yield Path(folder), files
 
 
@@ -48,9 +49,9 @@ class StoredRuns:
 
     @classmethod
     @_without_collection()
-    def read(cls, runs: Path) -> "StoredRuns":
+    def read(cls, *roots: Path) -> "StoredRuns":
         stored = cls()
-        for folder, files in folders_under(runs):
+        for folder, files in itertools.chain(*map(folders_under, roots)):
             try:
                 if RESULT in files:
                     stored.records.append((folder, read_run(Record, folder / RESULT)))

@@ -11,6 +11,7 @@ from czsl_bench.errors import UserError, some, suggestion
 from czsl_bench.records.formats import FAILURE, RESULT, Record, Run
 from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import PLAN
+from czsl_bench.records.packs import opened
 from czsl_bench.records.row_files import RowFiles, differences, rows_under, title
 
 _SHORTEST_ID = 4
@@ -68,6 +69,8 @@ def select(
 ) -> Selection:
     """With `trained`, a name that fits several rows means the one that has trained seeds of its own,
     and of those the `preferred` one."""
+    if trained and wanted.lower().endswith(".zip"):
+        wanted = str(opened(Path(wanted).expanduser()))
     everything = [row for row in rows_under(runs, []) if dataset in (None, row.run.dataset)]
     found, path = called(everything, wanted), None
     if not found and wanted and os.path.lexists(given := os.path.abspath(os.path.expanduser(wanted))):

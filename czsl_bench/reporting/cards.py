@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from czsl_bench.config.cards import DatasetCard, MethodCard, Preset, Published
+from czsl_bench.config.cards import DatasetCard, MethodCard, Preset
 from czsl_bench.config.precedence import preset_settings
-from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Protocol
+from czsl_bench.config.settings import OTHER_WORLD, VISION_LANGUAGE_VIEWS, Protocol
 from czsl_bench.config.validation import validated
+from czsl_bench.data.csv_files import tidy
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
+from czsl_bench.reporting.quotes import Quote, shipped
 from czsl_bench.reporting.rows import Row, as_typed
 
 OTHER_SPLIT = "the split does not have the published counts, so the figures are not comparable"
@@ -64,43 +66,71 @@ class Cards:
         title = self._datasets.get(dataset, DatasetCard()).title
         return title if 0 < len(title) <= _LONGEST_DATASET_TITLE else dataset
 
-    def published(self, dataset: str) -> dict[str, Published]:
-        return {name: card.published[dataset] for name, card in self._methods.items() if dataset in card.published}
+    def is_on(self, quote: Quote, dataset: str) -> bool:
+        return quote.dataset in (tidy(dataset), tidy(self.dataset_title(dataset)))
 
-    def _protocol_behind(self, method: str, dataset: str) -> dict[str, Any] | None:
+    @cached_property
+    def _published(self) -> list[Quote]:
+        """Those of the installed methods: from the shipped table for a built-in one, and else from its card."""
+        built_in = {name for name, found in registry.methods().items() if found[-1].package == registry.BUILT_IN}
+        quotes = [quote for quote in shipped() if quote.method in built_in]
+        for name, card in self._methods.items():
+            for dataset, entry in card.published.items():
+                paper = _paper(entry.source)
+                papers = [other for other in (name, *self._methods) if _paper(self._methods[other].citation) == paper]
+                run_as = next((other for other in papers if dataset in self._methods[other].authors_protocol), "")
+                protocol, world = (
+                    re.sub(r",? ?(closed|open) world", "", entry.protocol),
+                    "open" if "open world" in entry.protocol else "closed",
+                )
+                quotes.append(
+                    Quote(name, self.title(name), tidy(dataset), world, entry.source, protocol, entry.figures, run_as)
+                )
+        return quotes
+
+    def published(self, dataset: str, world: str) -> dict[str, Quote]:
+        return {quote.method: quote for quote in self._published if quote.world == world and self.is_on(quote, dataset)}
+
+    def behind(self, row: Row, dataset: str) -> Quote | None:
+        """The published figures of a row's method: those of its world, or else of the other."""
+        world = row.run.settings.protocol.world
+        return (self.published(dataset, OTHER_WORLD[world]) | self.published(dataset, world)).get(row.run.method)
+
+    def _protocol_of(self, quote: Quote, dataset: str) -> dict[str, Any] | None:
         """That of the authors who printed the figures, who often reran the method in a protocol of their own."""
-        paper = _paper(self._methods[method].published[dataset].source)
-        for name in (method, *self._methods):
-            card = self._methods[name]
-            if _paper(card.citation) == paper and dataset in card.authors_protocol:
-                stated = card.published_run(dataset)[0]
-                stated = {"views": "fresh"} | stated if stated.get("finetune") else stated
-                if re.search("clip|siglip", stated.get("backbone", "")):
-                    stated = VISION_LANGUAGE_VIEWS | stated
-                return validated(Protocol, stated, f"The card of {name}").model_dump(mode="json")
-        return None
+        if dataset not in (card := self._methods.get(quote.run_as, MethodCard())).authors_protocol:
+            return None
+        stated = card.published_run(dataset)[0] | {"world": quote.world}
+        stated = {"views": "fresh"} | stated if stated.get("finetune") else stated
+        if re.search("clip|siglip", stated.get("backbone", "")):
+            stated = VISION_LANGUAGE_VIEWS | stated
+        return validated(Protocol, stated, f"The card of {quote.run_as}").model_dump(mode="json")
 
     def departures(self, row: Row, dataset: str) -> list[str]:
         """How a row's split and protocol differ from those behind its method's published figures."""
-        run, card = row.run, self._methods[row.run.method]
+        run, quote = row.run, self.behind(row, dataset)
+        assert quote is not None
         found = [] if run.published_split else [OTHER_SPLIT]
         if run.marks.imported:
             return [*found, "the protocol of imported scores is unknown"]
         ours = Protocol().model_dump(mode="json") | run.settings.protocol.model_dump(mode="json")
         idle = {"augment"} if not ours["views"] else set()
         idle |= set() if run.marks.trained else {"augment", "views"}
-        if (theirs := self._protocol_behind(run.method, dataset)) is None:
-            found.append(f"the published protocol ({card.published[dataset].protocol}) could not be checked")
+        if (theirs := self._protocol_of(quote, dataset)) is None:
+            found.append(f"the published protocol ({quote.protocol}) could not be checked")
         for key, value in (theirs or {}).items():
             if ours[key] != value and key not in idle:
                 mine, published = (" + ".join(v) if key == "words" else as_typed(v) for v in (ours[key], value))
                 found.append(f"{key} {mine} (published: {published})")
-        if run.marks.rescored:
-            found.append("it was trained in the other world")
+        trained_in = (
+            self._methods[quote.run_as].authors_protocol[dataset].get("world", "closed") if theirs else quote.world
+        )
+        if ours["world"] == quote.world and run.marks.rescored != (trained_in != quote.world):
+            found.append(f"its epoch was not chosen in the {trained_in} world")
         return found
 
     def still_differs(self, method: str) -> list[str]:
-        return self._methods[method].still_differs
+        return self._methods.get(method, MethodCard()).still_differs
 
     def changed_settings(self, row: Row, dataset: str) -> list[str] | None:
         """Those in which a row departs from its authors' for this dataset, defaults too. None if that is unknown."""

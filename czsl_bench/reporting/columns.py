@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from czsl_bench.errors import UserError, size, suggestion
 from czsl_bench.evaluation.metrics import NAMES, VAL_BIAS_NAMES
 from czsl_bench.evaluation.summary import KS
 from czsl_bench.reporting.leaderboard import Ranking
 from czsl_bench.reporting.rows import COSTS, FIGURES, Row, grouped
+from czsl_bench.reporting.tables import Heading
 
 DEFAULTS = {
     "ranking": (*(f"{part}_auc@{k}" for part in ("val", "test") for k in KS), "hm", "seen", "unseen", "attr", "obj"),
@@ -19,7 +20,13 @@ DEFAULTS = {
 HEADINGS = {
     **dict(zip(NAMES, ("AUC", "HM", "Seen", "Unseen", "Attr", "Obj", "Exact AUC"), strict=True)),
     **dict(zip(VAL_BIAS_NAMES, ("Seen", "Unseen", "HM"), strict=True)),
-    **dict(zip(COSTS, ("Params", "Time", "Memory", "GPU memory"), strict=True)),
+    **dict(
+        zip(
+            COSTS,
+            ("Params", "Time", "Memory", "GPU memory", "All params", "FLOPs", "Latency", "Train time", "Eval time"),
+            strict=True,
+        )
+    ),
 }
 
 
@@ -57,9 +64,13 @@ class Column:
         return f"{name} at val bias" if self.metric in VAL_BIAS_NAMES else name
 
     def text(self, value: float) -> str:
-        if self.key == "params":
+        if self.key == "flops":
+            return f"{value / 1e9:.2f}G" if value >= 1e8 else f"{value / 1e6:.2f}M"
+        if self.key == "latency":
+            return f"{1000 * value:.1f} ms"
+        if self.key.endswith("params"):
             return f"{value / 1e6:.1f}M" if value >= 1e6 else f"{value / 1e3:.1f}k" if value >= 1e3 else f"{value:.0f}"
-        if self.key == "time":
+        if self.key.endswith("time"):
             unit, name = (3600, "h") if value >= 7200 else (60, "min") if value >= 120 else (1, "s")
             return f"{value / unit:.1f} {name}"
         return size(value) if self.kind == "cost" else f"{value:.1f}"
@@ -77,3 +88,11 @@ def ablated(rankings: Sequence[Ranking]) -> list[str]:
     if 2 * len(rows) <= sum(map(len, groups)):
         return []
     return list(dict.fromkeys(key for row in rows for key in row.distinct if key in row.settings))
+
+
+class Slot(NamedTuple):
+    """A column on one dataset, or on none if it is about the whole line."""
+
+    dataset: str
+    column: Column
+    heading: Heading

@@ -10,14 +10,15 @@ from czsl_bench.reporting import marks
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import Column, ablated, known_settings
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
+from czsl_bench.reporting.quotes import Quote
 from czsl_bench.reporting.rows import COSTS, FIGURES, Row, measured
 
-OURS, PUBLISHED, LESS_PUBLISHED = "ours", "published", "less published"
+OURS, LESS_PUBLISHED = "ours", "less published"
 _MEASURES = (*FIGURES, *COSTS)
 
 
 def tidy(board: Leaderboard, keys: Iterable[str], published: Cards | None = None, tested: bool = False) -> pd.DataFrame:
-    """A line for each row and each figure or cost that it has. Published lines have their method as their id.
+    """A line for each row and each figure or cost that it has. With `published`, also its lead over that.
 
     `printed` is a figure as a table rounds it, `place` the rank of that within its ranking (equals share one, and none
     is skipped), and `tied` whether the seeds cannot be told from the best row's. Only what is `tested` has those.
@@ -33,21 +34,29 @@ def tidy(board: Leaderboard, keys: Iterable[str], published: Cards | None = None
                 for (row, seeds), tied in zip(found.items(), ties, strict=True)
                 for printed in [round(seeds.mean, 1) if ranked else None]
             ]
-    for dataset in dict.fromkeys(ranking.dataset for ranking in board.rankings):
-        for method, entry in published.published(dataset).items() if published else ():
-            figures = [(key, entry.figures[key]) for key in keys if key in entry.figures]
-            lines += [(PUBLISHED, dataset, method, method, *figure, None, -1, None, False) for figure in figures]
+        for row in ranking.rows:
+            for key in keys if (quote := published and published.behind(row, ranking.dataset)) else ():
+                if (theirs := quote.figure(key, row.run.k) if quote else None) is not None and row.seeds(key).values:
+                    lead = row.seeds(key).mean - theirs
+                    lines.append(
+                        (
+                            LESS_PUBLISHED,
+                            ranking.dataset,
+                            row.run.method,
+                            row.identity,
+                            key,
+                            lead,
+                            None,
+                            -1,
+                            None,
+                            False,
+                        )
+                    )
     names = ["kind", "dataset", "method", "id", "key", "mean", "std", "ranking", "printed", "tied"]
     frame = pd.DataFrame(lines, columns=names).astype({"mean": float, "std": float, "printed": float})
     printed = frame.groupby(["ranking", "key"])["printed"]
     frame["place"] = printed.rank(method="dense", ascending=False).where(printed.transform("count") > 1)
-    if not published:
-        return frame
-    on = ["dataset", "method", "key"]
-    theirs = frame.loc[frame["kind"] == PUBLISHED, [*on, "mean"]]
-    both = frame[frame["kind"] == OURS].merge(theirs, on=on, suffixes=("", "_published"))
-    both["mean"] -= both.pop("mean_published")
-    return pd.concat([frame, both.drop(columns=["printed", "place"]).assign(kind=LESS_PUBLISHED, tied=False)])
+    return frame
 
 
 def mean_ranks(frame: pd.DataFrame, line_of: dict[str, int]) -> dict[Any, float]:
@@ -57,7 +66,9 @@ def mean_ranks(frame: pd.DataFrame, line_of: dict[str, int]) -> dict[Any, float]
     return figures.dropna().rank(ascending=False).mean(axis="columns").to_dict()
 
 
-def row_dicts(board: Leaderboard, names: Sequence[str] = (), published: Cards | None = None) -> list[dict[str, Any]]:
+def row_dicts(
+    board: Leaderboard, names: Sequence[str] = (), published: Cards | None = None, quotes: Sequence[Quote] = ()
+) -> list[dict[str, Any]]:
     """For JSON, CSV and `load_results`: one for each row, unrounded. `names` are the columns asked for."""
     frame, values = tidy(board, _MEASURES, published), dict[str, dict[str, Any]]()
     for kind, identity, key, mean, std in frame[["kind", "id", "key", "mean", "std"]].to_numpy().tolist():
@@ -79,16 +90,18 @@ def row_dicts(board: Leaderboard, names: Sequence[str] = (), published: Cards | 
             entry = {"dataset": row.run.dataset, "method": row.run.method, "n": len(row.records)}
             entry |= {name: own.get(name) for key in keys for name in (key, f"{key}_std")}
             entry |= _facts(row, number, ranking) | {key: row.settings.get(key) for key in settings}
-            if published and row.run.method in published.published(ranking.dataset):
+            if published and published.behind(row, ranking.dataset):
                 entry |= {name: own[name] for key in keys if (name := f"{key}_less_published") in own}
                 entry["published_differences"] = "; ".join(published.departures(row, ranking.dataset))
                 entry["changed_settings"] = published.changed_settings(row, ranking.dataset) or []
             dicts.append(entry)
-    for dataset, k in {ranking.dataset: ranking.run.k for ranking in board.rankings}.items():
-        for method, quoted in published.published(dataset).items() if published else ():
-            figures = {key: value for key, value in quoted.figures.items() if key in kept[k]}
-            source = f"{quoted.source}: {quoted.protocol}"
-            dicts.append({"dataset": dataset, "method": method, "n": None, **figures, "k": k, "published": source})
+    cards = published or Cards()
+    for (dataset, world), k in {(each.dataset, each.world): each.run.k for each in board.rankings}.items():
+        asked_for = [quote for quote in quotes if quote.world == world and cards.is_on(quote, dataset)]
+        for quote in [*(published.published(dataset, world).values() if published else ()), *asked_for]:
+            figures = {key: value for key in kept[k] if (value := quote.figure(key, k)) is not None}
+            facts = {"name": quote.title, "world": world, "k": k, "published": quote.origin}
+            dicts.append({"dataset": dataset, "method": quote.method, "n": None, **figures, **facts})
     return dicts
 
 

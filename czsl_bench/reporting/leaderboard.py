@@ -22,6 +22,7 @@ from czsl_bench.reporting.rows import (
     rows_of,
     tell_apart,
 )
+from czsl_bench.reporting.where import kept_where
 
 _LATER = {"resize": "the {}'s resize", "augment": "augmentation: {}", "normalize": "normalisation: {}"}
 
@@ -51,6 +52,10 @@ class Ranking:
             self.conditions["finetune"],
             READS.index(self.conditions["reads"]),
         )
+
+    @property
+    def world(self) -> str:
+        return self.run.settings.protocol.world
 
     @property
     def headline(self) -> str:
@@ -95,9 +100,11 @@ class Leaderboard:
         dataset: str | Sequence[str] | None = None,
         methods: Sequence[str] = (),
         identities: Collection[str] | None = None,
+        where: Sequence[str] = (),
+        more: Sequence[Path] = (),
     ) -> "Leaderboard":
-        """`methods` may also hold variants and ids."""
-        stored, datasets = StoredRuns.read(runs), [dataset] if isinstance(dataset, str) else list(dataset or ())
+        """`methods` may also hold variants and ids. `more` are other folders of runs."""
+        stored, datasets = StoredRuns.read(runs, *more), [dataset] if isinstance(dataset, str) else list(dataset or ())
         rows = rows_of(stored)
         for namesakes in grouped(rows, lambda row: (row.run.method, _protocol(row))).values():
             for row in namesakes:
@@ -108,6 +115,7 @@ class Leaderboard:
             raise UserError(
                 f"{found}There are no runs under {runs}. Make some with `czsl-bench run`, or set paths.runs."
             )
+        rows = kept_where(rows, where)
         names = _dataset_names(rows, datasets)
         rows = [row for row in rows if (row.run.content.split, row.run.k) in names]
         groups = list(grouped(rows, _protocol).values())

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console
@@ -14,13 +15,13 @@ from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.markup.csv import as_csv
 from czsl_bench.reporting.markup.latex import latex
 from czsl_bench.reporting.markup.markdown import markdown
-from czsl_bench.reporting.tables import Style
+from czsl_bench.reporting.tables import Style, Table
 
 
 def _data(board: Leaderboard, style: Style) -> list[dict[str, Any]]:
     if style.layout == "paper":
         return Layout(board, style).tables()[0].as_dicts()
-    dicts = row_dicts(board, style.columns, Cards() if style.published else None)
+    dicts = row_dicts(board, style.columns, Cards() if style.published else None, style.quotes)
     if style.mean_rank:
         layout = Layout(board, style)
         entries = iter(dicts)  # the published rows come after ours
@@ -40,7 +41,13 @@ def render(board: Leaderboard, kind: str, style: Style) -> str:
         from czsl_bench.reporting.report.page import html  # matplotlib is slow to import
 
         return html(board, style)
-    tables = Layout(board, style).tables()
+    return written(Layout(board, style).tables(), kind)
+
+
+def written(tables: Sequence[Table], kind: str) -> str:
+    if kind in ("json", "csv"):
+        dicts = [{"dataset": table.title, **line} for table in tables for line in table.as_dicts()]
+        return as_csv(dicts) if kind == "csv" else json.dumps(dicts, indent=1) + "\n"
     if kind == "terminal":
         buffer = io.StringIO()
         terminal.show(tables, Console(file=buffer, width=terminal.WIDTH, force_terminal=False))

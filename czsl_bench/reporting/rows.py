@@ -16,11 +16,15 @@ from czsl_bench.records.row_files import names_of
 from czsl_bench.records.scanning import StoredRuns
 
 FIGURES = (*(f"{part}_{key}" for part in ("val", "test") for key in KEYS), *(f"test_{key}" for key in VAL_BIAS_KEYS))
+_OF_ONE_SEED = ("total_params", "flops", "latency")  # seed 0 measures them for its row
 COSTS: dict[str, Callable[[Record], Any]] = {
     "params": lambda record: record.parameters,
     "time": lambda record: record.times.get("total"),
     "memory": lambda record: record.hardware.get("peak_memory"),
     "gpu_memory": lambda record: record.hardware.get("peak_gpu_memory") or None,
+    **{key: lambda record, key=key: record.inference.get(key) for key in _OF_ONE_SEED},
+    "train_time": lambda record: record.times.get("train"),
+    "eval_time": lambda record: record.times.get("eval"),
 }
 _LATE = 0.9  # of the epochs
 _NEARLY_ALL = 0.99  # of the backbone's weights
@@ -170,7 +174,9 @@ class Row:
     def seeds(self, key: str) -> Seeds:
         """Empty if any seed lacks the figure, so that a mean is always over all n."""
         values = [value for record in self.records.values() if (value := measured(record, key)) is not None]
-        return Seeds(values if len(values) == len(self.records) else [], exact=not self.marks.trained)
+        return Seeds(
+            values if len(values) == len(self.records) or key in _OF_ONE_SEED else [], exact=not self.marks.trained
+        )
 
 
 def _epochs(record: Record) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from czsl_bench.reporting.quotes import Quote
+
 
 @dataclass(frozen=True)
 class Style:
@@ -14,6 +16,9 @@ class Style:
     std: bool = True
     highlight: str = "ties"  # or "top2" or "none"
     mean_rank: bool = False
+    average: bool = False
+    quotes: Sequence[Quote] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)  # for columns, by their keys or the ends of those
     report: bool = False  # methods go by their titles
 
 
@@ -66,6 +71,7 @@ class Table:
     headings: list[Heading]
     blocks: list[Block]
     notes: list[str]
+    corner: str = "Method"  # the heading of the lines' names
 
     @property
     def lines(self) -> list[Line]:

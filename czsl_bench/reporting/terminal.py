@@ -31,7 +31,7 @@ def _show(table: Table, console: Console, width: int) -> None:
         for heading, *own in columns
     ]
     name_width = min(
-        max(len("Method"), *(Text(line.label).cell_len for line in table.lines)), max(_NAME_WIDTH, width // 4)
+        max(len(table.corner), *(Text(line.label).cell_len for line in table.lines)), max(_NAME_WIDTH, width // 4)
     )
     for band in table.bands([each + 1 for each in widths], width - name_width):
         console.print()
@@ -40,7 +40,7 @@ def _show(table: Table, console: Console, width: int) -> None:
                 RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=0, show_header=top) for top in (True, False)
             ]
             for grid in grids:
-                grid.add_column("Method", width=name_width, overflow="fold")
+                grid.add_column(table.corner, width=name_width, overflow="fold")
                 for at in band:
                     left = table.headings[at].is_text
                     grid.add_column(

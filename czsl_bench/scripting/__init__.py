@@ -15,6 +15,8 @@ from czsl_bench.errors import UserError
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from czsl_bench.inference.loaded import LoadedRun
+
 Name = str | PathLike[str]
 Datasets = str | Sequence[str] | None
 
@@ -36,6 +38,7 @@ def run(
     suite: Name | None = None,
     tuned: bool = False,
     rescore: bool | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
     processes: int = 1,
     cpus_per_trial: int | None = None,
     gpus_per_trial: float | None = None,
@@ -53,7 +56,7 @@ def run(
         "seeds": seeds,
         "overrides": dict(settings or {}),
     }
-    spec |= {"suite": suite, "tuned": tuned, "rescore": rescore, "processes": processes}
+    spec |= {"suite": suite, "tuned": tuned, "rescore": rescore, "grid": grid, "processes": processes}
     resource_options = {
         "cpus_per_trial": cpus_per_trial,
         "gpus_per_trial": gpus_per_trial,
@@ -83,6 +86,32 @@ def load_results(runs: Name | None = None, *, dataset: Datasets = None, per_seed
     from czsl_bench.config.precedence import UserSettings
 
     return _frame(Path(runs) if runs else UserSettings.load().paths.runs, dataset, per_seed, None)
+
+
+def load(
+    run: Name,
+    dataset: Name | None = None,
+    seed: int | None = None,
+    *,
+    runs: Name | None = None,
+    trust_source: bool = False,
+) -> "LoadedRun":
+    """A finished run: a method, a variant, an id, a folder or a pack. `dataset` is its name, or where it now is."""
+    from czsl_bench.config.precedence import UserSettings
+    from czsl_bench.data.locations import name_of
+    from czsl_bench.inference.loaded import LoadedRun
+    from czsl_bench.inference.restore import RestoreOptions
+    from czsl_bench.records.layout import SeedFolder
+    from czsl_bench.records.selection import select
+    from czsl_bench.sweeps.workspace import Workspace
+
+    paths = UserSettings.load({"paths.runs": fspath(runs)} if runs else {}).paths
+    data = fspath(dataset) if dataset and Path(dataset).expanduser().exists() else None
+    name = name_of(fspath(dataset)) if dataset and not (data and Path(run).expanduser().exists()) else None
+    file, record = select(paths.runs, fspath(run), name, seed, trained=True).finished()[0]
+    return LoadedRun(
+        SeedFolder(file.parent), record, RestoreOptions(data, None, lambda _: trust_source), Workspace(paths)
+    )
 
 
 def _frame(runs: Path, dataset: Datasets, per_seed: bool, identities: Collection[str] | None) -> "DataFrame":

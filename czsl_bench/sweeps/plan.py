@@ -1,6 +1,7 @@
 """What a command asks for, spelt out as experiments and seeds."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import logging
@@ -45,6 +46,7 @@ class SweepSpec:
     variants: Mapping[str, Source] = field(default_factory=dict)
     tuned: bool = False  # use the settings that `tune` chose
     rescore: bool = False  # also score each seed in the other world
+    cells: Sequence[Source] = (Source("The grid", {}),)
 
 
 @dataclass
@@ -91,6 +93,7 @@ class Plan:
         """`load` imports a method for the first time in this process."""
         self.spec, self.paths, self._load = spec, spec.config.paths, load
         self.workspace, self.runs = workspace or Workspace(self.paths), RunsFolder(self.paths.runs)
+        self._stored_rows = functools.cache(lambda method: list(self.runs.rows_of(method)))
         self.refused: list[str] = []  # why some methods cannot run; the others still do
         by_folder = {self.runs.experiment(planned.experiment.run).name: planned for planned in self._asked_for()}
         self.experiments = list(by_folder.values())
@@ -102,7 +105,7 @@ class Plan:
         spec = self.spec
         entries = {found[0].name: found for found in self._entries()}
         datasets = [self.workspace.dataset(wanted)[0].name for wanted in spec.datasets]
-        for source in [None, *spec.variants.values()]:
+        for source in [None, *spec.variants.values(), spec.cells[0]]:
             config = spec.config.including(source) if source else spec.config
             config.check_scopes("method", entries, registry.methods())
             config.check_scopes("dataset", datasets, registry.datasets())
@@ -145,9 +148,11 @@ class Plan:
                     self.refused.append(str(error))
         skipped: dict[str, dict[str, None]] = {}  # the methods, by the reason
         variants: list[str | None] = [*self.spec.variants] or [None]
-        for dataset, (entry, plugin), variant in itertools.product(self.spec.datasets, loaded, variants):
+        for dataset, (entry, plugin), variant, cell in itertools.product(
+            self.spec.datasets, loaded, variants, self.spec.cells
+        ):
             try:
-                yield self._experiment(dataset, entry, plugin, variant)
+                yield self._experiment(dataset, entry, plugin, variant, cell)
             except ChangedReads as error:
                 self.refused.append(str(error))
             except Unsupported as error:
@@ -158,12 +163,12 @@ class Plan:
             log.info(f"Skipped {', '.join(names)}: {'each' if len(names) > 1 else 'it'} {reason}")
 
     def _experiment(
-        self, dataset: str, entry: registry.Entry, plugin: Plugin, variant: str | None
+        self, dataset: str, entry: registry.Entry, plugin: Plugin, variant: str | None, cell: Source
     ) -> PlannedExperiment:
         config = self.spec.config
         if variant is not None:
             config = config.including(self.spec.variants[variant])
-        data = self.workspace.dataset(dataset)[1]
+        config, data = config.including(cell), self.workspace.dataset(dataset)[1]
         tunings = Tuning.stored(self.runs.root, entry.name, data.name)
         if self.spec.tuned and not any(tuning.split == data.fingerprint for tuning in tunings):
             where = f"this split of {data.name}" if tunings else data.name
@@ -172,9 +177,10 @@ class Plan:
         if self.spec.tuned:
             # A search changes no part of the protocol, so the header of the untuned run tells which one is nearest.
             tunings = Tuning.nearest_first(tunings, self.workspace.experiment(plugin, dataset, settings).run)
-            config = config.including(Source("the tuned settings", tunings[0].values))
+            config = config.including(Source("the tuned settings", tunings[0].values)).including(cell)
             settings = self.workspace.settings(entry, plugin, dataset, config)
         planned = self.planned(entry, plugin, dataset, settings, variant)
+        planned.experiment = dataclasses.replace(planned.experiment, cell=cell.values)
         run = planned.experiment.run
         if tuning := next((tuning for tuning in Tuning.nearest_first(tunings, run) if tuning.chose(settings)), None):
             planned.mark(tuned=(budget := tuning.budget_for(run)))
@@ -198,7 +204,7 @@ class Plan:
             settings = first.named_by_id(settings)
         experiment = self.workspace.experiment(plugin, dataset, settings, spec.processes, spec.seeds, variant)
         split = experiment.dataset.split
-        run = in_its_row(experiment.run, self.runs.rows_of(entry.name), plugin, [*split.attrs, *split.objs])
+        run = in_its_row(experiment.run, self._stored_rows(entry.name), plugin, [*split.attrs, *split.objs])
         row = self.runs.row(run, self.runs.experiment(run))
         model_spec = dataclasses.replace(experiment.model_spec, plugin=dataclasses.replace(plugin, row=row.folder))
         experiment = dataclasses.replace(experiment, run=run, model_spec=model_spec)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from czsl_bench.plugins.trust import trust
 from czsl_bench.records.formats import FORMAT, Failure, Record
 from czsl_bench.records.io import NewerFormat, read_run, write_run
 from czsl_bench.records.layout import PLAN
+from czsl_bench.records.packs import FILES
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.suites import make_sweep_spec
@@ -168,6 +170,8 @@ def announce(plan: Plan, planned: PlannedExperiment) -> None:
     write_atomically(folder / PLAN, experiment.run.model_dump_json(indent=1))
     experiment.origin.save(folder)
     experiment.model_spec.plugin.keep(folder)
+    if code := experiment.viewing.code:
+        write_atomically(folder / FILES / code / Path(experiment.viewing.augment).name, experiment.viewing.source)
     trust(experiment.model_spec.plugin)
 
 

@@ -1,6 +1,8 @@
 """A suite: one file that names methods, datasets, seeds, settings and variants."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +16,7 @@ from czsl_bench.plugins import registry
 from czsl_bench.sweeps.plan import SweepSpec
 
 MAX_SEEDS = 10_000
+MAX_CELLS = 1000
 DEFAULT_SEEDS = 3
 Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
@@ -24,6 +27,7 @@ class Suite(Strict):
     seeds: int = Field(default=DEFAULT_SEEDS, ge=1, le=MAX_SEEDS)
     rescore: bool = False
     settings: dict[str, Any] = Field(default_factory=dict)
+    grid: dict[str, Any] = Field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
 
@@ -46,6 +50,7 @@ def make_sweep_spec(
     processes: int = 1,
     tuned: bool = False,
     rescore: bool | None = None,
+    grid: Mapping[str, Any] | None = None,
 ) -> SweepSpec:
     """The command line outweighs the suite."""
     suite = suite and _suite_file(Path(suite))
@@ -57,5 +62,24 @@ def make_sweep_spec(
     methods, datasets = methods or named.methods, datasets or named.datasets
     if not methods or not datasets:
         raise UserError("Give --method and --dataset, or a --suite that names them. `czsl-bench list` shows the names.")
+    given, own = config.sources[-1].values, Source("--grid", flatten(grid or {})).values
+    if both := sorted(own.keys() & given.keys()):
+        raise UserError(f"{both[0]} is given to both --grid and --set. Keep one.")
+    cells = _cells({**Source(f"{suite}, grid", flatten(named.grid)).values, **own}, given)
     rescore = named.rescore if rescore is None else rescore
-    return SweepSpec(methods, datasets, config, seeds or named.seeds, processes, variants, tuned, rescore)
+    return SweepSpec(methods, datasets, config, seeds or named.seeds, processes, variants, tuned, rescore, cells)
+
+
+def _cells(grid: Mapping[str, Any], overridden: Collection[str]) -> list[Source]:
+    """Every combination of the grid's values."""
+    axes = {key: values for key, values in grid.items() if key not in overridden}
+    for key, values in axes.items():
+        if not isinstance(values, list) or not values or key.startswith("paths."):
+            raise UserError(f"The grid's {key} must be a list of values, of a setting that is not a path.")
+    if (cells := math.prod(map(len, axes.values()))) > MAX_CELLS:
+        raise UserError(
+            f"The grid has {cells:,} cells, and the limit is {MAX_CELLS:,}. Use `czsl-bench tune` for so many."
+        )
+    return [
+        Source("The grid", flatten(dict(zip(axes, cell, strict=True)))) for cell in itertools.product(*axes.values())
+    ]

@@ -25,6 +25,7 @@ class Experiment:
     origin: Origin
     viewing: Viewing
     trackers: tuple[str, ...] = ()
+    cell: Mapping[str, object] = dataclasses.field(default_factory=dict)  # its settings in a grid
     first_weights: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # by seed, under train.init_from
 
     @property
@@ -33,7 +34,8 @@ class Experiment:
 
     @property
     def title(self) -> str:
-        variant = f" ({self.run.variant})" if self.run.variant else ""
+        told = ", ".join(filter(None, [self.run.variant, *(f"{key}={value}" for key, value in self.cell.items())]))
+        variant = f" ({told})" if told else ""
         world = f" in the {self.settings.protocol.world} world" if self.run.marks.rescored else ""
         return f"{self.run.method}{variant} on {self.run.dataset}{world}"
 

@@ -57,3 +57,11 @@ class Rank:
             for name, buffer in module.named_buffers():
                 if name in saved:
                     distributed.broadcast(buffer, 0)
+
+
+class LoneRank(Rank):
+    """For scoring in one process. It leaves Accelerate's global state alone, which may be a caller's."""
+
+    def __init__(self, resources: TrialResources) -> None:
+        self.resources, self.index, self.count, self.gpu_share = resources, 0, 1, 1.0
+        self.device = torch.device("cuda", torch.cuda.current_device()) if resources.uses_gpu else torch.device("cpu")

@@ -43,12 +43,15 @@ def start(model: Model) -> None:
 
 
 @torch.no_grad()
-def embed_images(model: Model, reader: InputReader, rows: Tensor) -> Embeddings:
+def embed_images(model: Model, reader: InputReader, rows: Tensor, first_only: bool = False) -> Embeddings:
+    """With `first_only`, just the first tensor of a tuple or dict."""
+
     def in_batches(size: int) -> Embeddings:
         slices = [slice(first, first + size) for first in range(0, len(rows), size)]
         centre, embeddings = torch.zeros_like(rows), None
         for places, (inputs,) in zip(slices, reader.read([(rows, centre, centre)], slices), strict=True):
             embedded = checked(model.method.embed_images(model.features(inputs)), "embed_images", len(rows[places]))
+            embedded = tree_leaves(embedded)[0] if first_only else embedded
             if embeddings is None:
                 embeddings = tree_map(functools.partial(_room_for, len(rows)), embedded)
             tree_map(Tensor.copy_, _rows(embeddings, places), embedded)

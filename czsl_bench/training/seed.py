@@ -23,6 +23,7 @@ from czsl_bench.training.adapting import final_figures
 from czsl_bench.training.callbacks import CheckpointCallback, ProgressCallback
 from czsl_bench.training.callbacks.trackers import tracking
 from czsl_bench.training.experiment import Experiment
+from czsl_bench.training.inference_costs import inference_costs
 from czsl_bench.training.model import Model
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.rules import BrokenRule
@@ -95,6 +96,7 @@ def train_on_rank(
             reads=dict(sorted(history.reads.items())),
             parameters=parameters,
             **environment_info(rank, seconds),
+            inference=inference_costs(trainer.evaluator) if seed == 0 else {},  # after the peak memory was read
             notes=notes,
         )
         folder.checkpoint.unlink(missing_ok=True)

@@ -6,6 +6,8 @@ from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.quotes import chosen_quotes, shipped
 from czsl_bench.reporting.rows import FIGURES
 from czsl_bench.sweeps.suites import make_sweep_spec
 from support import ROOT, SEVEN, SHARED, needs_shared
@@ -24,8 +26,7 @@ def test_the_suite_of_the_oadis_paper_runs_its_tables_under_its_protocol():
     spec = make_sweep_spec([], [], {}, suite=ROOT / "suites" / "oadis-paper.toml")
     assert sorted(spec.methods) == SEVEN
     for name in SEVEN:
-        published = card_of(name).published
-        assert set(spec.datasets) == {key for key in published if published[key].source.startswith("Saini")}
+        assert set(spec.datasets) == {q.dataset for q in shipped() if q.method == name and q.source.startswith("Saini")}
         for dataset in spec.datasets:
             papers = protocol_of("oadis", dataset, UserSettings.load({"authors_protocol": True}))
             assert protocol_of(name, dataset, spec.config) == papers
@@ -42,8 +43,8 @@ def test_every_preset_and_space_is_valid():
 
 
 def test_published_figures_are_possible():
-    cards = [registry.method_card(entry) for (entry,) in registry.methods().values()]
-    for figures in (entry.figures for card in cards for entry in card.published.values()):
+    assert not any(card_of(name).published for name in registry.methods())
+    for figures in (quote.figures for quote in shipped()):
         assert figures.keys() <= set(FIGURES)
         for k in (1, 3):
             if {f"test_{name}@{k}" for name in ("auc", "hm", "seen", "unseen")} <= figures.keys():
@@ -52,12 +53,22 @@ def test_published_figures_are_possible():
 
 
 @needs_shared
-def test_cards_hold_the_published_figures():
+def test_the_shipped_table_holds_the_published_figures():
     rows = list(csv.DictReader((SHARED / "spec" / "published.csv").read_text().splitlines()))
     assert {row["method"] for row in rows} == set(SEVEN)
     for row in rows:
-        figures = registry.method_card(registry.methods()[row["method"]][0]).published[row["dataset"]].figures
+        figures = Cards().published(row["dataset"], "closed")[row["method"]].figures
         k = 3 if row["dataset"] == "vaw-czsl" else 1
         assert figures == {
             key if "@" in key else f"test_{key}@{k}": float(value) for key, value in list(row.items())[2:-1] if value
+        }
+    later = list(csv.DictReader((SHARED / "spec" / "published-later.csv").read_text().splitlines()))
+    for row in later:
+        (quote,) = [
+            quote
+            for quote in chosen_quotes([{"CLIP": "zero-shot", "DFSP (t2i)": "dfsp"}.get(row["method"], row["method"])])
+            if (quote.dataset, quote.world) == (row["dataset"], row["world"])
+        ]
+        assert quote.figures == {
+            f"test_{key}@1": float(row[key]) for key in ("seen", "unseen", "hm", "auc") if row[key]
         }

@@ -18,6 +18,7 @@ from czsl_bench.launch.ranks import launch
 from czsl_bench.layers import batch_mean
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.reporting.quotes import shipped
 from czsl_bench.training import checkpoints
 from czsl_bench.training.rank import TrialResources
 from czsl_bench.training.sampler import Sampler, batch_shards
@@ -151,7 +152,11 @@ def test_every_protocol_that_the_suite_runs_is_valid_and_has_the_authors_preset(
     suite = tomllib.loads((ROOT / "suites" / "authors.toml").read_text())
     for name in LATER:
         card = registry.method_card(registry.methods()[name][0])
-        assert card.published.keys() <= card.authors_protocol.keys() <= set(suite["datasets"])
+        assert (
+            {quote.dataset for quote in shipped() if quote.method == name}
+            <= card.authors_protocol.keys()
+            <= set(suite["datasets"])
+        )
         assert card.authors_protocol.keys() == {dataset for dataset, preset in card.presets.items() if preset.authors}
         for dataset in card.authors_protocol:
             assert resolve(name, dataset, **suite["settings"]).preset == dataset

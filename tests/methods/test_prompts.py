@@ -204,6 +204,8 @@ def test_a_step_through_the_real_text_tower_is_one_graph(toy, model):
 def test_the_suites_of_vision_language_methods_are_valid(toy, model, suite):
     path = ROOT / "suites" / f"{suite}.toml"
     methods = tomllib.loads(path.read_text())["methods"]
-    planned = plan(",".join(methods), toy, {"protocol.backbone": model.name}, suite=path).experiments
+    planned = plan(
+        ",".join(methods), toy, {"protocol.backbone": model.name, "authors_protocol": False}, suite=path
+    ).experiments
     marks = {item.experiment.run.method: item.experiment.run.marks.adapted for item in planned}
-    assert marks == {name: name in ("troika", "dfsp", "caila") for name in methods}
+    assert marks == {name: name not in ("zero-shot", "coop", "csp", "compcos", "oadis") for name in methods}

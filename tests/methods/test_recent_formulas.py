@@ -34,6 +34,7 @@ def shaken(name, config, **settings):
     """The open world's task, and its model in float64, in eval mode, with no trained tensor at zero."""
     task = toy_tasks(registry.methods()[name][0], config({f"method.{key}": v for key, v in settings.items()}))[1]
     model = task.build().double().eval()
+    model.method.text.tower.double()
     for key, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.data += (0.001 if key.endswith("tokens") else 0.05) * torch.randn_like(parameter)

@@ -343,6 +343,9 @@ def test_the_digest_of_a_syntax_tree():
     assert len({syntax_digest(source.encode()) for source in unlike}) == len(unlike)
 
 
+LATER_SETTINGS = {"protocol": ("resize", "augment", "normalize", "shots"), "method": ("wording",)}
+
+
 def as_stored(item, number, source, reads=None, **changes):
     """Rewrites a row's finished seeds as an earlier format stored them. Returns the id that it gave them."""
     row = item.folders[0].path.parent
@@ -350,6 +353,8 @@ def as_stored(item, number, source, reads=None, **changes):
         record = json.loads(file.read_text()) | {"format": number, "reads": reads or {}, **changes}
         record["content"] |= {"source": source, "files": {}} | ({"code": ""} if number == 1 else {})
         del record["settings"]["train"]["ema_warmup"], record["settings"]["train"]["compile_backend"]
+        for table, names in LATER_SETTINGS.items():
+            record["settings"][table] = {k: v for k, v in record["settings"][table].items() if k not in names}
         write(file, json.dumps(record))
     (row / "plan.json").unlink(), shutil.rmtree(row / "source", ignore_errors=True)
     stored = read_run(Record, file).identity()
@@ -422,7 +427,12 @@ def test_the_prompt_methods_right_rows_are_done_and_their_wrong_ones_are_not(own
     (clip := Path("clip").absolute()).mkdir()
     tiny_clip(clip).save_pretrained(clip)
     write(own_toy, own_toy.read_text().replace(",dark grey,", f",{name},"))
-    settings = {"protocol.backbone": f"hf:{clip}", **ONE_EPOCH}
+    settings = {
+        "protocol.backbone": f"hf:{clip}",
+        "protocol.resize": "imagenet",
+        "protocol.augment": "crop",
+        **ONE_EPOCH,
+    }
     train("csp", own_toy, settings)
     item = plan("csp", own_toy, settings).experiments[0]
     stored = as_stored(item, number, "", method_version=version)

@@ -30,6 +30,12 @@ def outcome_of(experiment, folder):
     return outcome.get("error") or json.loads(folder.result.read_text())
 
 
+def test_doctor_compares_the_gpu_with_the_cpu():
+    """It comes first, as it forks, which a process with a GPU cannot do after a backward pass."""
+    found = {finding["subject"]: finding["found"] for finding in json.loads(invoke("doctor", "--json").stdout)}
+    assert found["GPU 0"].startswith(f"{device.NAME}, 24") and "its losses are the CPU's" in found["a seed on GPU 0"]
+
+
 @pytest.mark.parametrize(("precision", "world"), [("fp16", "closed"), ("bf16", "open")])
 @pytest.mark.parametrize("method", sorted(registry.methods()))
 def test_a_method_finishes_a_seed(toy, method, precision, world, quick, request):
@@ -40,7 +46,7 @@ def test_a_method_finishes_a_seed(toy, method, precision, world, quick, request)
         experiment, folder = banked(method, toy, settings | request.getfixturevalue("clip"))
     record = outcome_of(experiment, folder)
     assert isinstance(record, dict), record
-    assert record["hardware"]["device"] == device.NAME and not record["notes"]
+    assert record["hardware"]["device"] == device.NAME and not record["notes"] and record["inference"]["flops"]
 
 
 @pytest.mark.parametrize(
@@ -118,8 +124,3 @@ def test_train_on_the_cpu_leaves_the_gpu_alone_and_gives_its_figures(toy, backbo
         losses[record["hardware"]["device"]] = [sum(entry["losses"].values()) for entry in record["val_curve"]]
         assert ("cuda" in dict(backbone_passes)) == (not where)
     np.testing.assert_allclose(losses[device.NAME], losses["cpu"], 2e-3)
-
-
-def test_doctor_compares_the_gpu_with_the_cpu():
-    found = {finding["subject"]: finding["found"] for finding in json.loads(invoke("doctor", "--json").stdout)}
-    assert found["GPU 0"].startswith(f"{device.NAME}, 24") and "its losses are the CPU's" in found["a seed on GPU 0"]

@@ -115,7 +115,7 @@ def install():
     ctypes.c_int.in_dll(ctypes.CDLL(None), "simulated_devices").value = 16
     properties = SimpleNamespace(name=NAME, total_memory=MEMORY, uuid="0", major=8, minor=0)
     answers = {
-        **dict.fromkeys(["_lazy_init", "set_device", "set_rng_state", "manual_seed_all"]),
+        **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "set_rng_state", "manual_seed_all"]),
         "is_available": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,

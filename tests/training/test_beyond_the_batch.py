@@ -138,7 +138,8 @@ def test_a_second_stage_starts_from_its_own_seed_of_the_first(toy, own_toy):
     with pytest.raises(UserError, match="has not finished seed 2"):
         plan("compcos", toy, later, seeds=3)
     assert "other shapes" in train("compcos", toy, later | {"method.hidden": 8})[0][1]["error"]
-    assert "shares no tensor" in train("tmn", toy, later)[0][1]["error"]
+    write("methods/mine.py", PLUGIN)
+    assert "shares no tensor" in train("mine", toy, later)[0][1]["error"]
     own_toy.write_text(own_toy.read_text().replace(",train\n", ",val\n", 1))
     with pytest.raises(UserError, match="another split"):
         plan("compcos", own_toy, later)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from czsl_bench import devices
 from czsl_bench.errors import UserError
-from czsl_bench.features import stores, streaming
+from czsl_bench.features import stores, streaming, viewing
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.layers import image_id
 from czsl_bench.training.loader import TrainLoader, open_reader
@@ -122,8 +122,8 @@ class AtOnce:
 @pytest.mark.parametrize(("batches_in_budget", "decoded"), [(0.5, 2), (3, 4), (1000, 6)])
 def test_decoding_keeps_ahead_within_a_budget(toy, pool, batches_in_budget, decoded, monkeypatch):
     experiment, _ = banked("compcos", toy, {"protocol.views": "fresh"})
-    read, read_image = [], stores.read_image
-    monkeypatch.setattr(stores, "read_image", lambda path, key: read.append(path) or read_image(path, key))
+    read, read_image = [], viewing.read_image
+    monkeypatch.setattr(viewing, "read_image", lambda path, key: read.append(path) or read_image(path, key))
     monkeypatch.setattr(streaming, "_BYTES_AHEAD", int(batches_in_budget * 8 * 32 * 32 * 3))
     loader, plan = loader_of(experiment, AtOnce(pool))
     next(loader.batches(plan, SLICES))

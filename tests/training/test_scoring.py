@@ -105,7 +105,7 @@ def test_scoring_reads_the_device_only_at_its_end_and_sends_nothing_for_a_block(
         with Uploads() as mode, pytest.raises(RuntimeError, match="meta tensor") as read:  # as any read does
             summarize(method, embedded, LABELS[:images], SPLIT, UNSEEN, [None, 1.0])
         uploads.append(mode.count)
-    assert len(method.shapes) == 6 and "_require" in [entry.name for entry in read.traceback]
+    assert len(method.shapes) == 6 and "require_finite" in [entry.name for entry in read.traceback]
     assert 0 < uploads[0] == uploads[1]
 
 

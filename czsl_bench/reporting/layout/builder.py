@@ -1,36 +1,33 @@
 """Lays the tidy frame out: a table for each ranking, or a paper's one table with the datasets side by side."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
 from czsl_bench.errors import count, printable
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.cards import OTHER_SPLIT, Cards
-from czsl_bench.reporting.columns import DEFAULTS, Column, ablated, known_settings
-from czsl_bench.reporting.frame import LESS_PUBLISHED, OURS, PUBLISHED, mean_ranks, tidy
-from czsl_bench.reporting.layout import blocks, notes
+from czsl_bench.reporting.columns import DEFAULTS, Column, Slot, ablated, known_settings
+from czsl_bench.reporting.frame import LESS_PUBLISHED, OURS, mean_ranks, tidy
+from czsl_bench.reporting.layout import blocks, notes, quoted
+from czsl_bench.reporting.layout.averages import AVERAGE, averaged
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.rows import Row, as_typed
 from czsl_bench.reporting.tables import Block, Cell, Heading, Line, Style, Table
+from czsl_bench.reporting.where import full_key
 
-
-class _Slot(NamedTuple):
-    """A column on one dataset, or on none if it is about the whole line."""
-
-    dataset: str
-    column: Column
-    heading: Heading
-
-
-_N = _Slot("", Column("setting", "n"), Heading("n", "n"))
-_MEAN_RANK = _Slot("", Column("setting", "mean_rank"), Heading("mean_rank", "Mean rank"))
+_N = Slot("", Column("setting", "n"), Heading("n", "n"))
+_MEAN_RANK = Slot("", Column("setting", "mean_rank"), Heading("mean_rank", "Mean rank"))
 
 
 def _across_datasets(values: Sequence[Any]) -> Cell:
     """One value, or each dataset's if they differ."""
-    texts = ["-" if value is None else printable(as_typed(value)) for value in values]
+    texts = [
+        "-" if value is None else "✗✓"[value] if isinstance(value, bool) else printable(as_typed(value))
+        for value in values
+    ]
     return Cell(texts[0], values[0]) if len(set(texts)) == 1 else Cell(" / ".join(texts), " / ".join(texts))
 
 
@@ -43,45 +40,49 @@ class Layout:
         self.board, self.style, self.cards, self.paper = board, style, Cards(), style.layout == "paper"
         self.title: Callable[[str], str] = self.cards.title if self.paper or style.report else str
         self.dataset_title: Callable[[str], str] = self.cards.dataset_title if self.paper or style.report else str
-        settings = known_settings(board.rows, style.columns)
-        self.columns = {k: self._columns(k, settings) for k in {int(ranking.run.k) for ranking in board.rankings}}
+        self._settings, self._names = known_settings(board.rows, [*style.columns, *style.labels]), list(style.columns)
+        if all(Column.named(name, 1, self._settings).kind == "setting" for name in self._names):
+            self._names += DEFAULTS["report" if style.report and not self.paper else style.layout]
+        self.columns = {
+            k: list(dict.fromkeys(Column.named(name, k, self._settings) for name in self._names))
+            for k in {int(ranking.run.k) for ranking in board.rankings}
+        }
         keys = {column.key for columns in self.columns.values() for column in columns if column.kind != "setting"}
         self.frame = tidy(board, sorted(keys), self.cards if style.published else None, tested=True)
         self.found: dict[tuple[Any, ...], Any] = {
             (line.kind, line.dataset, line.id, line.key): line for line in self.frame.itertuples()
         }
 
-    def _columns(self, k: int, settings: set[str]) -> list[Column]:
-        columns = [Column.named(name, k, settings) for name in self.style.columns]
-        if all(column.kind == "setting" for column in columns):
-            defaults = DEFAULTS["report" if self.style.report and not self.paper else self.style.layout]
-            columns += [Column.named(name, k, ()) for name in defaults]
-        return list(dict.fromkeys(columns))
-
     def tables(self) -> list[Table]:
         if self.paper:
             return [self._table(self.board.rankings, blocks.joined(self.board.rankings))]
         return [self._table([ranking], {"": [ranking]}) for ranking in self.board.rankings]
 
-    def _slots(self, rankings: Sequence[Ranking]) -> list[_Slot]:
+    def _slots(self, rankings: Sequence[Ranking]) -> list[Slot]:
         slots = []
         for dataset, k in {ranking.dataset: ranking.run.k for ranking in rankings}.items():
             ablation = [] if self.style.columns else [Column("setting", key) for key in ablated(rankings)]
             for column in [*ablation, *self.columns[k]]:
                 if column.kind == "setting":
-                    slots.append(_Slot("", column, Heading(column.key, printable(column.key), is_text=True)))
+                    slots.append(Slot("", column, Heading(column.key, printable(column.key), is_text=True)))
                 elif self.paper:
                     name = ("Val " if column.part == "val" else "") + column.heading(column.k not in (0, k))
                     group = printable(self.dataset_title(dataset)) + ("" if k == 1 else f" (top {k})")
-                    slots.append(_Slot(dataset, column, Heading(f"{dataset}/{column.key}", name, group)))
+                    slots.append(Slot(dataset, column, Heading(f"{dataset}/{column.key}", name, group)))
                 else:
                     with_k = column.metric.startswith("auc") or (column.kind == "figure" and (column.k, k) != (1, 1))
                     slots.append(
-                        _Slot(dataset, column, Heading(column.key, column.heading(with_k), column.part.title()))
+                        Slot(dataset, column, Heading(column.key, column.heading(with_k), column.part.title()))
                     )
+        if self.style.average:
+            first = [slot for slot in slots if slot.dataset == rankings[0].dataset and slot.column.kind == "figure"]
+            slots += [
+                Slot(AVERAGE, slot.column, Heading(f"mean/{slot.column.key}", slot.heading.name, "Mean"))
+                for slot in first
+            ]
         return sorted(dict.fromkeys(slots), key=lambda slot: self.paper and bool(slot.dataset))
 
-    def _cell(self, kind: str, identity: str | None, slot: _Slot) -> Cell:
+    def _cell(self, kind: str, identity: str | None, slot: Slot) -> Cell:
         if (line := self.found.get((kind, slot.dataset, identity, slot.column.key))) is None:
             return Cell() if slot.dataset else Cell("")
         if kind == LESS_PUBLISHED:
@@ -91,7 +92,7 @@ class Layout:
         bold = line.place == 1 if top2 else line.tied and self.style.highlight == "ties"
         return Cell(slot.column.text(line.mean), line.mean, std, bold, top2 and line.place == 2)
 
-    def _own_cell(self, entry: blocks.Entry, slot: _Slot) -> Cell:
+    def _own_cell(self, entry: blocks.Entry, slot: Slot) -> Cell:
         if slot == _N:
             return _across_datasets([len(row.records) for row in entry.rows.values()])
         if slot.column.kind == "setting":
@@ -104,17 +105,38 @@ class Layout:
         line_of = {row.identity: line for line, rows in enumerate(lines) for row in rows}
         return mean_ranks(self.frame[self.frame.set_index(["dataset", "key"]).index.isin(shown)], line_of)
 
-    def _name(self, entry: blocks.Entry, slots: Sequence[_Slot]) -> str:
+    def _parts(self, slot: Slot) -> dict[str, tuple[str, int]]:
+        """By dataset, the figure that a slot takes from it, and its k. An average takes the same column of each."""
+        ks = {ranking.dataset: int(ranking.run.k) for ranking in self.board.rankings}
+        if slot.dataset != AVERAGE:
+            return {slot.dataset: (slot.column.key, ks[slot.dataset])} if slot.dataset else {}
+        first = next(iter(ks.values()))
+        name = next(name for name in self._names if Column.named(name, first, self._settings) == slot.column)
+        return {dataset: (Column.named(name, k, self._settings).key, k) for dataset, k in ks.items()}
+
+    def _labelled(self, slots: Sequence[Slot]) -> list[Heading]:
+        keys = {slot.column.key for slot in slots} | {slot.column.metric for slot in slots if slot.column.metric}
+        labels = {full_key(name, {*keys, *self._settings}): text for name, text in self.style.labels.items()}
+        return [
+            replace(slot.heading, name=printable(text))
+            if (text := labels.get(slot.column.key, labels.get(slot.column.metric)))
+            else slot.heading
+            for slot in slots
+        ]
+
+    def _name(self, entry: blocks.Entry, slots: Sequence[Slot]) -> str:
         return printable(entry.name(self.title, [slot.column.key for slot in slots]))
 
-    def _lines(
-        self, entries: Sequence[blocks.Entry], slots: Sequence[_Slot], rankings: Sequence[Ranking]
-    ) -> list[Line]:
+    def _lines(self, entries: Sequence[blocks.Entry], slots: Sequence[Slot], rankings: Sequence[Ranking]) -> list[Line]:
         rows, lines = [list(entry.rows.values()) for entry in entries], []
         ranks = self.mean_ranks(rows, rankings) if self.style.mean_rank else {}
+        means = {slot: averaged(entries, self._parts(slot), self.style) for slot in slots if slot.dataset == AVERAGE}
         for at, (entry, own) in enumerate(zip(entries, rows, strict=True)):
             rank = Cell(f"{ranks[at]:.2f}", ranks[at]) if at in ranks else Cell()
-            cells = [rank if slot == _MEAN_RANK else self._own_cell(entry, slot) for slot in slots]
+            cells = [
+                rank if slot == _MEAN_RANK else means[slot][at] if slot in means else self._own_cell(entry, slot)
+                for slot in slots
+            ]
             lines.append(
                 Line(entry.first.run.method, self._name(entry, slots), notes.signs(own), cells, marks.values(own))
             )
@@ -149,45 +171,29 @@ class Layout:
             remarks += [f"{label}: {protocols[label]}.{blocks.contrast(own, first)}" for label, own in groups.items()]
         if not self.paper:
             remarks += notes.on_schedules(names) + notes.on_ranking(rankings[0])
+        figures, worlds = [self._parts(slot) for slot in slots], list(dict.fromkeys(each.world for each in rankings))
+        body += quoted.by_source(style.quotes, worlds, figures, self.cards)
+        if style.average:
+            remarks.append("Mean: over the datasets, for the rows that have them all.")
         if style.published:
-            (published, sources), (gaps, departures) = (
-                self._published(rankings, slots),
-                self._gaps(placed, names, slots),
-            )
+            published, sources = quoted.published(datasets, worlds, figures, self.cards, self.title)
+            gaps, departures = self._gaps(placed, names, slots)
             if published and not gaps and not all(ranking.run.published_split for ranking in rankings):
                 departures = [f"Unlike the published runs: {OTHER_SPLIT}."]
             remarks += [*sources, *departures] or ["No published figures are known for these columns."]
-            if published:
-                body.append(Block("Published, not ranked", " ".join(sources), published))
+            body += published
             if gaps:
                 body.append(Block("Our mean less the published figure", " ".join(departures), gaps))
         return Table(
             printable(", ".join(map(self.dataset_title, datasets))),
             body[0].protocol if len(groups) == 1 else f"{len(groups)} protocols, each ranked apart",
-            [slot.heading for slot in slots],
+            self._labelled(slots),
             body,
             list(map(printable, remarks)),
         )
 
-    def _published(self, rankings: Sequence[Ranking], slots: Sequence[_Slot]) -> tuple[list[Line], list[str]]:
-        """Its lines, best first, and a note for each source."""
-        lines, sources, methods = [], dict[str, int](), []
-        quoted = {ranking.dataset: self.cards.published(ranking.dataset) for ranking in rankings}
-        for ranking in rankings:
-            headlines = {
-                name: entry.figures.get(ranking.headline, 0) for name, entry in quoted[ranking.dataset].items()
-            }
-            methods += sorted(headlines, key=headlines.__getitem__, reverse=True)
-        for method in dict.fromkeys(methods):
-            cells = [self._cell(PUBLISHED, method, slot) for slot in slots]
-            used = [quoted[s.dataset][method] for s, cell in zip(slots, cells, strict=True) if cell.value is not None]
-            numbers = {sources.setdefault(f"{entry.source}: {entry.protocol}", len(sources) + 1) for entry in used}
-            if numbers:
-                lines.append(Line(method, printable(self.title(method)), str(sorted(numbers)), cells))
-        return lines, [f"[{number}] {source}." for source, number in sources.items()]
-
     def _gaps(
-        self, placed: Sequence[tuple[blocks.Entry, str]], names: notes.Names, slots: Sequence[_Slot]
+        self, placed: Sequence[tuple[blocks.Entry, str]], names: notes.Names, slots: Sequence[Slot]
     ) -> tuple[list[Line], list[str]]:
         """The lines of our means less the published figures, and notes on what else differs."""
         lines, compared = [], dict[Row, str]()

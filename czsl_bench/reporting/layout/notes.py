@@ -24,6 +24,11 @@ _COSTS = {
     "time": "Time: one seed's training and evaluation, without the feature bank.",
     "memory": "Memory: the peak of a seed's first process.",
     "gpu_memory": "GPU memory: the peak on a seed's first device.",
+    "total_params": "All params: with the frozen backbone.",
+    "flops": "FLOPs: of the matrix products for one image, from its pixels to its scores for all test candidates.",
+    "latency": "Latency: the time for the same, in seed 0.",
+    "train_time": "Train time: one seed's epochs, without val.",
+    "eval_time": "Eval time: one seed's passes over val and test.",
 }
 
 

@@ -28,6 +28,8 @@ _LATEX = {
     "§": r"\S{}",
     "¶": r"\P{}",
     "°": r"$^\circ$",
+    "✓": r"$\surd$",
+    "✗": r"$\times$",
     "≋": r"$\sim$",
     "→": r"$\rightarrow$",
     "◊": r"$\diamond$",
@@ -104,7 +106,7 @@ def _tabular(table: Table) -> Iterator[str]:
         spans = (rf"\multicolumn{{{len(members)}}}{{c}}{{{_text(group)}}}" for group, members in groups)
         yield " & ".join(["", *spans]) + r" \\"
         yield " ".join(rf"\cmidrule(lr){{{own[0] + 2}-{own[-1] + 2}}}" for group, own in groups if group)
-    yield " & ".join(["Method", *("$n$" if h.key == "n" else _text(h.name) for h in table.headings)]) + r" \\"
+    yield " & ".join([table.corner, *("$n$" if h.key == "n" else _text(h.name) for h in table.headings)]) + r" \\"
     for block in table.blocks:
         yield r"\midrule"
         if block.label:

@@ -23,7 +23,7 @@ def markdown(tables: Sequence[Table]) -> str:
     parts = []
     for table in tables:
         rows = [
-            _row(["Method", *(_text(f"{heading.group} {heading.name}".strip()) for heading in table.headings)]),
+            _row([table.corner, *(_text(f"{heading.group} {heading.name}".strip()) for heading in table.headings)]),
             "|:--|" + "".join(":--|" if heading.is_text else "--:|" for heading in table.headings),
         ]
         for block in table.blocks:

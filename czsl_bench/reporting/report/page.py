@@ -13,7 +13,6 @@ from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.report import confusion, plots
 from czsl_bench.reporting.report.verdict import verdict
-from czsl_bench.reporting.rows import COSTS
 from czsl_bench.reporting.tables import Style, Table
 
 _LETTERS_ACROSS_A4 = 96  # beside the names
@@ -57,8 +56,16 @@ def _deployed(board: Leaderboard, style: Style) -> list[list[Table]]:
     """For each ranking, unless the user chose the columns."""
     if style.columns:
         return [[] for _ in board.rankings]
-    costs = [cost for cost in COSTS if cost != "gpu_memory" or any(row.seeds(cost).values for row in board.rows)]
-    style = replace(style, layout="ranking", columns=[*VAL_BIAS_NAMES, *costs], published=False, mean_rank=False)
+    costs = ["params", "time", "memory", *["gpu_memory"] * any(row.seeds("gpu_memory").values for row in board.rows)]
+    style = replace(
+        style,
+        layout="ranking",
+        columns=[*VAL_BIAS_NAMES, *costs],
+        published=False,
+        mean_rank=False,
+        quotes=(),
+        labels={},
+    )
     return [[table] for table in Layout(board, style).tables()]
 
 
@@ -74,7 +81,7 @@ def _heading(ranking: Ranking, board: Leaderboard, title: str) -> str:
 
 
 def html(board: Leaderboard, style: Style) -> str:
-    layout = Layout(board, replace(style, layout="ranking", report=True))
+    layout = Layout(board, replace(style, layout="ranking", report=True, average=False))
     series, sections = plots.series_of(board, layout.cards), []
     for ranking, table, more in zip(board.rankings, layout.tables(), _deployed(board, layout.style), strict=True):
         heading = _heading(ranking, board, table.title)

@@ -1,0 +1,122 @@
+"""`inspect --show`: figures of the test images that any method can give."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from sklearn.manifold import TSNE
+from sklearn.preprocessing import normalize
+
+from czsl_bench import draws
+from czsl_bench.data.images import read_image
+from czsl_bench.errors import printable
+from czsl_bench.features.views import centre_view
+from czsl_bench.inference.predict import top_pairs
+from czsl_bench.inference.restore import TrainedRun
+from czsl_bench.training import scoring
+from czsl_bench.training.evaluator import Evaluator
+
+_INCHES = 1.35  # for an image
+_IMAGES_SEARCHED, _IMAGES_AT_ONCE, _MOST_POINTS = 256, 256, 2000
+_TOP_PAIRS, _NEAREST, _COLOURED_NAMES = 3, 5, 10
+_RIGHT, _WRONG = "#1b7837", "#b2182b"
+
+
+class Figures:
+    def __init__(self, trained: TrainedRun, evaluator: Evaluator, count: int, draw: int) -> None:
+        self.trained, self.evaluator, self.count, self.split = (
+            trained,
+            evaluator,
+            count,
+            evaluator.experiment.dataset.split,
+        )
+        self.rows = self.split.rows("test")
+        self.labels = self.split.labels[self.rows]
+        self.shuffled = draws.subkeys(torch.arange(len(self.rows)), "shown", draw).argsort()
+        scoring.start(evaluator.model)
+
+    def predictions(self) -> Figure:
+        """A line of images whose top pair is right, and a line where it is wrong."""
+        chosen, unseen = (
+            self.shuffled[:_IMAGES_SEARCHED],
+            self.split.unseen(self.trained.record.settings.protocol.world, "test"),
+        )
+        found = top_pairs(
+            self.trained, self.evaluator.model, self._embedded(chosen), self.split.decode(unseen), _TOP_PAIRS, None
+        )
+        shown = list(zip(chosen.tolist(), self.split.names(self.labels[chosen.numpy()]), found, strict=True))
+        lines = {
+            name: [each for each in shown if (each[2][0][:2] == each[1]) == right]
+            for name, right in (("Right", True), ("Wrong", False))
+        }
+        lines = {name: own[: self.count] for name, own in lines.items() if own}
+        figure = Figure((_INCHES * self.count + 0.3, (_INCHES + 0.7) * len(lines)), layout="constrained")
+        for all_axes, (name, own) in zip(self._grid(figure, len(lines), self.count), lines.items(), strict=True):
+            all_axes[0].set_ylabel(name)
+            for axes, (image, truth, pairs) in zip(all_axes, own, strict=False):
+                self._show(axes, image).set_title(printable(" ".join(truth)), fontsize=8)
+                for place, pair in enumerate(pairs):
+                    _write_below(axes, f"{pair.attr} {pair.obj}", pair[:2] == truth, place)
+        return figure
+
+    def retrieval(self) -> Figure:
+        """For some unseen pairs, the images with the highest scores."""
+        codes = [code for code in dict.fromkeys(self.labels[self.shuffled.numpy()]) if code not in self.split.seen]
+        codes, method = codes[: self.count], self.evaluator.model.method
+        pairs = torch.tensor(self.split.decode(np.array(codes)))
+        batches = torch.arange(len(self.rows)).split(_IMAGES_AT_ONCE)
+        scores = torch.cat([scoring.all_scores(method, self._embedded(some), pairs, None).cpu() for some in batches])
+        nearest = scores.topk(min(_NEAREST, len(scores)), dim=0).indices.T.tolist()
+        figure = Figure((_INCHES * _NEAREST + 0.3, (_INCHES + 0.2) * len(codes)), layout="constrained")
+        for all_axes, code, images in zip(self._grid(figure, len(codes), _NEAREST), codes, nearest, strict=True):
+            all_axes[0].set_ylabel(printable(self._name(code)), fontsize=8)
+            for axes, image in zip(all_axes, images, strict=False):
+                _write_below(self._show(axes, image), self._name(self.labels[image]), self.labels[image] == code, 0)
+        return figure
+
+    def embedding(self) -> Figure:
+        """One t-SNE, coloured by the commonest attributes and by the commonest objects."""
+        chosen, figure = self.shuffled[:_MOST_POINTS], Figure((7.0, 3.9), layout="constrained")
+        vectors = self._embedded(chosen, first_only=True).reshape(len(chosen), -1).float().cpu().numpy()
+        points = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), random_state=0).fit_transform(normalize(vectors))
+        words = np.array(self.split.names(self.labels[chosen.numpy()])).T
+        for axes, names, title in zip(figure.subplots(1, 2), words, ("By attribute", "By object"), strict=True):
+            common = sorted(name for name, _ in Counter(names.tolist()).most_common(_COLOURED_NAMES))
+            axes.scatter(*points[~np.isin(names, common)].T, s=4, color="0.85", linewidths=0)
+            dots = [
+                axes.scatter(*points[names == name].T, s=9, color=colormaps["tab10"](at), marker="osD^v"[at % 5], lw=0)
+                for at, name in enumerate(common)
+            ]
+            below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "ncols": 3}
+            axes.legend(dots, map(printable, common), frameon=False, fontsize=7, markerscale=1.6, **below)
+            axes.set_title(title)
+            axes.set_axis_off()
+        return figure
+
+    def _embedded(self, images: torch.Tensor, first_only: bool = False) -> scoring.Embeddings:
+        return scoring.embed_images(self.evaluator.model, self.evaluator.reader("test"), images, first_only)
+
+    def _name(self, code: int) -> str:
+        return " ".join(self.split.names(np.array([code]))[0])
+
+    def _grid(self, figure: Figure, lines: int, columns: int) -> Sequence[Sequence[Axes]]:
+        grid = figure.subplots(
+            lines, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": [], "frame_on": False}
+        )
+        return [list(line) for line in grid]
+
+    def _show(self, axes: Axes, image: int) -> Axes:
+        picture = read_image(self.split.folder / self.split.images[self.rows[image]])
+        axes.imshow(centre_view(picture, self.evaluator.experiment.viewing.framing))
+        return axes
+
+
+def _write_below(axes: Axes, text: str, right: bool, line: int) -> None:
+    """With a sign as well as a colour, for print in grey."""
+    sign, colour = ("✓", _RIGHT) if right else ("✗", _WRONG)
+    where = {"xycoords": "axes fraction", "xytext": (0, -3 - 9 * line), "textcoords": "offset points"}
+    axes.annotate(printable(f"{sign} {text}"), (0.5, 0), ha="center", va="top", fontsize=7, color=colour, **where)  # type: ignore[arg-type]

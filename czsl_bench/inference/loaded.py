@@ -1,0 +1,133 @@
+"""A trained run in the caller's own process, as `czsl_bench.load` gives it."""
+
+import os
+import random
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from czsl_bench.api import Method
+from czsl_bench.data.split import PARTS
+from czsl_bench.errors import UserError, size
+from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.features.stores import InputReader
+from czsl_bench.inference.export_scores import scores_of
+from czsl_bench.inference.predict import image_files, predict, reader_of
+from czsl_bench.inference.restore import RestoreOptions, TrainedRun
+from czsl_bench.launch.isolation.global_state import restoring_globals
+from czsl_bench.records.formats import Record
+from czsl_bench.records.layout import SeedFolder
+from czsl_bench.sweeps.workspace import Workspace
+from czsl_bench.system import usable_cores, usable_memory
+from czsl_bench.training import scoring
+from czsl_bench.training.evaluator import Evaluator
+from czsl_bench.training.rank import Rank
+
+Images = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class Embedded(NamedTuple):
+    vectors: np.ndarray  # [N, width]
+    images: np.ndarray  # the files' names
+    attr: np.ndarray | None = None  # the labels, as names; None for images from outside the dataset
+    obj: np.ndarray | None = None
+    seen: np.ndarray | None = None
+
+
+class LoadedRun:
+    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace) -> None:
+        with _leaving_the_caller_alone():
+            self._trained, self._workspace = TrainedRun(folder, record, moved), workspace
+        with self._prepared() as rank:
+            self._model = self._trained.model(rank.device)
+        self.attrs, self.objs = self._model.method.task.attrs, self._model.method.task.objs
+
+    def __repr__(self) -> str:
+        record = self._trained.record
+        return f"<{record.method} on {record.dataset}, row {record.identity()}, seed {record.seed}>"
+
+    @property
+    def method(self) -> Method:
+        return self._model.method
+
+    def embed(self, images: Images) -> Embedded:
+        """Of "train", "val" or "test", or of files and folders: the first tensor that `embed_images` gives."""
+        if not (isinstance(images, str) and images in PARTS):
+            files = _files(images)
+            with self._prepared() as rank, reader_of(self._trained, files, rank.device) as reader:
+                return Embedded(self._vectors(reader, len(files)), np.array(list(map(str, files))))
+        with self._evaluator() as evaluator:
+            split = evaluator.experiment.dataset.split
+            labels, names = (column[split.rows(images)] for column in (split.labels, split.images))
+            attr, obj = np.array(split.names(labels)).T
+            vectors = self._vectors(evaluator.reader(images), len(labels))
+            return Embedded(vectors, names.astype(str), attr, obj, np.isin(labels, split.seen))
+
+    def scores(self, split: str) -> ScoreFile:
+        """Of "val" or "test", as the run scored them."""
+        if split not in PARTS[1:]:
+            raise UserError(f"scores takes 'val' or 'test', not {split!r}.")
+        with self._evaluator() as evaluator:
+            return scores_of(self._trained, evaluator, split, _room)
+
+    def predict(self, images: Images, top: int = 3, bias: float | None = None) -> pd.DataFrame:
+        files = _files(images)
+        with self._prepared():
+            found = predict(self._trained, self._model, files, top, bias)
+        return pd.DataFrame(
+            {"image": str(file), "rank": place, **pair._asdict()}
+            for file, pairs in zip(files, found, strict=True)
+            for place, pair in enumerate(pairs, 1)
+        )
+
+    def _vectors(self, reader: InputReader, count: int) -> np.ndarray:
+        scoring.start(self._model)
+        first = scoring.embed_images(self._model, reader, torch.arange(count), first_only=True)
+        return np.asarray(first.reshape(count, -1).float().cpu())
+
+    @contextmanager
+    def _prepared(self) -> Iterator[Rank]:
+        with _leaving_the_caller_alone(), self._trained.prepared() as rank:
+            yield rank
+
+    @contextmanager
+    def _evaluator(self) -> Iterator[Evaluator]:
+        with self._prepared() as rank, ThreadPoolExecutor(usable_cores()) as pool:
+            yield Evaluator(self._trained.experiment(self._workspace, lambda *_: None), self._model, rank, pool)
+
+
+@contextmanager
+def _leaving_the_caller_alone() -> Iterator[None]:
+    """Torch's settings and the global generators come back as they were. Inside, they are the usual ones."""
+    python, numpy, gpus = random.getstate(), np.random.get_state(), range(torch.cuda.device_count())
+    try:
+        with restoring_globals(), torch.random.fork_rng(devices=gpus if torch.cuda.is_initialized() else ()):
+            torch.set_default_dtype(torch.float32)
+            with torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext():
+                yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _files(images: Images) -> list[Path]:
+    paths = [Path(each).expanduser() for each in ([images] if isinstance(images, str | os.PathLike) else images)]
+    if absent := next((path for path in paths if not path.exists()), None):
+        raise UserError(f"There is no file or folder {absent}. A split is 'train', 'val' or 'test'.")
+    if not (files := list(image_files(paths))):
+        raise UserError("No image was given.")
+    return files
+
+
+def _room(images: int, pairs: int) -> np.ndarray:
+    if (needed := 4 * images * pairs) > usable_memory():
+        raise UserError(
+            f"These scores take {size(needed)}, more than is free. `czsl-bench export` writes them to a file."
+        )
+    return np.empty((images, pairs), np.float32)
