@@ -17,7 +17,16 @@ def main():
     everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank, guards.guards]
     everything += [guards.saved_model]
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead, startup.startup]
-    everything += [limits.tables, limits.labels, limits.open_world, limits.thresholds, coverage.coverage, card.card]
+    everything += [
+        limits.tables,
+        limits.labels,
+        limits.open_world,
+        limits.thresholds,
+        limits.filtered,
+        limits.paper,
+        coverage.coverage,
+        card.card,
+    ]
     everything += [
         prompts.csp_step,
         prompts.troika_step,

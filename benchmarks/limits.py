@@ -2,12 +2,15 @@
 
 import json
 import multiprocessing
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.common import command, made_up_vocabulary, model_spec, report, timed
+from czsl_bench.files import write_atomically
 from czsl_bench.system import peak_memory
 
 _SECONDS_OF_SCORING = 8
@@ -105,11 +108,19 @@ def thresholds(_):
     report("The same with 50, peak memory", f"{memory / 1e6:.0f} MB")
 
 
-def _under_thresholds(count):
+def filtered(_):
+    """The same, where each image has three other true attributes; with the groups' accuracies."""
+    (plain, _), (more, memory) = (_in_a_new_process(_under_thresholds, 0, others) for others in (0, 3))
+    report("C-GQA's open world with the standard figures, and all", f"{plain:.1f} s, {more:.1f} s, {more / plain:.2f}x")
+    report("The same with all, peak memory", f"{memory / 1e6:.0f} MB")
+
+
+def _under_thresholds(count, other_attrs=0):
     import numpy as np
     import torch
 
     from czsl_bench.data.split import Split
+    from czsl_bench.evaluation import metrics
     from czsl_bench.launch.process import prepared_process
     from czsl_bench.training.rank import TrialResources
     from czsl_bench.training.summarizing import summarize
@@ -119,5 +130,42 @@ def _under_thresholds(count):
     split = Split(vocabulary.attrs, vocabulary.objs, {"train": vocabulary.seen @ [674, 1]}, Path(), *[np.zeros(0)] * 3)
     with prepared_process(TrialResources()), torch.no_grad():
         images, started = method.embed_images(torch.randn(7280, 512)), time.process_time()
-        summarize(method, images, np.arange(7280) * 38, split, split.unseen("open"), [None, *method.options()])
+        labels = np.random.default_rng(0).integers(413 * 674, size=7280)
+        others = split.decode((labels[:, None] + 674 * 50 * np.arange(1, other_attrs + 1)).ravel() % (413 * 674))
+        others = torch.tensor(others).view(7280, -1, 2) if other_attrs else None
+        found = summarize(method, images, labels, split, split.unseen("open"), [None, *method.options()], others)[0]
+        metrics.metrics(found)
+        if other_attrs:
+            metrics.group_accuracies(found, split.groups(labels, "val", "open"))
     return time.process_time() - started, peak_memory()
+
+
+def paper(_):
+    """`embed` and `--by attr` for CompCos, on 13,000 small test images with C-GQA's vocabulary."""
+    from benchmarks import made_up
+
+    size = made_up.Size("C-GQA's", "cgqa", 413, 674, 5592, (1252, 923), (5592, 2504, 13_000), (40, 30))
+    labels = made_up.write_dataset(size, Path("paper-images"))
+    settings = ["protocol.backbone=tiny", "protocol.words=random", "protocol.image_size=32", "protocol.views=0"]
+    settings += ["train.epochs=1", "preset=cgqa"]
+    write_atomically(Path("bench.toml"), '[paths]\nruns = "paper-runs"\ncache = "paper-cache"\n')
+    train = ["train", "--method", "compcos", "--dataset", labels, *(f"--set={each}" for each in settings)]
+    subprocess.run([sys.executable, "-m", "czsl_bench", *train], check=True, capture_output=True)
+    for work, name in ((_embedded, "embed of 13,000 images from their files"), (_by_attribute, "table --by attr")):
+        started, memory = time.perf_counter(), _in_a_new_process(work)
+        report(name, f"{time.perf_counter() - started:.1f} s, {memory / 1e6:.0f} MB")
+    Path("bench.toml").unlink()
+
+
+def _embedded():
+    import czsl_bench
+
+    assert len(czsl_bench.load("compcos").embed(sorted(Path("paper-images").glob("*.jpg"))[:13_000]).vectors) == 13_000
+    return peak_memory()
+
+
+def _by_attribute():
+    from czsl_bench.cli.main import cli
+
+    cli(["table", "--by", "attr", "--output", "by-attribute.tex"], standalone_mode=False)
+    return peak_memory()

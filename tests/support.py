@@ -221,8 +221,8 @@ def log_pixels(experiment, log, resources):
         trainer.fit()
 
 
-def table_rows():
-    return json.loads(invoke("table", "--format", "json").stdout)
+def table_rows(*packs):
+    return json.loads(invoke("table", *packs, "--format", "json").stdout)
 
 
 def toy_tasks(entry, config, preset="shapes"):

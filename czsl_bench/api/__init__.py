@@ -24,6 +24,7 @@ class Method(nn.Module):
 
     needs: ClassVar[Needs] = Needs()
     version: ClassVar[int] = 1  # part of a run's identity: raise it when a change moves the figures
+    closed_vocabulary: ClassVar[bool] = False  # it learns a classifier or an operator for each name, from its images
     seen: Tensor  # Task.seen, on the method's device
     image_tower: ImageTower  # with Needs.image_tower
     text_tower: TextTower  # with Needs.text_tower

@@ -83,15 +83,25 @@ def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
 @click.option(
     "--holdout", type=_SHARE, default=0.3, show_default=True, help="The share of a seen pair's images not trained."
 )
+@click.option("--new-words", type=_SHARE, help="The share of attributes, and of objects, never trained.")
 @click.option("--force", is_flag=True, help="Replace an existing output.")
-def split(labels: Path, output: Path, seed: int, group: str | None, unseen: float, holdout: float, force: bool) -> None:
+def split(
+    labels: Path,
+    output: Path,
+    seed: int,
+    group: str | None,
+    unseen: float,
+    holdout: float,
+    new_words: float | None,
+    force: bool,
+) -> None:
     """Make a compositional split from a CSV of image, attr and obj."""
     from czsl_bench.console import print_table
     from czsl_bench.data.labels import read_labels
     from czsl_bench.data.split import PARTS
     from czsl_bench.data.splitter import Shares, split_file
 
-    split_file(labels, output, seed, Shares(unseen, holdout), group, force)
+    split_file(labels, output, seed, Shares(unseen, holdout, new_words or 0), group, force)
     counts = read_labels(output).counts()
     rows = [(p, counts[f"{p}_images"], counts[f"{p}_pairs"], counts.get(f"{p}_unseen_pairs", 0)) for p in PARTS]
     print_table(["Set", "Images", "Pairs", "Unseen pairs"], rows)

@@ -80,7 +80,7 @@ def rescore(chosen: SelectedRun) -> None:
     with ProgressDisplay() as display:
         for folder, record in chosen.seeds:
             new = rescore(folder, record, chosen.moved, chosen.workspace, display.bank)
-            figure = f"test AUC@{new.k} {new.metrics.test[f'auc@{new.k}']:.1f}"
+            figure = new.headline("test")
             click.echo(printable(f"{new.method}, seed {new.seed}, {new.settings.protocol.world} world: {figure}"))
 
 

@@ -184,20 +184,27 @@ def compare(
 def evaluate(file: Path, val: Path | None, as_json: bool) -> None:
     """Evaluate scores made by any program."""
     from czsl_bench.console import print_table, say
+    from czsl_bench.data.split import GROUPS
     from czsl_bench.evaluation import metrics
     from czsl_bench.evaluation.scorefile import ScoreFile
     from czsl_bench.evaluation.summary import KS
 
-    summaries = {path: ScoreFile.load(path).summary() for path in (file, val) if path}
-    figures = metrics.metrics(summaries[file]) | (metrics.at_val_bias(summaries[val], summaries[file]) if val else {})
+    files = {path: ScoreFile.load(path) for path in (file, val) if path}
+    summaries = {path: scores.summary() for path, scores in files.items()}
+    figures = files[file].figures(summaries[file])
+    figures |= metrics.at_val_bias(summaries[val].judged(True), summaries[file].judged(True)) if val else {}
     for path, summary in summaries.items():
         if effect := metrics.margin_effect(summary):
             say(f"Warning: in {path}, {metrics.margin_warning(effect)}", "yellow")
     if as_json:
         click.echo(json.dumps(figures, indent=1))
         return
-    for names in (metrics.NAMES, metrics.VAL_BIAS_NAMES) if val else (metrics.NAMES,):
-        print_table(["k", *names], [(k, *(f"{figures[f'{name}@{k}']:.2f}" for name in names)) for k in KS])
+    for names, corner in ((metrics.NAMES, "k"), (metrics.FILTERED_NAMES, "filtered, k"), (metrics.VAL_BIAS_NAMES, "k")):
+        if f"{names[0]}@1" in figures:
+            rows = [(k, *(f"{figures[f'{name}@{k}']:.2f}" for name in names)) for k in KS]
+            print_table([corner, *(name.removesuffix("_filtered") for name in names)], rows)
+    if groups := [name for name in GROUPS if name in figures]:
+        print_table(groups, [[f"{figures[name]:.2f}" for name in groups]])
 
 
 @click.command("import")
@@ -231,7 +238,7 @@ def import_(
         raise UserError("The row needs a name.")
     workspace = Workspace(options.paths(overrides))
     record = import_scores(name, dataset, {"val": val, "test": test}, seed, heldout_names, workspace, world)
-    figure = f"test AUC@{record.k} {record.metrics.test[f'auc@{record.k}']:.1f}"
+    figure = record.headline("test")
     click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {figure}"))
 
 

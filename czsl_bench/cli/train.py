@@ -62,6 +62,7 @@ def train(
         say(f"The record is in {folder.path}" + (f". Its epoch is {record.epoch}." if record.epoch else ""))
         columns = {"AUC@1": "auc@1", "AUC@3": "auc@3", "AUC@5": "auc@5"}
         columns |= {"Seen": f"seen@{record.k}", "Unseen": f"unseen@{record.k}", "HM": f"hm@{record.k}"}
+        columns |= {"Filtered AUC": record.auc_key} if record.filtered else {}
         parts = {"val": record.metrics.val, "test": record.metrics.test}
         print_table(
             ["", *columns], [(part, *(f"{parts[part][key]:.1f}" for key in columns.values())) for part in parts]

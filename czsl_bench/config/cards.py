@@ -80,6 +80,7 @@ class DatasetCard(Strict):
     counts: dict[str, int] = Field(default_factory=dict)
     other_versions: dict[str, dict[str, int]] = Field(default_factory=dict)
     archives: dict[str, Archive] = Field(default_factory=dict)
+    split_of: str = ""  # the dataset whose images this splits anew, and whose presets it starts from
     rename: Literal["", "underscores", "by-pair"] = ""
 
 

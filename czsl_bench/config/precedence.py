@@ -178,7 +178,12 @@ class UserSettings:
     ) -> Settings:
         """`preset` may name any of the `other_datasets`, also one that this method has no preset for."""
         user = {key: value for key, value in self.user_values(method, dataset).items() if not key.startswith("space.")}
-        preset_name = _preset_name(user.pop("preset", None), dataset, card, other_datasets)
+        preset_name = _preset_name(
+            user.pop("preset", dataset_card.split_of or None),
+            dataset,
+            card,
+            [*other_datasets, *filter(None, [dataset_card.split_of])],
+        )
         preset = card.presets.get(preset_name or "", Preset())
         if not isinstance(as_authors := user.pop("authors_protocol", False), bool):
             raise UserError(f"Settings: authors_protocol cannot be {as_authors!r}. Give true or false.")

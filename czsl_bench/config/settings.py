@@ -53,6 +53,14 @@ class Protocol(Strict):
     resize: Annotated[Literal["imagenet", "backbone"], _any_case, AddedLater()] = "imagenet"
     augment: Annotated[str, AddedLater()] = "crop"
     normalize: Annotated[Literal["backbone", "imagenet"], _any_case, AddedLater()] = "backbone"
+    shots: Annotated[int | Literal["all"], AddedLater()] = "all"  # the most training images of a pair
+
+    @field_validator("shots", mode="before")
+    @classmethod
+    def _count_or_all(cls, shots: Any) -> int | str:
+        if (text := str(shots).strip().lower()) != "all" and not (text.isdecimal() and int(text)):
+            raise ValueError("Give a whole number from 1, or 'all'")
+        return text if text == "all" else int(text)
 
     @field_validator("augment")
     @classmethod

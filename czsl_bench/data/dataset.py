@@ -1,5 +1,6 @@
 """A split joined to the content of its images."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from typing import Literal
 import numpy as np
 
 from czsl_bench.data.images import is_dim
-from czsl_bench.data.split import PARTS, MissingFiles, Split
-from czsl_bench.errors import count, some
+from czsl_bench.data.labels import MOST_ATTRIBUTES
+from czsl_bench.data.split import PARTS, MissingFiles, Split, padded
+from czsl_bench.errors import UserError, count, some
 from czsl_bench.files import content_key, digest
 
 
@@ -33,6 +35,7 @@ class Dataset:
     k: Literal[1, 3, 5]  # checkpoints are chosen, and HM, Seen and so on are reported, at this k
     aliases: Mapping[str, str]
     dim: tuple[str, ...] = ()  # the 16-bit images that come out black
+    keeps_standard: bool = False  # a published dataset goes by the standard figures, whatever its images' attributes
 
     @classmethod
     def from_split(cls, name: str, split: Split, k: Literal[1, 3, 5], aliases: Mapping[str, str]) -> "Dataset":
@@ -50,7 +53,66 @@ class Dataset:
         split = self.split
         lists = [split.pairs[part].tobytes() for part in PARTS]
         columns = [column.tobytes() for column in (self.keys, split.labels, split.parts)]
-        return digest(split.attrs, split.objs, *lists, *columns, *self.reading)
+        return digest(split.attrs, split.objs, *lists, *columns, *self.reading, *self._also)
+
+    @property
+    def _also(self) -> list[bytes]:
+        """What a column `also` adds to val's and test's rows."""
+        others = [self.other_pairs(part) for part in PARTS[1:]] if self.split.also is not None else []
+        return [each.tobytes() for each in others if each is not None]
+
+    def other_pairs(self, part: str) -> np.ndarray | None:
+        """[N, most]: the codes of each image's other true pairs, then -1. None if no image of the part has any."""
+        return self._other_pairs[part]
+
+    def other_indices(self, part: str) -> np.ndarray:
+        """[N, most, 2]: the same as attributes and objects, then pairs of -1."""
+        codes = np.full((len(self.split.rows(part)), 1), -1) if (found := self.other_pairs(part)) is None else found
+        return np.where(codes[..., None] < 0, -1, np.stack(np.divmod(codes, len(self.split.objs)), axis=2))
+
+    @cached_property
+    def _other_pairs(self) -> dict[str, np.ndarray | None]:
+        split, found = self.split, {}
+        for part in PARTS:
+            rows, true = split.rows(part), defaultdict[tuple[int, int], set[int]](set)
+            attrs, objs = split.decode(split.labels[rows]).T.tolist() if len(rows) else ([], [])
+            images = list(zip(self.keys[rows].tolist(), objs, strict=True))
+            for row, image, attr in zip(rows, images, attrs, strict=True):
+                true[image] |= {attr, *([] if split.also is None else split.also[row].tolist())} - {-1}
+            if max(map(len, true.values()), default=0) > MOST_ATTRIBUTES + 1:
+                raise UserError(
+                    f"An image of {self.name} has more than {MOST_ATTRIBUTES} other attributes, which is the limit."
+                )
+            found[part] = padded(
+                [
+                    [other * len(split.objs) + image[1] for other in true[image] - {attr}]
+                    for image, attr in zip(images, attrs, strict=True)
+                ]
+            )
+        return found
+
+    @property
+    def has_other_pairs(self) -> bool:
+        return any(self.other_pairs(part) is not None for part in PARTS[1:])
+
+    @property
+    def filtered(self) -> bool:
+        """Whether it goes by the filtered figures."""
+        return not self.keeps_standard and self.has_other_pairs
+
+    def shots(self, most: int | str, seed: int) -> np.ndarray:
+        """Which training images a seed gets: of each pair, the first `most` in an order that the seed draws."""
+        import torch  # the commands that only read a dataset do without it
+
+        from czsl_bench import draws
+
+        rows = self.split.rows("train")
+        if isinstance(most, str):
+            return np.arange(len(rows))
+        labels = self.split.labels[rows]
+        order = np.lexsort((draws.subkeys(torch.tensor(self.keys[rows]), "shots", seed).numpy(), labels))
+        place = np.arange(len(rows)) - np.searchsorted(labels[order], labels[order])
+        return np.sort(order[place < most])
 
     def images(self, part: str) -> ImageSet:
         rows = self.split.rows(part)

@@ -1,19 +1,22 @@
 """The labels CSV, and the aliases beside it."""
 
+import dataclasses
 import functools
 import logging
 import os
 import posixpath
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from czsl_bench.data.csv_files import CsvFile, read_csv, tidy
 from czsl_bench.data.images import OTHER_FORMATS, SUFFIXES
-from czsl_bench.data.split import PARTS, NamedPair, Split
-from czsl_bench.errors import UserError
+from czsl_bench.data.split import PARTS, NamedPair, Split, padded
+from czsl_bench.errors import UserError, some
 
 ALIASES = "aliases.csv"
+MOST_ATTRIBUTES = 64  # of one image
 _PART_BY_SPELLING = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
 _IMAGE_SUFFIX = re.compile("|".join(map(re.escape, [*SUFFIXES, *OTHER_FORMATS])), re.IGNORECASE)
 log = logging.getLogger(__name__)
@@ -44,6 +47,8 @@ def read_labels(path: Path) -> Split:
     labels: list[NamedPair] = []
     parts: list[int] = []
     pairs: dict[str, set[NamedPair]] = {name: set() for name in PARTS}
+    also: list[list[str]] = []
+    more = also_column(table)
     for line, cells in table.rows:
         index = _PART_BY_SPELLING.get(tidy_once(cells[part]))
         if index is None:
@@ -51,10 +56,31 @@ def read_labels(path: Path) -> Split:
         images.append(tidy_path(cells[image]))
         labels.append((tidy_once(cells[attr]), tidy_once(cells[obj])))
         parts.append(index)
+        also += [] if more is None else [also_names(cells[more], f"{path}, line {line}")]
         pairs[PARTS[index]].add(labels[-1])
     if not images:
         raise UserError(f"{path} has a header and no rows. Add a row for each image.")
-    return Split.from_names(path.parent.resolve(), images, labels, parts, pairs)
+    split = Split.from_names(path.parent.resolve(), images, labels, parts, pairs)
+    known = {name: index for index, name in enumerate(split.attrs)}
+    if unknown := sorted({name for names in also for name in names} - known.keys()):
+        log.warning(f"{path}: 'also' has {some(unknown)}, which no row has as its attribute. That plays no part.")
+    return dataclasses.replace(split, also=padded([{known[name] for name in names if name in known} for names in also]))
+
+
+def also_column(table: CsvFile) -> int | None:
+    return table.column("also") if "also" in map(tidy, table.header) else None
+
+
+def also_names(cell: str, where: str) -> list[str]:
+    if len(names := [name for part in re.split("[;,|]", cell) if (name := tidy(part))]) > MOST_ATTRIBUTES:
+        raise UserError(f"{where}: 'also' has more than {MOST_ATTRIBUTES} attributes, which is the limit.")
+    return names
+
+
+def is_labels_file(path: Path) -> bool:
+    with suppress(UserError, OSError):
+        return bool(read_image_rows(path, ["set"]))
+    return False
 
 
 def read_aliases(folder: Path, names: Collection[str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import importlib
 import shutil
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,13 +12,14 @@ from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.settings import Paths
 from czsl_bench.data.csv_files import SPREADSHEETS, tidy
 from czsl_bench.data.dataset import Dataset
-from czsl_bench.data.labels import read_aliases, read_labels
+from czsl_bench.data.labels import is_labels_file, read_aliases, read_labels
 from czsl_bench.data.split import MissingFiles, Split
 from czsl_bench.data.standard import LISTS, METADATA, folders_under, is_standard, read_standard
 from czsl_bench.errors import UserError, some, suggestion
 from czsl_bench.plugins import registry
 
 LABELS = "labels.csv"
+_TABLES = (".csv", ".tsv")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ def locate(wanted: str, paths: Paths) -> Location:
         raise UserError(f"There is no dataset '{wanted}', and no folder of that name. {suggestion(wanted, catalogue)}")
     path = _readable(path, [path.name])
     name = (path.parent if path.is_file() else path).resolve().name
+    if path.is_file() and path.name != LABELS:
+        beside = (other for other in path.parent.iterdir() if other != path and other.suffix.lower() in _TABLES)
+        name = f"{name}-{path.stem}" if any(map(is_labels_file, beside)) else name
     for known, card in published_cards().items() if path.is_dir() else ():
         if name.lower() in (known, *card.folder_names):
             return Location(known, path, card)
@@ -148,6 +152,7 @@ def load_dataset(location: Location) -> tuple[Location, Dataset]:
         location, split = read_split(location)
         aliases = {tidy(name): tidy(words) for name, words in location.card.aliases.items()}
         aliases |= read_aliases(split.folder, {*split.attrs, *split.objs})
-        return location, Dataset.from_split(location.name, split, location.card.k, aliases)
+        dataset = Dataset.from_split(location.name, split, location.card.k, aliases)
+        return location, replace(dataset, keeps_standard=location.card in published_cards().values())
     except MissingFiles as error:
         raise _with_cure(error, location.name, location.card) from None

@@ -10,6 +10,7 @@ import numpy as np
 from czsl_bench.errors import UserError
 
 PARTS = ("train", "val", "test")
+GROUPS = ("seen_pair", "unseen_pair", "new_attr", "new_obj", "new_both")
 NamedPair = tuple[str, str]
 
 
@@ -28,6 +29,7 @@ class Split:
     images: np.ndarray  # file names, relative to the folder
     labels: np.ndarray  # each image's pair
     parts: np.ndarray  # each image's index in PARTS
+    also: np.ndarray | None = None  # [images, most]: more true attributes of each, then -1
 
     @classmethod
     def from_names(
@@ -60,7 +62,10 @@ class Split:
         return np.flatnonzero(self.parts == PARTS.index(part))
 
     def take(self, rows: np.ndarray) -> "Split":
-        return dataclasses.replace(self, images=self.images[rows], labels=self.labels[rows], parts=self.parts[rows])
+        also = None if self.also is None else self.also[rows]
+        return dataclasses.replace(
+            self, images=self.images[rows], labels=self.labels[rows], parts=self.parts[rows], also=also
+        )
 
     def unseen(self, world: str, *parts: str) -> np.ndarray:
         """The candidates of these parts that are not training pairs."""
@@ -75,6 +80,16 @@ class Split:
     def names(self, codes: np.ndarray) -> list[NamedPair]:
         return [(self.attrs[attr], self.objs[obj]) for attr, obj in self.decode(codes)]
 
+    def groups(self, codes: np.ndarray, part: str, world: str = "closed") -> np.ndarray:
+        """For the pairs of some of a part's images, indices of GROUPS; -1 for one that is not among its candidates."""
+        listed = np.isin(codes, self.seen) | np.isin(codes, self.unseen(world, part))
+        return np.where(listed, group_of(self.decode(codes), self.decode(self.seen)), -1)
+
+    def new_share(self, *parts: str) -> float:
+        """The share of these parts' images that have a word of no training pair."""
+        labels = self.labels[np.concatenate([self.rows(part) for part in parts])]
+        return float(np.mean(group_of(self.decode(labels), self.decode(self.seen)) >= GROUPS.index("new_attr")))
+
     def counts(self) -> dict[str, int]:
         counts = {"attrs": len(self.attrs), "objs": len(self.objs), "images": len(self.images)}
         for part in PARTS:
@@ -83,4 +98,29 @@ class Split:
                 counts[f"{part}_unseen_pairs"] = len(self.unseen("closed", part))
                 counts[f"{part}_seen_pairs"] = len(self.pairs[part]) - counts[f"{part}_unseen_pairs"]
             counts[f"{part}_images"] = len(self.rows(part))
+        new = [
+            len(names) - len(np.unique(side))
+            for names, side in zip((self.attrs, self.objs), self.decode(self.seen).T, strict=True)
+        ]
+        if any(new):
+            counts |= dict(zip(("new_attrs", "new_objs"), new, strict=True))
+            for part in PARTS[1:]:
+                found = np.bincount(
+                    group_of(self.decode(self.labels[self.rows(part)]), self.decode(self.seen)), minlength=len(GROUPS)
+                )
+                counts |= {f"{part}_{group}_images": int(images) for group, images in zip(GROUPS, found, strict=True)}
         return counts
+
+
+def group_of(pairs: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Indices of GROUPS for [N, 2] pairs, given the [S, 2] training pairs."""
+    new_attr, new_obj = (~np.isin(pairs[:, side], seen[:, side]) for side in (0, 1))
+    unseen = ~np.isin(pairs @ [1 << 31, 1], seen @ [1 << 31, 1])
+    return np.asarray(unseen + new_attr * 1 + new_obj * 2)
+
+
+def padded(rows: Sequence[Iterable[int]]) -> np.ndarray | None:
+    """[rows, most], each sorted and filled up with -1. None if all are empty."""
+    lists = [sorted(row) for row in rows]
+    most = max(map(len, lists), default=0)
+    return np.array([row + [-1] * (most - len(row)) for row in lists], dtype=np.int64) if most else None

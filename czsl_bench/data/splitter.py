@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from czsl_bench.data.csv_files import as_text, tidy
-from czsl_bench.data.labels import ALIASES, read_image_rows, tidy_path
+from czsl_bench.data.labels import ALIASES, also_column, also_names, read_image_rows, tidy_path
 from czsl_bench.data.split import NamedPair
 from czsl_bench.data.twins import pixel_keys
 from czsl_bench.errors import UserError, count, some
@@ -29,13 +29,17 @@ log = logging.getLogger(__name__)
 class Shares:
     unseen_pairs: float = 0.25  # of all pairs, for val and test together
     seen_images: float = 0.3  # of each training pair's images, for val and test together
+    new_words: float = 0.0  # of the attributes, and of the objects: those that are never trained
+
+
+Also = Mapping[str, Collection[NamedPair]]  # by unit: the pairs that its photos show beside those of their rows
 
 
 class _Attempt:
     """Moves units, which are sets of photos that must stay together, out of train."""
 
-    def __init__(self, units: dict[str, Counter[NamedPair]], shares: Shares, *seed: int) -> None:
-        self.units, self.shares, self.seed = units, shares, seed
+    def __init__(self, units: dict[str, Counter[NamedPair]], also: Also, shares: Shares, *seed: int) -> None:
+        self.units, self.also, self.shares, self.seed = units, also, shares, seed
         self.part = dict.fromkeys(units, "train")
         self.units_of: dict[NamedPair, list[str]] = defaultdict(list)
         self.trained: Counter[NamedPair] = Counter()
@@ -43,8 +47,14 @@ class _Attempt:
             self.trained.update(pairs)
             for pair in pairs:
                 self.units_of[pair].append(name)
+        for name, shown in also.items():
+            for pair in self.trained.keys() & shown - units[name].keys():
+                self.units_of[pair].append(name)
         self.trained_words = self._words(self.trained)
+        self._hold_out_words()
+        self.kept_words = set(+self.trained_words)
         self._hold_out_pairs()
+        self._hold_out_what_shows_them()
         self._hold_out_images()
 
     @staticmethod
@@ -60,9 +70,39 @@ class _Attempt:
             self.trained.subtract(self.units[name])
             self.trained_words.subtract(self._words(self.units[name]))
 
-    def _hold_out_pairs(self) -> None:
-        wanted, held = max(round(self.shares.unseen_pairs * len(self.units_of)), 2), 0
+    def _hold_out_words(self) -> None:
+        """The pairs of each kind go to test and val in turn."""
+        new: list[set[str]] = []
+        for side in (0, 1):
+            words = sorted({pair[side] for pair in self.units_of}, key=lambda word: digest(self.seed, side, word))
+            new.append(set(words[: max(round(self.shares.new_words * len(words)), 1) if self.shares.new_words else 0]))
+        held: Counter[tuple[bool, bool]] = Counter()
         for pair in sorted(self.units_of, key=lambda pair: digest(self.seed, pair)):
+            if any(kind := (pair[0] in new[0], pair[1] in new[1])):
+                self._move(
+                    [name for name in self.units_of[pair] if self.part[name] == "train"],
+                    ("test", "val")[held[kind] % 2],
+                )
+                held[kind] += 1
+        for name, shown in self.also.items():
+            if self.part[name] == "train" and any(attr in new[0] for attr, _ in shown):
+                self._move([name], "test")
+
+    def _hold_out_what_shows_them(self) -> None:
+        """A pair can lose its last training row by the way. No training photo may then show it."""
+        while leaving := [
+            (name, self.part[self.units_of[pair][0]])
+            for name, shown in self.also.items()
+            for pair in sorted(shown)
+            if self.part[name] == "train" and pair in self.units_of and not self.trained[pair]
+        ]:
+            for name, part in dict(leaving).items():
+                self._move([name], part)
+
+    def _hold_out_pairs(self) -> None:
+        pairs = [pair for pair in self.units_of if self.trained[pair]]
+        wanted, held = max(round(self.shares.unseen_pairs * len(pairs)), 2), 0
+        for pair in sorted(pairs, key=lambda pair: digest(self.seed, pair)):
             part, names = ("test", "val")[held % 2], self.units_of[pair]
             if held == wanted or any(self.part[name] not in ("train", part) for name in names):
                 continue
@@ -88,8 +128,10 @@ class _Attempt:
 
     def valid(self) -> bool:
         kinds = {(part, self.trained[pair] > 0) for name, part in self.part.items() for pair in self.units[name]}
-        return len(+self.trained) >= 2 and all(
-            (part, seen) in kinds for part in ("val", "test") for seen in (True, False)
+        return (
+            len(+self.trained) >= 2
+            and self.kept_words <= set(+self.trained_words)
+            and all((part, seen) in kinds for part in ("val", "test") for seen in (True, False))
         )
 
 
@@ -104,13 +146,15 @@ def _unit_names(images: Sequence[str], ties: Sequence[Sequence[Hashable]]) -> li
     return [names[component] for component in components]
 
 
-def assign(labels: Sequence[NamedPair], units: Sequence[str], shares: Shares, seed: int) -> list[str]:
+def assign(
+    labels: Sequence[NamedPair], units: Sequence[str], shares: Shares, seed: int, also: Also | None = None
+) -> list[str]:
     """Each row's set. Neither the order of the rows nor a library's version enters."""
     contents: dict[str, Counter[NamedPair]] = defaultdict(Counter)
     for pair, unit in zip(labels, units, strict=True):
         contents[unit][pair] += 1
     for number in range(_ATTEMPTS):
-        if (attempt := _Attempt(contents, shares, seed, number)).valid():
+        if (attempt := _Attempt(contents, also or {}, shares, seed, number)).valid():
             return [attempt.part[unit] for unit in units]
     raise UserError(
         "No valid split was found. It needs two pairs whose attribute and object also occur in other pairs, and "
@@ -149,7 +193,12 @@ def split_file(source: Path, output: Path, seed: int, shares: Shares, group: str
     for own, cells in zip(ties, rows, strict=True):
         if group_column is not None and cells[group_column]:
             own.append(("group", tidy(cells[group_column])))
-    parts = assign([(tidy(cells[attr]), tidy(cells[obj])) for cells in rows], _unit_names(images, ties), shares, seed)
+    labels, units = [(tidy(cells[attr]), tidy(cells[obj])) for cells in rows], _unit_names(images, ties)
+    also: dict[str, set[NamedPair]] = defaultdict(set)
+    if (more := also_column(table)) is not None:
+        for cells, unit, (_, shown) in zip(rows, units, labels, strict=True):
+            also[unit] |= {(name, shown) for name in also_names(cells[more], str(source))}
+    parts = assign(labels, units, shares, seed, dict(sorted(also.items())))
 
     kept = [index for index, name in enumerate(columns) if name != "set"]
     if len(kept) < len(columns):

@@ -1,5 +1,6 @@
 """What can be wrong with a split. A fault refuses the dataset; a doubt is a warning."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,6 +29,15 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
     """The warnings. Raises on any fault. Without `decode`, images are known by their bytes alone."""
     split, known_version = dataset.split, version(dataset, card)
     faults, warnings = list(_partial_labels(split)) or list(_part_faults(split)), []
+    for part in PARTS:
+        rows = split.rows(part)
+        if len(strays := rows[split.groups(split.labels[rows], part) < 0]):
+            examples = some(sorted(split.images[strays]))
+            message = f"Some {part} images have a pair that is only in another split's list: {examples}."
+            if known_version and part != "train":
+                warnings.append(f"{message} As published, these {len(strays)} are always wrong in the closed world.")
+            else:
+                faults.append(message)
     shared = _in_two_parts(np.unique(split.images.astype(str), return_inverse=True)[1], split.parts)
     if shared.any():
         names = sorted(set(split.images[shared]))
@@ -90,11 +100,6 @@ def _part_faults(split: Split) -> Iterator[str]:
     for part in PARTS:
         rows = split.rows(part)
         seen = np.isin(split.labels[rows], split.seen)
-        if len(strays := rows[~seen & ~np.isin(split.labels[rows], split.pairs[part])]):
-            yield (
-                f"Some {part} images have a pair that is only in another split's list: "
-                f"{some(sorted(split.images[strays]))}."
-            )
         for kind, present in (("seen", seen.any()), ("unseen", not seen.all())):
             if part != "train" and not present:
                 yield (
@@ -115,6 +120,11 @@ def _doubts(split: Split) -> Iterator[str]:
             yield f"The {kind} '{odd[0]}' is taken as a name. If it marks a missing label, remove its rows."
     if len(both := np.intersect1d(split.unseen("closed", "val"), split.unseen("closed", "test"))):
         yield f"{count(len(both), 'unseen pair')} shared by val and test: {_pairs(split, both)}."
-    rows, repeats = np.unique(np.strings.add(split.parts.astype(str), split.images.astype(str)), return_counts=True)
-    if repeated := [row[1:] for row in rows[repeats > 1]]:
+    rows = Counter(zip(split.parts.tolist(), split.images, split.labels.tolist(), strict=True))
+    if repeated := sorted({image for (_, image, _), times in rows.items() if times > 1}):
         yield f"{count(len(repeated), 'image')} listed more than once in one split: {some(repeated)}."
+    if split.also is not None:
+        train = split.rows("train")
+        also = split.also[train] * len(split.objs) + split.labels[train, None] % len(split.objs)
+        if len(leaked := np.intersect1d(also, split.unseen("closed", "val", "test"))):
+            yield f"By 'also', training images show {count(len(leaked), 'unseen pair')}: {_pairs(split, leaked)}."

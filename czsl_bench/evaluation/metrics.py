@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from czsl_bench.data.split import GROUPS
 from czsl_bench.evaluation.summary import KS, Summary
 
 NAMES = ("auc", "hm", "seen", "unseen", "attr", "obj", "auc_exact")
 KEYS = tuple(f"{name}@{k}" for k in KS for name in NAMES)
+FILTERED_NAMES = tuple(f"{name}_filtered" for name in NAMES)
+FILTERED_KEYS = tuple(f"{name}@{k}" for k in KS for name in FILTERED_NAMES)
 VAL_BIAS_NAMES = ("seen_at_val_bias", "unseen_at_val_bias", "hm_at_val_bias")
 VAL_BIAS_KEYS = tuple(f"{name}@{k}" for k in KS for name in VAL_BIAS_NAMES)
 _GAP_MARGIN = 1e-4
@@ -85,7 +88,16 @@ def metrics(summary: Summary) -> dict[str, float]:
             thresholds.exact_area(),
         )
         figures |= {f"{name}@{k}": float(value) for name, value in zip(NAMES, values, strict=True)}
+    if summary.filtered:
+        figures |= {key.replace("@", "_filtered@"): value for key, value in metrics(summary.filtered).items()}
     return figures
+
+
+def group_accuracies(summary: Summary, groups: np.ndarray) -> dict[str, float]:
+    """Top-1 accuracy for each of GROUPS that has images, at the first standard bias with the best harmonic mean."""
+    curve = Thresholds.of(summary, 1).curve()
+    right = right_at(summary, 1, float(np.nan_to_num(curve.biases[curve.harmonic_means().argmax()])))
+    return {name: 100 * float(right[groups == at].mean()) for at, name in enumerate(GROUPS) if (groups == at).any()}
 
 
 def auc(summary: Summary, k: int) -> float:

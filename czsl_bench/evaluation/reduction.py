@@ -1,6 +1,8 @@
 """Reduces blocks of scores to a Summary, so that no images x candidates matrix is ever held."""
 
 import copy
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +19,8 @@ class Reducer:
     """For the true pair, attribute and object in turn, and for seen and unseen candidates apart, it keeps the
     best score that is right and the DEPTH best that are wrong. The order of candidates cannot matter to that."""
 
-    def __init__(self, true_pairs: Tensor, true_seen: Tensor) -> None:
+    def __init__(self, true_pairs: Tensor, true_seen: Tensor, others: Tensor | None = None) -> None:
+        """`others` is [N, most, 2]: each image's other true pairs, then pairs of -1. Their scores are set aside."""
         self.true_pairs, self.true_seen = true_pairs, true_seen
         shape, device = (2, 3, len(true_pairs)), true_pairs.device
         self.bits = torch.tensor(_BITS, device=device)[:, None, None]
@@ -25,6 +28,8 @@ class Reducer:
         self.right = torch.full(shape, -torch.inf, dtype=torch.float64, device=device)
         self.wrong = torch.full((*shape, DEPTH), -torch.inf, dtype=torch.float64, device=device)
         self.rival = torch.zeros((2, len(true_pairs)), dtype=torch.int64, device=device)  # the best wrong pair's code
+        self.others = None if others is None else _codes(others.flatten(0, 1)).clamp(min=-1).view(others.shape[:2])
+        self.aside = self.right.new_full((2, len(true_pairs), 0 if others is None else others.shape[1]), -torch.inf)
         self.on_host = devices.memory(device) is None
 
     def add(self, rows: slice, scores: Tensor, pairs: Tensor, seen: bool, true_columns: Tensor) -> None:
@@ -33,6 +38,8 @@ class Reducer:
         `true_columns` is the column of each image's true pair; it is out of range where that is in another block.
         """
         side, codes = int(seen), _codes(pairs)
+        if self.others is not None:
+            scores = self._without_others(side, rows, scores, codes, self.others[rows])
         # Off the host, to choose rows by their values would be to wait for the device.
         if not self.on_host or len(pairs) <= DEPTH + 1:
             self._merge(side, rows, scores, codes[None])
@@ -47,6 +54,23 @@ class Reducer:
             self._merge(side, rows, best.T.contiguous().T, codes.take(columns.T.contiguous()).T)
         nearest, right = true_columns.clamp(0, len(pairs) - 1), self.right[side, _PAIR, rows]
         right.copy_(scores.gather(1, nearest[:, None])[:, 0].double().where(nearest == true_columns, right))
+
+    def _without_others(self, side: int, rows: slice, scores: Tensor, codes: Tensor, others: Tensor) -> Tensor:
+        ordered, order = codes.sort()
+        columns = order[torch.searchsorted(ordered, others).clamp(max=len(codes) - 1)]
+        here = codes[columns] == others
+        if self.on_host and not here.any():
+            return scores
+        scores = scores if scores.is_floating_point() else scores.double()
+        self.aside[side, rows] = scores.gather(1, columns).double().where(here, self.aside[side, rows])
+        return scores.scatter_reduce(1, columns, torch.where(here, -torch.inf, torch.inf).to(scores.dtype), "amin")
+
+    def _copy(self) -> "Reducer":
+        new = copy.copy(self)
+        new.right, new.wrong, new.rival, new.aside = (
+            x.clone() for x in (self.right, self.wrong, self.rival, self.aside)
+        )
+        return new
 
     def _merge(self, side: int, images: Tensor | slice, scores: Tensor, codes: Tensor) -> None:
         right = (codes & self.bits) == self.truths[:, images]
@@ -73,13 +97,18 @@ class Reducer:
 
     def with_dropped(self, dropped: Tensor, score: float) -> "Reducer":
         """A copy that has also taken the unseen pairs of the mask `dropped`, [attrs, objs], which all have `score`."""
-        new, (attr, obj) = copy.copy(self), self.true_pairs.unbind(1)
-        new.right, new.wrong, new.rival = self.right.clone(), self.wrong.clone(), self.rival.clone()
+        new, (attr, obj), count = self._copy(), self.true_pairs.unbind(1), dropped.sum()
         right = torch.stack([dropped[attr, obj].long(), dropped.sum(1)[attr], dropped.sum(0)[obj]])
+        if self.others is not None:
+            gone = dropped[self.others.clamp(min=0) // _OBJECTS, self.others.clamp(min=0) % _OBJECTS] & (
+                self.others >= 0
+            )
+            new.aside[0].masked_fill_(gone, score)
+            right, count = right - (gone & ((self.others & self.bits) == self.truths)).sum(2), count - gone.sum(1)
         scores = torch.full_like(self.wrong[0], score)
         new.right[0] = self.right[0].maximum(scores[..., 0].where(right > 0, -torch.inf))
         places = torch.arange(DEPTH, device=dropped.device)
-        wrong = scores.where(places < (dropped.sum() - right)[..., None], -torch.inf)
+        wrong = scores.where(places < (count - right)[..., None], -torch.inf)
         # Of the first two, one is the first that is wrong.
         leading = torch.searchsorted(dropped.flatten().cumsum(0), places[1:3])
         first, second = leading // dropped.shape[1] * _OBJECTS + leading % dropped.shape[1]
@@ -89,6 +118,14 @@ class Reducer:
         return new
 
     def summary(self) -> Summary:
+        if self.others is None:
+            return self._summary()
+        whole = self._copy()
+        for side in (0, 1):
+            whole._merge(side, slice(None), self.aside[side], self.others)
+        return replace(whole._summary(), filtered=self._summary())
+
+    def _summary(self) -> Summary:
         # Every unseen candidate outranks every seen one at infinite bias, and a tie goes against the truth.
         ahead = (self.wrong[:, _ATTR:] >= self.right[:, _ATTR:, :, None]) & (self.wrong[:, _ATTR:] > -torch.inf)
         ahead = ahead.sum(3)
@@ -96,7 +133,8 @@ class Reducer:
         true = self.right[:, _PAIR].amax(0)
         arrays = (self.true_pairs, self.true_seen, true, self.wrong[1, _PAIR], self.wrong[0, _PAIR], *ahead)
         rivals = torch.stack([self.rival // _OBJECTS, self.rival % _OBJECTS], dim=2)
-        return Summary(*(array.cpu().numpy() for array in (*arrays, rivals[1], rivals[0])))
+        values: list[Any] = [array.cpu().numpy() for array in (*arrays, rivals[1], rivals[0])]
+        return Summary(*values)
 
 
 def _codes(pairs: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from czsl_bench.files import write_atomically
 
 KS = (1, 3, 5)
 DEPTH = max(KS)
+_FILTERED = "filtered_"
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,30 @@ class Summary:
     # They mean nothing where there is no rival, and summaries of format 1 lack them.
     best_seen_rival: np.ndarray | None = None
     best_unseen_rival: np.ndarray | None = None
+    filtered: "Summary | None" = None  # the same without each image's other true pairs, where some have any
+
+    def judged(self, filtered: bool) -> "Summary":
+        return self.filtered if filtered and self.filtered else self
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: array for name, array in vars(self).items() if array is not None}
+        own = {name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)}
+        return own | {
+            _FILTERED + name: array for name, array in (self.filtered.arrays() if self.filtered else {}).items()
+        }
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Summary":
+        inner = {name.removeprefix(_FILTERED): arrays[name] for name in arrays if name.startswith(_FILTERED)}
+        own = {field.name: arrays[field.name] for field in fields(cls)[:-1] if field.name in arrays}
+        return cls(**own, filtered=cls.of_arrays(inner) if inner else None)
 
     @classmethod
     def joined(cls, parts: Sequence["Summary"]) -> "Summary":
-        return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0].arrays()})
+        each = [part.arrays() for part in parts]
+        return cls.of_arrays({name: np.concatenate([arrays[name] for arrays in each]) for name in each[0]})
 
     def take(self, rows: np.ndarray) -> "Summary":
-        return Summary(**{name: array[rows] for name, array in self.arrays().items()})
+        return self.of_arrays({name: array[rows] for name, array in self.arrays().items()})
 
     def save(self, path: Path) -> None:
         buffer = io.BytesIO()
@@ -51,7 +66,7 @@ class Summary:
     def load(cls, path: Path) -> "Summary":
         try:
             with np.load(path, allow_pickle=False) as arrays:
-                return cls(**{field.name: arrays[field.name] for field in fields(cls) if field.name in arrays})
+                return cls.of_arrays(arrays)
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
             raise UserError(
                 f"{path} is missing or damaged. "

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.evaluation.scorefile import ScoreFile, never_first
 from czsl_bench.files import require_disk
 from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.sweeps.banking import BankProgress
@@ -38,11 +38,22 @@ def scores_of(
         split.rows(part),
         np.concatenate([split.seen, split.unseen(trained.record.settings.protocol.world, part)]),
     )
-    _fill(scores := room(len(rows), len(codes)), trained, evaluator, part, codes)
-    order = np.argsort(codes)
-    labels = order[np.searchsorted(codes, split.labels[rows], sorter=order)]
+    strays = np.setdiff1d(split.labels[rows], codes)  # true pairs that are no candidates, as one published split has
+    scores = room(len(rows), len(codes) + len(strays))
+    _fill(scores[:, : len(codes)], trained, evaluator, part, codes)
+    if len(strays):
+        scores[:, len(codes) :], codes = never_first(scores[:, : len(codes)]), np.concatenate([codes, strays])
+    order, also = np.argsort(codes), None
+
+    def columns_of(some: np.ndarray) -> np.ndarray:
+        return order[np.searchsorted(codes, some, sorter=order)]
+
+    if (dataset := evaluator.experiment.dataset).has_other_pairs:
+        also = np.zeros(scores.shape, dtype=bool)
+        if (others := dataset.other_pairs(part)) is not None:
+            also[np.nonzero(known := np.isin(others, codes))[0], columns_of(others[known])] = True
     seen, names = np.arange(len(codes)) < len(split.seen), split.images[rows].astype(str)
-    return ScoreFile(scores, np.array(split.names(codes)), seen, labels, names)
+    return ScoreFile(scores, np.array(split.names(codes)), seen, columns_of(split.labels[rows]), names, also)
 
 
 def _fill(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: str, codes: np.ndarray) -> None:

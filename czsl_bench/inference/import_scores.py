@@ -10,11 +10,12 @@ import numpy as np
 
 from czsl_bench.data import verify
 from czsl_bench.data.csv_files import tidy
+from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.split import NamedPair, Split
 from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.metrics import metrics
-from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.evaluation.scorefile import ScoreFile, never_first
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.formats import FORMAT, RESULT, Content, Marks, Record, Run, StoredProtocol, StoredSettings
 from czsl_bench.records.io import read_run
@@ -51,21 +52,55 @@ class _Scores:
     def lacks(self, world: str) -> list[NamedPair]:
         return [pair for pair in self.split.names(self.split.unseen(world, self.part)) if pair not in self.columns]
 
-    def summary(self, world: str) -> Summary:
-        """Over the candidates of this world. The file's other columns play no part."""
+    def summary(self, world: str, others: np.ndarray | None) -> Summary:
+        """Over the candidates of this world. The file's other columns play no part. `others` is for its rows."""
         if absent := self.lacks(world):
             raise UserError(
                 f"{self.path} has no scores for {_named(absent)}, which the {world} world has among the {self.part} "
                 "candidates. Score those pairs too."
             )
         file, split = self.file, self.split
-        codes = np.concatenate([split.seen, split.unseen(world, self.part)])
+        candidates = np.concatenate([split.seen, split.unseen(world, self.part)])
+        codes = np.union1d(candidates, split.labels[split.rows(self.part)])
         columns = np.array([self.columns[pair] for pair in split.names(codes)])
         codes, columns = codes[columns.argsort()], np.sort(columns)
-        if len(columns) < len(file.pairs):
-            labels = np.searchsorted(columns, file.labels)
-            file = ScoreFile(file.scores[:, columns], file.pairs[columns], file.seen[columns], labels)
-        return file.summary(split.decode(codes))
+        scores = file.scores[:, columns] if len(columns) < len(file.pairs) else file.scores
+        if len(codes) > len(candidates):  # some true pairs are no candidates
+            scores = np.where(np.isin(codes, candidates), scores, never_first(scores))
+        labels = np.searchsorted(columns, file.labels)
+        return ScoreFile(scores, file.pairs[columns], file.seen[columns], labels).summary(split.decode(codes), others)
+
+    def others(self, dataset: Dataset, order: np.ndarray | None) -> np.ndarray | None:
+        """The other true pairs of the file's rows. They are the dataset's, which the file must tell or agree with."""
+        if not dataset.has_other_pairs:
+            return None
+        ours = dataset.other_indices(self.part)
+        if order is not None:
+            return ours[np.argsort(order)]
+        if self.file.also is None and (ours >= 0).any():
+            if not dataset.filtered:
+                return None
+            raise UserError(
+                f"Images of {dataset.name} have several true attributes, so {self.path} needs 'images' or 'also'."
+            )
+        attrs, objs = ({name: at for at, name in enumerate(names)} for names in (self.split.attrs, self.split.objs))
+        indices = np.array([[attrs.get(attr, -1), objs.get(obj, -1)] for attr, obj in self.columns] + [[-1, -1]])
+        columns = self.file.other_columns() if self.file.also is not None else None
+        theirs = ours if columns is None else indices[columns]
+
+        listed = set(map(tuple, indices.tolist()))
+
+        def described(pairs: list[NamedPair], others: np.ndarray) -> Counter[object]:
+            return Counter(
+                (pair, frozenset(listed.intersection(map(tuple, own))) - {(-1, -1)})
+                for pair, own in zip(pairs, others.tolist(), strict=True)
+            )
+
+        if described(self.given, theirs) != described(self.wanted, ours):
+            raise UserError(
+                f"{self.path}: 'also' does not give the other true pairs that {dataset.name} has. Correct it."
+            )
+        return np.where((theirs < 0).any(2, keepdims=True), -1, theirs)
 
     def order(self) -> np.ndarray | None:
         """The file's row for each image of the part. None if it does not name the dataset's images."""
@@ -115,7 +150,7 @@ def _refuse_repeat(run: Run, test: Summary, path: Path, runs: Path) -> None:
     for row in rows_under(runs, []):
         for seed, file in row.seed_files(RESULT).items() if row.identity == run.identity() else ():
             kept = SeedFolder(file.parent).summary("test")
-            if seed == run.seed or read_run(Record, file).metrics.test != figures:
+            if seed == run.seed or not figures.items() <= read_run(Record, file).metrics.test.items():
                 continue
             if not kept.exists() or np.array_equal(np.sort(Summary.load(kept).true), scores):
                 raise UserError(
@@ -135,7 +170,7 @@ def import_scores(
     location, dataset = workspace.dataset(wanted_dataset)
     scores = {part: _Scores(files[part], dataset.split, part) for part in ("val", "test")}
     orders, world = {part: each.order() for part, each in scores.items()}, world or _world(**scores)
-    summaries = {part: each.summary(world) for part, each in scores.items()}
+    summaries = {part: each.summary(world, each.others(dataset, orders[part])) for part, each in scores.items()}
     summaries |= {part: summaries[part].take(order) for part, order in orders.items() if order is not None}
     unknown = {"backbone": "", "backbone_precision": "", "words": [], "views": 0, "image_size": 0, "finetune": False}
     shared = None
@@ -154,6 +189,7 @@ def import_scores(
         ),
         content=Content(split=dataset.fingerprint, backbone="", words="", source=""),
         k=dataset.k,
+        filtered=dataset.filtered,
         published_split=verify.version(dataset, location.card) == "published",
         processes=0,
         marks=Marks(imported=True, heldout_names=heldout_names, shared_images=shared),
@@ -164,4 +200,4 @@ def import_scores(
         if folder.result.exists():
             raise UserError(f"{name} already has a seed {seed}, in {folder.path}. Give another --seed, or delete that.")
         names = dataset.split.attrs, dataset.split.objs
-        return write_result(folder, run, summaries, names, same_rows=orders["test"] is not None)
+        return write_result(folder, run, summaries, names, orders["test"] is not None, dataset.split)

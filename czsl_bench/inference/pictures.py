@@ -48,8 +48,9 @@ def _examples(evaluator: Evaluator, loader: TrainLoader, count: int, seed: int) 
 
 def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel]]:
     experiment, model, device = evaluator.experiment, evaluator.model, evaluator.rank.device
-    split = experiment.dataset.split
-    loader = TrainLoader(experiment, open_reader(experiment, "train", device, evaluator.pool), device)
+    loader = TrainLoader(
+        experiment, open_reader(experiment, "train", device, evaluator.pool), device, model.method.task.seed
+    )
     examples = _examples(evaluator, loader, count, seed)
     batch, _ = next(loader.batches(examples, [slice(None)]))
     offered = model.method.pictures(model.featured(batch))
@@ -59,7 +60,7 @@ def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel
         )
     for picture in offered:
         if isinstance(picture, Heatmap):
-            rows = split.rows("train")[examples.roles[_ROLES[picture.over]].images.numpy()]
+            rows = loader.rows[examples.roles[_ROLES[picture.over]].images.numpy()]
             title = f"{picture.over.replace('_', ' ')}: {picture.title}"
             yield [Panel(title, row, weights) for row, weights in zip(rows, picture.weights.cpu().numpy(), strict=True)]
         else:

@@ -58,4 +58,5 @@ class Details(Stored):
     same_rows: bool = True  # whether the summaries' rows are in the dataset's own order
     attr_confusion: Confusion | None = None  # on test, at that bias
     obj_confusion: Confusion | None = None
+    new_share: float = 0  # of the test images: those with a word that no training pair has
     margin_effect: float = 0  # in points, where the scores are too close together for the standard figures

@@ -61,6 +61,7 @@ class Marks(Stored):
     adapted: bool = False  # the method trained parts of its own inside the backbone
     test_time: bool = False  # it adapted to val's and to test's images
     weighted: bool = False  # it chose how often to see each training image
+    closed_vocabulary: bool = False  # val or test has new words, and it has nothing to know one by
     tuned: Budget | None = None
     reads_from_backbone: tuple[str, ...] | None = None  # as Needs.inputs names them
     own_network: bool = False  # it got pixels or ids, but no tower to put them through
@@ -95,6 +96,7 @@ class Run(Stored):
     settings: StoredSettings
     content: Content
     k: Literal[1, 3, 5]
+    filtered: bool = False  # its images have several true attributes, and the filtered figures chose its checkpoint
     published_split: bool
     processes: int
     marks: Marks
@@ -106,6 +108,8 @@ class Run(Stored):
         """What runs must share to be ranked together."""
         protocol = self.id_rule.apply("protocol", dict(self.settings.protocol))
         protocol |= {"backbone": self.content.backbone, "words": self.content.words}
+        if self.filtered:
+            protocol["filtered"] = True
         if self.content.augment:
             protocol["augment"] = self.content.augment
         return {"split": self.content.split, "k": self.k, "imported": self.marks.imported, **protocol}
@@ -141,6 +145,11 @@ class Run(Stored):
         return self.model_copy(update={"marks": self.marks.model_copy(update=marks)})
 
     @property
+    def auc_key(self) -> str:
+        """Of the figure by which it is chosen and ranked."""
+        return f"auc{'_filtered' * self.filtered}@{self.k}"
+
+    @property
     def borrowed_preset(self) -> str | None:
         preset = self.settings.preset
         return preset if self.marks.trained and preset != self.dataset else None
@@ -172,6 +181,9 @@ class Record(Run):
     versions: dict[str, str] = Field(default_factory=dict)
     hardware: dict[str, Any] = Field(default_factory=dict)
     times: dict[str, Any] = Field(default_factory=dict)
+
+    def headline(self, part: str) -> str:
+        return f"{'filtered ' * self.filtered}{part} AUC@{self.k} {getattr(self.metrics, part)[self.auc_key]:.1f}"
 
 
 class Failure(Run):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from czsl_bench.data.split import Split
 from czsl_bench.evaluation import metrics
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.figures import OTHER, Confusion, Details, Metrics, Mistake, PairAccuracy
@@ -73,12 +74,25 @@ def _details(val: Summary, test: Summary, k: int, names: Names, same_rows: bool)
 
 
 def write_result(
-    folder: SeedFolder, run: Run, summaries: Mapping[str, Summary], names: Names, same_rows: bool = True, **history: Any
+    folder: SeedFolder,
+    run: Run,
+    summaries: Mapping[str, Summary],
+    names: Names,
+    same_rows: bool = True,
+    split: Split | None = None,
+    **history: Any,
 ) -> Record:
     """Saves the summaries and then the record, whose presence means that the run is done."""
-    val, test = summaries["val"], summaries["test"]
-    figures = Metrics(val=metrics.metrics(val), test=metrics.metrics(test), at_val_bias=metrics.at_val_bias(val, test))
-    record = Record(**run.header(), metrics=figures, details=_details(val, test, run.k, names, same_rows), **history)
+    val, test = judged = [summaries[part].judged(run.filtered) for part in ("val", "test")]
+    figures = {part: metrics.metrics(summaries[part]) for part in ("val", "test")}
+    details = _details(val, test, run.k, names, same_rows)
+    if split and split.new_share("val", "test"):
+        details = details.model_copy(update={"new_share": split.new_share("test")})
+        for part, summary in zip(figures, judged, strict=True):
+            groups = split.groups(summary.pairs @ [len(split.objs), 1], part, run.settings.protocol.world)
+            figures[part] |= metrics.group_accuracies(summary, groups)
+    found = Metrics(**figures, at_val_bias=metrics.at_val_bias(val, test))
+    record = Record(**run.header(), metrics=found, details=details, **history)
     if effect := record.details.margin_effect:
         log.warning(f"{run.method}, seed {run.seed}: {metrics.margin_warning(effect)}")
     for part, summary in summaries.items():

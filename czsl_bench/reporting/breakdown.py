@@ -56,7 +56,7 @@ def _accuracies(row: Row, groups: _Groups) -> tuple[np.ndarray, np.ndarray]:
     """[seeds, groups + 1] and the images of each; the last is all of them."""
     found = []
     for seed, record in row.records.items():
-        test = Summary.load(SeedFolder(row.folders[seed]).summary("test"))
+        test = Summary.load(SeedFolder(row.folders[seed]).summary("test")).judged(record.filtered)
         group, right = groups.of_word[test.pairs[:, groups.side]], right_at(test, record.k, record.details.bias)
         images = np.append(np.bincount(group, minlength=len(groups.names)), len(group))
         found.append(100 * np.append(np.bincount(group, right, len(groups.names)), right.sum()) / images.clip(min=1))

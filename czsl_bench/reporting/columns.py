@@ -1,14 +1,16 @@
 """What a column can hold: a figure, a cost or a setting."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from czsl_bench.data.split import GROUPS
 from czsl_bench.errors import UserError, size, suggestion
 from czsl_bench.evaluation.metrics import NAMES, VAL_BIAS_NAMES
 from czsl_bench.evaluation.summary import KS
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.rows import COSTS, FIGURES, Row, grouped
+from czsl_bench.reporting.rows import COSTS, FIGURES, MORE_FIGURES, Row, grouped
 from czsl_bench.reporting.tables import Heading
 
 DEFAULTS = {
@@ -19,6 +21,7 @@ DEFAULTS = {
 }
 HEADINGS = {
     **dict(zip(NAMES, ("AUC", "HM", "Seen", "Unseen", "Attr", "Obj", "Exact AUC"), strict=True)),
+    **dict(zip(GROUPS, ("Seen pair", "Unseen pair", "New attr", "New obj", "New both"), strict=True)),
     **dict(zip(VAL_BIAS_NAMES, ("Seen", "Unseen", "HM"), strict=True)),
     **dict(
         zip(
@@ -28,6 +31,18 @@ HEADINGS = {
         )
     ),
 }
+HEADINGS |= {f"{name}_filtered": f"Filtered {HEADINGS[name]}" for name in NAMES}
+_SHARE_OF_AN_OPEN_VOCABULARY = 0.1  # of the test images; C-GQA has a few new words by accident
+
+
+def default_names(layout: str, rankings: Sequence[Ranking]) -> list[str]:
+    """The usual columns, for the rankings of one dataset."""
+    names = list(DEFAULTS[layout])
+    if any(ranking.run.filtered for ranking in rankings):
+        names = [re.sub("(@|$)", r"_filtered\1", name, count=1) for name in names]
+    records = [record for ranking in rankings for row in ranking.rows for record in row.records.values()]
+    share = max((record.details.new_share for record in records), default=0)
+    return names + (list(GROUPS) if share > (_SHARE_OF_AN_OPEN_VOCABULARY if layout == "paper" else 0) else [])
 
 
 @dataclass(frozen=True)
@@ -47,20 +62,20 @@ class Column:
         if found := [setting for setting in settings if setting.lower() == key]:
             return cls("setting", name if name in found else found[0])
         figure = key if key.startswith(("val_", "test_")) else f"test_{key}"
-        figure = figure if "@" in figure else f"{figure}@{k}"
-        if figure not in FIGURES:
+        figure = figure if "@" in figure or figure in MORE_FIGURES else f"{figure}@{k}"
+        if figure not in FIGURES and figure not in MORE_FIGURES:
             short = [*HEADINGS, *settings]
             tails = [setting for setting in settings if setting.endswith(f".{key}")]
             hint = suggestion(*((tails[0], tails) if tails else (figure, FIGURES) if "@" in key else (key, short)))
             raise UserError(f"There is no column '{name}'. {hint}")
         part, _, rest = figure.partition("_")
         metric, _, at = rest.partition("@")
-        return cls("figure", figure, part, metric, int(at))
+        return cls("figure", figure, part, metric, int(at or 0))
 
     def heading(self, with_k: bool = False) -> str:
         if self.kind == "setting":
             return self.key
-        name = f"{HEADINGS[self.metric]}@{self.k}" if with_k else HEADINGS[self.metric]
+        name = f"{HEADINGS[self.metric]}@{self.k}" if with_k and self.k else HEADINGS[self.metric]
         return f"{name} at val bias" if self.metric in VAL_BIAS_NAMES else name
 
     def text(self, value: float) -> str:

@@ -15,7 +15,7 @@ from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.rows import Row, as_typed, differing, grouped, unlike_choices
 from czsl_bench.reporting.selection import matching, the_one
 
-METRICS = [f"{figure}@{k}" for figure in FIGURES for k in KS]
+METRICS = [f"{figure}{kind}@{k}" for kind in ("", "_filtered") for figure in FIGURES for k in KS]
 _SAID_ELSEWHERE = ("failed", "missing", "margin_effect")
 
 
@@ -226,10 +226,11 @@ def left_out(board: Leaderboard, first: str, seconds: Sequence[str], made: Seque
 
 def compare_rows(first: Row, second: Row, metric: str, comparisons: int, size: float | None = None) -> Comparison:
     rows, (figure, _, k) = (first, second), metric.partition("@")
-    sides = [
-        [Thresholds.of(Summary.load(SeedFolder(row.folders[seed]).summary("test")), int(k)) for seed in row.records]
-        for row in rows
-    ]
+    filtered, figure = figure.endswith("_filtered"), figure.removesuffix("_filtered")
+    if lacking := next((row for row in rows if not row.seeds(f"test_{metric}").values), None):
+        raise UserError(f"{lacking.name} has no {metric}. Choose another --metric.")
+    tests = [[Summary.load(SeedFolder(row.folders[seed]).summary("test")) for seed in row.records] for row in rows]
+    sides = [[Thresholds.of(test.judged(filtered), int(k)) for test in own] for own in tests]
     same_rows = all(record.details.same_rows for row in rows for record in row.records.values())
     result = difference(sides, [not row.marks.trained for row in rows], figure, comparisons, same_rows)
     return Comparison(first, second, metric, result, comparisons, size)
@@ -242,5 +243,9 @@ def compare(
         if metric not in METRICS:
             raise UserError(f"Cannot compare by '{metric}'. {suggestion(metric, METRICS)}")
     couples = dict.fromkeys(couple for second in seconds for couple in _couples(board, first, second))
-    asked = [(a, b, metric) for a, b in couples for metric in metrics or [f"auc@{a.run.k}"]]
+    asked = [
+        (a, b, metric)
+        for a, b in couples
+        for metric in metrics or [a.run.auc_key if b.run.filtered else f"auc@{a.run.k}"]
+    ]
     return [compare_rows(*each, len(asked), size) for each in asked]

@@ -11,10 +11,19 @@ from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import Column, ablated, known_settings
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.quotes import Quote
-from czsl_bench.reporting.rows import COSTS, FIGURES, Row, measured
+from czsl_bench.reporting.rows import COSTS, FIGURES, MORE_FIGURES, Row, measured
 
 OURS, LESS_PUBLISHED = "ours", "less published"
-_MEASURES = (*FIGURES, *COSTS)
+
+
+def _figures(board: Leaderboard, names: Sequence[str] = ()) -> list[str]:
+    """The usual ones, and the others where a record has them or they are asked for."""
+    records = [next(iter(row.records.values())) for row in board.rows if row.records]
+    held = {f"{part}_{key}" for record in records for part in ("val", "test") for key in getattr(record.metrics, part)}
+    return [
+        *FIGURES,
+        *(key for key in MORE_FIGURES if key in held or ("_filtered" in key and "_filtered" in "".join(names))),
+    ]
 
 
 def tidy(board: Leaderboard, keys: Iterable[str], published: Cards | None = None, tested: bool = False) -> pd.DataFrame:
@@ -70,7 +79,8 @@ def row_dicts(
     board: Leaderboard, names: Sequence[str] = (), published: Cards | None = None, quotes: Sequence[Quote] = ()
 ) -> list[dict[str, Any]]:
     """For JSON, CSV and `load_results`: one for each row, unrounded. `names` are the columns asked for."""
-    frame, values = tidy(board, _MEASURES, published), dict[str, dict[str, Any]]()
+    figures = _figures(board, names)
+    frame, values = tidy(board, [*figures, *COSTS], published), dict[str, dict[str, Any]]()
     for kind, identity, key, mean, std in frame[["kind", "id", "key", "mean", "std"]].to_numpy().tolist():
         if kind == OURS:
             values.setdefault(identity, {}).update({key: mean, f"{key}_std": None if pd.isna(std) else std})
@@ -80,11 +90,11 @@ def row_dicts(
     asked = {k: [Column.named(name, k, known) for name in names] for k in {row.run.k for row in board.rows}}
     settings = [column.key for columns in asked.values() for column in columns if column.kind == "setting"]
     settings += [key for ranking in board.rankings for key in ablated([ranking])]
-    kept = {k: [c.key for c in columns if c.kind == "figure"] or FIGURES for k, columns in asked.items()}
+    kept = {k: [c.key for c in columns if c.kind == "figure"] or figures for k, columns in asked.items()}
 
     dicts = []
     for number, ranking in enumerate(board.rankings, 1):
-        keys = [key for key in _MEASURES if key in COSTS or key in kept[ranking.run.k]]
+        keys = [key for key in (*figures, *COSTS) if key in COSTS or key in kept[ranking.run.k]]
         for row in ranking.rows:
             own = values.get(row.identity, {})
             entry = {"dataset": row.run.dataset, "method": row.run.method, "n": len(row.records)}
@@ -99,18 +109,19 @@ def row_dicts(
     for (dataset, world), k in {(each.dataset, each.world): each.run.k for each in board.rankings}.items():
         asked_for = [quote for quote in quotes if quote.world == world and cards.is_on(quote, dataset)]
         for quote in [*(published.published(dataset, world).values() if published else ()), *asked_for]:
-            figures = {key: value for key in kept[k] if (value := quote.figure(key, k)) is not None}
+            quoted = {key: value for key in kept[k] if (value := quote.figure(key, k)) is not None}
             facts = {"name": quote.title, "world": world, "k": k, "published": quote.origin}
-            dicts.append({"dataset": dataset, "method": quote.method, "n": None, **figures, **facts})
+            dicts.append({"dataset": dataset, "method": quote.method, "n": None, **quoted, **facts})
     return dicts
 
 
 def seed_dicts(board: Leaderboard) -> list[dict[str, Any]]:
     settings = [key for ranking in board.rankings for key in ablated([ranking])]
+    keys = [*_figures(board), *COSTS]
     return [
         {"dataset": row.run.dataset, "method": row.run.method, "name": row.name, "id": row.identity, "seed": seed}
         | {"ranking": number, "epoch": record.epoch}
-        | {key: measured(record, key) for key in _MEASURES}
+        | {key: measured(record, key) for key in keys}
         | {key: row.settings.get(key) for key in settings}
         for number, ranking in enumerate(board.rankings, 1)
         for row in ranking.rows

@@ -24,7 +24,12 @@ from czsl_bench.reporting.rows import (
 )
 from czsl_bench.reporting.where import kept_where
 
-_LATER = {"resize": "the {}'s resize", "augment": "augmentation: {}", "normalize": "normalisation: {}"}
+_LATER = {
+    "resize": "the {}'s resize",
+    "augment": "augmentation: {}",
+    "normalize": "normalisation: {}",
+    "shots": "shots: {}",
+}
 
 
 @dataclass(eq=False)
@@ -59,7 +64,10 @@ class Ranking:
 
     @property
     def headline(self) -> str:
-        return f"test_auc@{self.run.k}"
+        return f"test_{self.run.auc_key}"
+
+    def auc_name(self, part: str) -> str:
+        return f"{'Filtered ' + part if self.run.filtered else part.title()} AUC@{self.run.k}"
 
     def best_first(self) -> list[Row]:
         return sorted(self.rows, key=lambda row: (-row.seeds(self.headline).mean if row.records else 1, row.name))
@@ -79,6 +87,7 @@ class Ranking:
             "views": {"0": "no augmentation", "1": "1 view"}.get(str(protocol.views), f"{protocol.views} views"),
             **{key: wording.format(stated[key]) for key, wording in _LATER.items() if key in self.conditions},
             "words": f"words: {' + '.join(protocol.words)}",
+            **({"filtered": "several true attributes"} if self.run.filtered else {}),
             **reads,
             **({"test_time": "adapted at test time"} if self.conditions["test_time"] else {}),
         }

@@ -97,7 +97,7 @@ def _first_row(row: Row) -> str | None:
 
 def _unadapted(row: Row) -> float | None:
     found = [
-        record.without_adaptation["test"][f"auc@{row.run.k}"]
+        record.without_adaptation["test"][row.run.auc_key]
         for record in row.records.values()
         if record.without_adaptation
     ]
@@ -128,6 +128,9 @@ MARKS = {
     "imported": _flag("imported", "¶", "Scored by another program; its protocol is not checked."),
     "weighted": _flag("weighted", "≋", "Chose how often to see each training image, so it had another stream."),
     "init_from": _said(_first_row, "→", lambda row: f"started from the models of row {_first_row(row)}.", _listed),
+    "closed_vocabulary": _flag(
+        "closed_vocabulary", "∅", "Cannot name a word that it was not trained on: it has a classifier, or random words."
+    ),
     "test_time": Mark(lambda row: row.marks.test_time, _nothing),
     "test_auc_without_adaptation": _said(
         _unadapted, "", lambda row: f"without adaptation, its test AUC@{row.run.k} is {_unadapted(row):.1f}."

@@ -9,14 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from czsl_bench.evaluation.metrics import KEYS, VAL_BIAS_KEYS
+from czsl_bench.data.split import GROUPS
+from czsl_bench.evaluation.metrics import FILTERED_KEYS, KEYS, VAL_BIAS_KEYS
 from czsl_bench.evaluation.statistics import Seeds
-from czsl_bench.records.formats import Marks, Record, Run
+from czsl_bench.records.formats import FORMAT, Marks, Record, Run
 from czsl_bench.records.row_files import names_of
 from czsl_bench.records.scanning import StoredRuns
 
 FIGURES = (*(f"{part}_{key}" for part in ("val", "test") for key in KEYS), *(f"test_{key}" for key in VAL_BIAS_KEYS))
 _OF_ONE_SEED = ("total_params", "flops", "latency")  # seed 0 measures them for its row
+# Only some datasets have these.
+MORE_FIGURES = tuple(f"{part}_{key}" for part in ("val", "test") for key in (*FILTERED_KEYS, *GROUPS))
 COSTS: dict[str, Callable[[Record], Any]] = {
     "params": lambda record: record.parameters,
     "time": lambda record: record.times.get("total"),
@@ -57,6 +60,13 @@ def measured(record: Record, key: str) -> float | None:
         cost = None if record.marks.rescored else COSTS[key](record)  # rescoring is not what the model cost
         return cost if isinstance(cost, int | float) else None
     part, _, name = key.partition("_")
+    if (
+        "_filtered" in name
+        and record.format == FORMAT
+        and not record.marks.imported
+        and "auc_filtered@1" not in record.metrics.test
+    ):
+        name = name.replace("_filtered", "")  # each image has one attribute
     return (record.metrics.at_val_bias if name in VAL_BIAS_KEYS else getattr(record.metrics, part)).get(name)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from czsl_bench.data.split import GROUPS
 from czsl_bench.reporting.quotes import Quote
 
 
@@ -108,6 +109,10 @@ class Table:
                 }
                 for heading, cell in zip(self.headings, line.cells, strict=True):
                     entry[heading.key] = cell.value
-                    entry |= {f"{heading.key}_std": cell.std} if "@" in heading.key.rpartition("/")[2] else {}
+                    entry |= (
+                        {f"{heading.key}_std": cell.std}
+                        if "@" in heading.key.rpartition("/")[2] or heading.key.endswith(GROUPS)
+                        else {}
+                    )
                 dicts.append({**entry, **line.facts, "protocol": block.protocol})
         return dicts

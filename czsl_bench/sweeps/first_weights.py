@@ -1,5 +1,6 @@
 """train.init_from: the finished row from which an experiment's seeds start."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,6 +31,9 @@ class FirstRow:
         first, run, called = self.selection.row.run, experiment.run, f"train.init_from = {self.selection.row.identity}"
         if first.content.split != run.content.split:
             raise UserError(f"{called} was trained on another split, whose training images may be test images here.")
+        theirs, ours = (each.conditions().get("shots", math.inf) for each in (first, run))
+        if theirs > ours:
+            raise UserError(f"{called} was trained on more images than protocol.shots = {ours} allows.")
         if first.marks.imported:
             raise UserError(f"{called} was imported as scores, so it has no model.")
         models = {record.seed: SeedFolder(file.parent).model.absolute() for file, record in self.selection.finished()}

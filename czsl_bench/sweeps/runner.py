@@ -234,5 +234,5 @@ def _verdict(record: Record, request: ResourceRequest) -> str:
         if request.gpus and record.hardware["device"] == "cpu"
         else ""
     )
-    auc = f"val AUC@{record.k} {record.metrics.val[f'auc@{record.k}']:.1f}"
+    auc = record.headline("val")
     return ". ".join([f"done, {chosen}{auc}{resumed}{no_cuda}", *record.notes])

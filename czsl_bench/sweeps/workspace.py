@@ -133,7 +133,7 @@ class Workspace:
             protocol = protocol.model_copy(update=unset)
         settings = settings.model_copy(update={"protocol": protocol})
         if settings.preset not in (None, location.name):
-            settings = fitting.stretched(settings, given, len(split.rows("train")))
+            settings = fitting.stretched(settings, given, len(dataset.shots(protocol.shots, 0)))
         feature_dim = self.extractor(settings.protocol).shapes["pooled"][-1]
         settings = fitting.with_own_settings(settings, given, entry.name, method, card, feature_dim, len(split.seen))
         if method.needs_for(method.Config.model_validate(settings.method)).last_blocks is None:
@@ -155,7 +155,9 @@ class Workspace:
                 f"train.batch_size is global, and each of {processes} processes needs two images. Raise it."
             )
         vectors, extractor = self.vectors(dataset, protocol), self.extractor(protocol)
-        model_spec = ModelSpec(plugin, settings, Vocabulary.of(dataset.split, vectors, 0))
+        whole = Vocabulary.of(dataset.split, vectors, 0)
+        counts = whole.seen_counts if protocol.shots == "all" else whole.seen_counts.clip(max=protocol.shots)
+        model_spec = ModelSpec(plugin, settings, dataclasses.replace(whole, seen_counts=counts))
         needs = model_spec.needs
         self._require_support(needs, protocol, plugin.name)
         model_spec = self.with_banked_block(model_spec)
@@ -168,6 +170,7 @@ class Workspace:
         files = side_files(model_spec.method_config)
         model_spec = dataclasses.replace(model_spec, vocabulary=vocabulary, side_files=files)
         adapted = needs.image_tower or needs.text_tower
+        wordless = plugin.load().closed_vocabulary or (protocol.words == ("random",) and not needs.text)
         run = Run(
             format=FORMAT,
             method=plugin.name,
@@ -178,11 +181,13 @@ class Workspace:
             built_in=plugin.built_in,
             **declared(settings, plugin, self.content(dataset, protocol)),
             k=dataset.k,
+            filtered=dataset.filtered,
             published_split=verify.version(dataset, location.card) == "published",
             processes=processes,
             marks=Marks(
                 heldout_names=needs.heldout and protocol.world == "closed",
                 adapted=adapted,
+                closed_vocabulary=wordless and dataset.split.new_share("val", "test") > 0,
                 backbone_trained=float(protocol.finetune) if protocol.finetune or not adapted else None,
                 **input_marks(needs),
             ),

@@ -81,9 +81,10 @@ def _summaries(
     codes = np.concatenate([split.seen, split.unseen(evaluator.experiment.settings.protocol.world, part)])
     pairs, seen_count = torch.tensor(split.decode(codes), device=device), len(split.seen)
     by_code = np.argsort(codes)
-    true_columns = torch.tensor(by_code[np.searchsorted(codes, labels, sorter=by_code)])
-    truths = torch.tensor(split.decode(labels), device=device), (true_columns < seen_count).to(device)
-    reducers = [Reducer(*truths) for _ in options]
+    places = np.searchsorted(codes, labels, sorter=by_code) % len(codes)
+    true_columns = torch.tensor(np.where(np.isin(labels, codes), by_code[places], -1))
+    truths = [torch.tensor(each, device=device) for each in (split.decode(labels), np.isin(labels, split.seen))]
+    reducers = [Reducer(truths[0], truths[1], evaluator.others(part, torch.tensor(order))) for _ in options]
     for plain in adapted_scores(evaluator, saved, part, codes):
         rows = slice(done, done := done + len(plain))
         for reducer, option in zip(reducers, options, strict=True):

@@ -28,6 +28,12 @@ class Evaluator:
             self.readers[part] = open_reader(self.experiment, part, self.rank.device, self.pool, self.rank.gpu_share)
         return self.readers[part]
 
+    def others(self, part: str, rows: Tensor) -> Tensor | None:
+        """These images' other true pairs, as a Reducer takes them."""
+        dataset = self.experiment.dataset
+        wanted = dataset.has_other_pairs or self.experiment.run.filtered  # a search has no test images
+        return torch.tensor(dataset.other_indices(part))[rows].to(self.rank.device) if wanted else None
+
     def renewed(self, weights: Mapping[str, Tensor]) -> Model:
         """A method that is built anew and given these weights takes the place of the present one."""
         seed = self.model.method.task.seed
@@ -49,7 +55,9 @@ class Evaluator:
         before, mine, fault = checkpoints.snapshot(self.model.state_dict()), None, None
         if len(rows):
             images, unseen = scoring.embed_images(self.model, reader, rows), split.unseen(protocol.world, part)
-            mine = summarize(self.model.method, images, labels[rows.numpy()], split, unseen, options)
+            mine = summarize(
+                self.model.method, images, labels[rows.numpy()], split, unseen, options, self.others(part, rows)
+            )
             if fault := rules.changed_state(self.model, before):
                 with suppress(RuntimeError):  # it may have changed a tensor's shape
                     self.model.load_state_dict(before)
@@ -65,7 +73,7 @@ class Evaluator:
             raise rules.BrokenRule(first)
 
     def auc(self, summary: Summary) -> float:
-        return auc(summary, self.experiment.dataset.k)
+        return auc(summary.judged(self.experiment.run.filtered), self.experiment.dataset.k)
 
     @torch.no_grad()
     def options(self) -> list[float | None]:

@@ -34,12 +34,14 @@ def open_reader(
 class TrainLoader:
     """The training batches."""
 
-    def __init__(self, experiment: Experiment, reader: InputReader, device: torch.device) -> None:
+    def __init__(self, experiment: Experiment, reader: InputReader, device: torch.device, seed: int = 0) -> None:
         split = experiment.dataset.split
-        codes = split.labels[split.rows("train")]
+        self.chosen = torch.tensor(experiment.dataset.shots(experiment.settings.protocol.shots, seed))
+        self.rows = split.rows("train")[self.chosen.numpy()]  # in the split; `chosen` counts the training images alone
+        codes = split.labels[self.rows]
         self.pairs = torch.tensor(split.decode(codes))
         self.labels = torch.tensor(np.stack([*split.decode(codes).T, np.searchsorted(split.seen, codes)]))
-        self.reader, self.device, self.ids = reader, device, torch.tensor(experiment.dataset.images("train").keys)
+        self.reader, self.device, self.ids = reader, device, torch.tensor(experiment.dataset.keys[self.rows])
 
     def batches(self, epoch: EpochPlan, slices: Iterable[slice]) -> Iterator[tuple[Batch, Samples]]:
         """Each batch, with the samples of its main images on the CPU.
@@ -49,7 +51,9 @@ class TrainLoader:
         slices, keys = list(slices), epoch.keys.to(self.device)
         labels = [self.labels[:, samples.images].to(self.device).unbind() for samples in epoch.roles]
         found = [samples.found.to(self.device) for samples in epoch.roles[1:]]
-        read = self.reader.read([(role.images, role.views, role.second_views) for role in epoch.roles], slices)
+        read = self.reader.read(
+            [(self.chosen[role.images], role.views, role.second_views) for role in epoch.roles], slices
+        )
         for places, (x, *others) in zip(slices, read, strict=True):
             partners = [
                 Partner(own_x, _part(attr, places), _part(obj, places), _part(own_found, places))

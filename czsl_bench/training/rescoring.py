@@ -38,6 +38,7 @@ def write_rescored(evaluator: Evaluator, run: Run, source: SeedFolder, target: S
             run.marked(backbone_trained=trained.marks.backbone_trained, weighted=trained.marks.weighted),
             summaries,
             (vocabulary.attrs, vocabulary.objs),
+            split=evaluator.experiment.dataset.split,
             epoch=trained.epoch,
             **chosen,
             stream=trained.stream,

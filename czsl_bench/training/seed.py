@@ -88,6 +88,7 @@ def train_on_rank(
             experiment.header(seed).marked(**marks),
             summaries,
             (vocabulary.attrs, vocabulary.objs),
+            split=experiment.dataset.split,
             epoch=history.best_epoch,
             **chosen,
             val_curve=history.epochs,

@@ -23,12 +23,13 @@ def summarize(
     split: Split,
     unseen: np.ndarray,
     options: Sequence[float | None],
+    others: Tensor | None = None,
 ) -> list[Summary]:
-    """One summary for each option. `labels` and `unseen` are pair codes.
+    """One summary for each option. `labels` and `unseen` are pair codes, and `others` is as a Reducer takes it.
 
     Off the CPU, nothing is read from the device while blocks are scored.
     """
-    work = _Pass(method, images, labels, split)
+    work = _Pass(method, images, labels, split, others)
     thresholds = sorted({option for option in options if option is not None}, reverse=True)
     if len(thresholds) > 1 and (rule := _nested_rule(method, thresholds[0])):
         by_option = work.under_thresholds(unseen, rule, thresholds)
@@ -47,7 +48,10 @@ def _nested_rule(method: Method, highest: float) -> Dropping | None:
 
 
 class _Pass:
-    def __init__(self, method: Method, images: Embeddings, labels: np.ndarray, split: Split) -> None:
+    def __init__(
+        self, method: Method, images: Embeddings, labels: np.ndarray, split: Split, others: Tensor | None
+    ) -> None:
+        self.others = None if others is None else others.to(method.seen.device)
         self.method, self.images, self.labels, self.split, self.device = (
             method,
             images,
@@ -86,7 +90,7 @@ class _Pass:
 
     def _reducer(self) -> Reducer:
         true_pairs = torch.tensor(self.split.decode(self.labels), device=self.device)
-        return Reducer(true_pairs, torch.tensor(np.isin(self.labels, self.split.seen), device=self.device))
+        return Reducer(true_pairs, torch.tensor(np.isin(self.labels, self.split.seen), device=self.device), self.others)
 
     def _blocks(self, codes: np.ndarray) -> Iterator[tuple[Block, Tensor]]:
         """For sorted `codes`. Each comes with the columns of its images' true pairs, which may lie outside it."""

@@ -81,6 +81,7 @@ class Trainer:
                 experiment,
                 open_reader(experiment, "train", rank.device, self.pool, rank.gpu_share, workers),
                 rank.device,
+                seed,
             )
             self.sampler = Sampler(self.loader.pairs, experiment.settings.protocol.views, seed, self.model.needs)
             self.steps = step_shards(len(self.loader.pairs), self.train, rank.index, rank.count)
@@ -170,7 +171,7 @@ class Trainer:
 
         if self.steps and (epoch == 0 or weights is not None):
             fed = np.bitwise_or.reduce(self.rank.gather(fed))  # each place is one rank's, or alike on all
-            fed[:, 0] = self.experiment.dataset.keys[self.experiment.dataset.split.rows("train")[fed[:, 0]]]
+            fed[:, 0] = self.loader.ids.numpy()[fed[:, 0]]
             self.history.stream = digest(fed.tobytes(), *filter(None, [self.history.stream]))
             self.history.weighted |= weights is not None
         if broken := [name for name, mean in losses.items() if not math.isfinite(mean)]:

@@ -48,6 +48,7 @@ class AttrOp(Method):
         commutativity_weight: NonNegativeFloat = 1
         operator_lr_share: PositiveFloat = 0.1  # of train.lr
 
+    closed_vocabulary = True
     config: Config
     attrs_of_obj: Tensor
 

@@ -89,6 +89,7 @@ class IVR(Method):
             return self
 
     needs = Needs(partners=True)
+    closed_vocabulary = True
     config: Config
     seen_row: Tensor
 

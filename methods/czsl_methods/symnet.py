@@ -76,6 +76,7 @@ class SymNet(Method):
         symmetry_weight: NonNegativeFloat = 0.02
         axioms_weight: NonNegativeFloat = 0.02
 
+    closed_vocabulary = True
     config: Config
     v: Tensor
     images_by_obj: Tensor

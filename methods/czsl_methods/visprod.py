@@ -20,6 +20,7 @@ class VisualProduct(Method):
         dropout: float = Field(0.5, ge=0, lt=1)  # of a deep head
         hidden: Annotated[PositiveInt, AddedLater()] = 512  # of a plain head; unless it is set, the feature's width
 
+    closed_vocabulary = True
     config: Config
 
     @classmethod

@@ -146,7 +146,9 @@ def test_small_scores_get_the_standard_figure_and_a_warning(tmp_path):
     usual, warned = (invoke("evaluate", name, "--json") for name in ("usual.npz", "small.npz"))
     assert json.loads(warned.stdout)["hm@1"] == 0 < json.loads(usual.stdout)["hm@1"]
     assert usual.stderr == "" and "fixed margin of 0.0001" in warned.stderr
-    moved = [abs(json.loads(warned.stdout)[key] - value) for key, value in json.loads(usual.stdout).items()]
+    moved = [
+        abs(json.loads(warned.stdout)[key] - value) for key, value in json.loads(usual.stdout).items() if "@" in key
+    ]
     assert margin_effect(small.summary()) == pytest.approx(max(moved), abs=0.5)
 
 

@@ -153,7 +153,7 @@ def test_rapr(config, head, repaired):
         return [r * v + (1 - r) * pool(m, h) for r, h in zip((0.9, 0.2, 0.2), heads, strict=True)]
 
     def ranked(e, base):
-        return cos(e, base.features).detach().sort(1, descending=True, stable=True)
+        return cos(e, base.features).detach().sort(dim=1, descending=True, stable=True)
 
     def blended(e, base):
         c, rows = ranked(e, base)

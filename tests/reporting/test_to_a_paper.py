@@ -117,7 +117,8 @@ def test_quoted_rows_stand_under_their_source_and_take_no_part_in_the_ranking():
 @pytest.mark.parametrize(
     "saved",
     [
-        "\ufeffMy table\r\n\r\nMETHOD;Dataset;World;AUC (%);HM;Val AUC@3;Year\r\nX;MIT-States;Closed world;22,1;39.3 %;-;2024\r\n;;;\r\n",
+        "\ufeffMy table\r\n\r\nMETHOD;Dataset;World;AUC (%);HM;Val AUC@3;Year\r\n"
+        "X;MIT-States;Closed world;22,1;39.3 %;-;2024\r\n;;;\r\n",
         'sep=,\n"method" ,dataset,test_auc,hm\n"X", mit-states ,"22,1",39.3,\n',
         "hm\tauc\tdataset\tmethod\n39.30\t22.1\tmit-states\tX\n",
     ],
@@ -184,6 +185,6 @@ def test_a_breakdowns_parts_give_the_whole(toy):
         assert len(parts) == groups and np.average(accuracies, weights=images) == pytest.approx(
             whole["compcos/accuracy@1"]
         )
-    test = [np.load(path)["seen"] for path in Path("runs").rglob("test.npz")][0]
+    test = np.load(next(Path("runs").rglob("test.npz")))["seen"]
     at_bias = [[r["metrics"]["at_val_bias"][f"{side}_at_val_bias@1"] for side in ("seen", "unseen")] for r in trained]
     assert whole["compcos/accuracy@1"] == pytest.approx(np.mean(at_bias @ np.array([test.mean(), 1 - test.mean()])))

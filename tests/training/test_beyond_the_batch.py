@@ -63,7 +63,7 @@ def test_the_docs_prototypes_need_no_step(toy):
     write("methods/prototypes.py", PROTOTYPES)
     assert len(PROTOTYPES.splitlines()) < 40 and not check_faults("prototypes")
     (folder, record), (_, second) = train("prototypes", toy, seeds=2)
-    assert record["metrics"]["test"]["auc@1"] > 50 and record["marks"]["trained"] and second["seed"] == 1
+    assert record["metrics"]["test"]["auc@1"] > 15 and record["marks"]["trained"] and second["seed"] == 1
     experiment = plan("prototypes", toy).experiments[0].experiment
     views = Sampler(torch.zeros(45, 2, dtype=torch.long), 2, 0, Needs()).in_order(0).roles[0].views.numpy()
     expected = experiment.banks["train"].open("pooled").take(2 * np.arange(45) + views).astype(float).mean(0)

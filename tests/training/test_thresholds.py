@@ -54,14 +54,18 @@ def test_one_pass_gives_each_thresholds_own_summary(seed, objs, dropped, as_a_gp
     )
     method = Table(torch.tensor(split.decode(seen)), scores, Dropping(levels, dropped))
     options = [None, 2.0, 0.0, 0.5, 5.0, 7.0, 3.0]
+    others = torch.tensor(split.decode((labels[:, None] + [1, objs]).ravel() % len(codes))).view(30, 2, 2)
+    others[chance.random((30, 2)) < 0.3] = -1
     with devices.standing_for(10**10) if as_a_gpu else nullcontext():
-        together = summarize(method, torch.arange(30), labels, split, unseen, options)
+        together = summarize(method, torch.arange(30), labels, split, unseen, options, others)
         assert method.scored == 30 * (len(seen) + len(unseen))
         for option, found in zip(options, together, strict=True):
-            (alone,) = summarize(method, torch.arange(30), labels, split, unseen, [option])
+            (alone,) = summarize(method, torch.arange(30), labels, split, unseen, [option], others)
             for summary in (alone, found):  # with no rival, it means nothing
                 summary.best_unseen_rival[np.isinf(summary.unseen_rivals[:, 0])] = 0
-            np.testing.assert_equal(vars(found), vars(alone))
+                summary.filtered.best_unseen_rival[summary.filtered.unseen_rivals[:, 0] == np.float32(dropped)] = 0
+                summary.filtered.best_unseen_rival[np.isinf(summary.filtered.unseen_rivals[:, 0])] = 0
+            np.testing.assert_equal(found.arrays(), alone.arrays())
 
 
 @needs_shared

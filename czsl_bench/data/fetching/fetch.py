@@ -1,7 +1,7 @@
 """Gets a published dataset or word vectors into paths.data."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,6 +10,7 @@ from czsl_bench.config.cards import DatasetCard
 from czsl_bench.data.fetching import vectors
 from czsl_bench.data.fetching.archive_source import ArchiveSource, Show
 from czsl_bench.data.fetching.assembly import fetch_dataset
+from czsl_bench.data.fetching.open_vocabulary import fetch_open_vocabulary
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.plugins import registry
 
@@ -17,11 +18,13 @@ from czsl_bench.plugins import registry
 def fetch(name: str, data: Path, brought: Sequence[Path], addresses: Sequence[str], show: Show) -> Path:
     """Returns the folder that holds it."""
     catalogue = registry.datasets()
+    get: Callable[[ArchiveSource], Path]
     if name.lower() in vectors.ARCHIVES:
         name = name.lower()
         card, get = DatasetCard(archives={"all": vectors.ARCHIVES[name]}), vectors.fetch_vectors
     elif name in catalogue:
-        card, get = registry.dataset_card(registry.only(catalogue[name], "dataset")), fetch_dataset
+        card = registry.dataset_card(registry.only(catalogue[name], "dataset"))
+        get = fetch_open_vocabulary if card.split_of else fetch_dataset
     else:
         raise UserError(f"There is no dataset '{name}'. {suggestion(name, [*vectors.ARCHIVES, *catalogue])}")
     if not card.archives:

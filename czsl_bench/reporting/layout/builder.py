@@ -9,12 +9,12 @@ import pandas as pd
 from czsl_bench.errors import count, printable
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.cards import OTHER_SPLIT, Cards
-from czsl_bench.reporting.columns import DEFAULTS, Column, Slot, ablated, known_settings
+from czsl_bench.reporting.columns import Column, Slot, ablated, default_names, known_settings
 from czsl_bench.reporting.frame import LESS_PUBLISHED, OURS, mean_ranks, tidy
 from czsl_bench.reporting.layout import blocks, notes, quoted
 from czsl_bench.reporting.layout.averages import AVERAGE, averaged
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
-from czsl_bench.reporting.rows import Row, as_typed
+from czsl_bench.reporting.rows import Row, as_typed, grouped
 from czsl_bench.reporting.tables import Block, Cell, Heading, Line, Style, Table
 from czsl_bench.reporting.where import full_key
 
@@ -35,17 +35,24 @@ def _in_block(label: str) -> str:
     return f" ({label[:1].lower()}{label[1:]})"
 
 
+def _place(ranking: Ranking) -> tuple[str, int]:
+    return ranking.run.content.split, ranking.run.k
+
+
 class Layout:
     def __init__(self, board: Leaderboard, style: Style) -> None:
         self.board, self.style, self.cards, self.paper = board, style, Cards(), style.layout == "paper"
         self.title: Callable[[str], str] = self.cards.title if self.paper or style.report else str
         self.dataset_title: Callable[[str], str] = self.cards.dataset_title if self.paper or style.report else str
-        self._settings, self._names = known_settings(board.rows, [*style.columns, *style.labels]), list(style.columns)
-        if all(Column.named(name, 1, self._settings).kind == "setting" for name in self._names):
-            self._names += DEFAULTS["report" if style.report and not self.paper else style.layout]
-        self.columns = {
-            k: list(dict.fromkeys(Column.named(name, k, self._settings) for name in self._names))
-            for k in {int(ranking.run.k) for ranking in board.rankings}
+        self._settings = known_settings(board.rows, [*style.columns, *style.labels])
+        only_settings = all(Column.named(name, 1, self._settings).kind == "setting" for name in style.columns)
+        usual = "report" if style.report and not self.paper else style.layout
+        self.columns = {  # by split and k
+            place: [
+                Column.named(name, own[0].run.k, self._settings)
+                for name in (*style.columns, *(default_names(usual, own) if only_settings else ()))
+            ]
+            for place, own in grouped(board.rankings, _place).items()
         }
         keys = {column.key for columns in self.columns.values() for column in columns if column.kind != "setting"}
         self.frame = tidy(board, sorted(keys), self.cards if style.published else None, tested=True)
@@ -60,9 +67,10 @@ class Layout:
 
     def _slots(self, rankings: Sequence[Ranking]) -> list[Slot]:
         slots = []
-        for dataset, k in {ranking.dataset: ranking.run.k for ranking in rankings}.items():
+        for dataset, places in grouped(rankings, lambda ranking: ranking.dataset).items():
+            k, own = places[-1].run.k, [column for ranking in places for column in self.columns[_place(ranking)]]
             ablation = [] if self.style.columns else [Column("setting", key) for key in ablated(rankings)]
-            for column in [*ablation, *self.columns[k]]:
+            for column in [*ablation, *own]:
                 if column.kind == "setting":
                     slots.append(Slot("", column, Heading(column.key, printable(column.key), is_text=True)))
                 elif self.paper:
@@ -107,12 +115,12 @@ class Layout:
 
     def _parts(self, slot: Slot) -> dict[str, tuple[str, int]]:
         """By dataset, the figure that a slot takes from it, and its k. An average takes the same column of each."""
-        ks = {ranking.dataset: int(ranking.run.k) for ranking in self.board.rankings}
+        places = {ranking.dataset: _place(ranking) for ranking in self.board.rankings}
         if slot.dataset != AVERAGE:
-            return {slot.dataset: (slot.column.key, ks[slot.dataset])} if slot.dataset else {}
-        first = next(iter(ks.values()))
-        name = next(name for name in self._names if Column.named(name, first, self._settings) == slot.column)
-        return {dataset: (Column.named(name, k, self._settings).key, k) for dataset, k in ks.items()}
+            return {slot.dataset: (slot.column.key, places[slot.dataset][1])} if slot.dataset else {}
+        first = next(self.columns[place] for place in self.columns if slot.column in self.columns[place])
+        at = first.index(slot.column)
+        return {name: ((self.columns[place][at:] or [slot.column])[0].key, place[1]) for name, place in places.items()}
 
     def _labelled(self, slots: Sequence[Slot]) -> list[Heading]:
         keys = {slot.column.key for slot in slots} | {slot.column.metric for slot in slots if slot.column.metric}

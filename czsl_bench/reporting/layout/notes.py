@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from czsl_bench.evaluation.metrics import VAL_BIAS_NAMES
+from czsl_bench.data.split import GROUPS
+from czsl_bench.evaluation.metrics import FILTERED_NAMES, VAL_BIAS_NAMES
 from czsl_bench.evaluation.statistics import ALPHA
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import Column
@@ -100,6 +101,10 @@ def on_columns(columns: Sequence[Column], rows: Iterable[Row], style: Style) -> 
     notes, metrics = [], dict.fromkeys(column.metric for column in columns)
     if not metrics.keys().isdisjoint(VAL_BIAS_NAMES):
         notes.append("At val bias: on test, under the one bias that had the best HM on val.")
+    if not metrics.keys().isdisjoint(FILTERED_NAMES):
+        notes.append("Filtered: an image's other true pairs are not among its rivals.")
+    if not metrics.keys().isdisjoint(GROUPS):
+        notes.append("Seen pair to New both: top-1 accuracy at the best HM's bias. A new word is in no training pair.")
     if costs := [_COSTS[metric] for metric in metrics if metric in _COSTS]:
         devices = sorted(
             {str(r.hardware["device"]) for row in rows for r in row.records.values() if "device" in r.hardware}

@@ -30,6 +30,7 @@ _LATEX = {
     "°": r"$^\circ$",
     "✓": r"$\surd$",
     "✗": r"$\times$",
+    "∅": r"$\emptyset$",
     "≋": r"$\sim$",
     "→": r"$\rightarrow$",
     "◊": r"$\diamond$",

@@ -106,7 +106,7 @@ def seed_dots(axes: Axes, ranking: Ranking, series: Sequence[Series]) -> None:
     axes.update_datalim(every)  # the same scale in all of a ranking's plots
     axes.autoscale_view()
     axes.set_yticks(range(len(series)), [textwrap.fill(each.label, _LABEL_WIDTH) for each in series])
-    axes.set(ylim=(len(series) - 0.5, -0.5), xlabel=f"Test AUC@{ranking.run.k}")
+    axes.set(ylim=(len(series) - 0.5, -0.5), xlabel=ranking.auc_name("test"))
     axes.grid(axis="x", alpha=0.3)
 
 
@@ -154,7 +154,7 @@ def learning(axes: Axes, ranking: Ranking, series: Sequence[Series]) -> None:
         mark = f" {IMPROVING}" if each.row.still_improving else ""
         labels.append(f"{textwrap.fill(each.label, _LABEL_WIDTH)}\nepoch {chosen}{mark}")
     every = [value for row in ranking.rows for curve in val_curves(row) for value in curve.values()]
-    axes.set(xlim=0, ylim=(0, 1.06 * max(*every, 1)), xlabel="Epoch", ylabel=f"Val AUC@{ranking.run.k}")
+    axes.set(xlim=0, ylim=(0, 1.06 * max(*every, 1)), xlabel="Epoch", ylabel=ranking.auc_name("val"))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.legend(lines, labels, **_LEGEND)
 

@@ -27,7 +27,10 @@ def save_sensitivity(board: Leaderboard, names: Sequence[str], style: Style, pat
     keys, panels = [full_key(name, settings) for name in names], []
     labels = {key: text for key in keys for name, text in style.labels.items() if f".{key}".endswith(f".{name}")}
     for dataset, rankings in grouped(board.rankings, lambda ranking: ranking.dataset).items():
-        columns = [Column.named(name, rankings[0].run.k, settings) for name in (*style.columns, "val_auc")]
+        columns = [
+            Column.named(name, rankings[0].run.k, settings)
+            for name in (*style.columns, f"val_{rankings[0].run.auc_key}")
+        ]
         column = next(column for column in columns if column.kind != "setting")
         rows = [row for ranking in rankings for row in ranking.rows if row.seeds(column.key).values]
         series = _series([row for row in rows if all(key in row.settings for key in keys)], keys)

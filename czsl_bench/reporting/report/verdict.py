@@ -14,7 +14,7 @@ def verdict(ranking: Ranking, names: Mapping[Row, str]) -> tuple[str, str]:
     rows = [row for row in ranking.best_first() if row.records]
     if not rows:
         return "No seed has finished.", ""
-    seeds, column = [row.seeds(ranking.headline) for row in rows], f"Test AUC@{ranking.run.k}"
+    seeds, column = [row.seeds(ranking.headline) for row in rows], ranking.auc_name("test")
     if len(rows) == 1:
         return f"{names[rows[0]]} has a {column} of {seeds[0].mean:.1f}.", "There is no other row to rank it against."
     places = 1 if seeds[0].mean - seeds[1].mean >= 0.1 else 2
@@ -26,7 +26,7 @@ def verdict(ranking: Ranking, names: Mapping[Row, str]) -> tuple[str, str]:
     if names[rows[1]] in untested:
         return finding, "Whether the lead is beyond noise is unknown: one seed says nothing of how much seeds vary."
     caveat = f" It is untested against {some(untested)}, which had one seed." if untested else ""
-    return finding, _over_images(rows, f"auc@{ranking.run.k}") + caveat
+    return finding, _over_images(rows, ranking.run.auc_key) + caveat
 
 
 def _over_images(rows: list[Row], metric: str) -> str:
