@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from czsl_bench.conformance import toy_task
 from czsl_bench.conformance.toy_task import SHORT_RUN, ToyTask
+from czsl_bench.features.backbones.text_tower import HfTextEncoder
 from czsl_bench.training.model import Model
 from czsl_bench.training.scoring import Block, option_scores
 
@@ -184,6 +185,8 @@ def host_reads(task: ToyTask, epoch: int = SHORT_RUN) -> list[Finding]:
         model.eval().method.start_scoring()
         options = model.method.options()[:1]  # from real values
     model = task.build().to(META)
+    if isinstance(text := model.method.task.text, HfTextEncoder):
+        text.tower.to(META)
     step, scoring = partial(_step, task, model, epoch), partial(_scoring, task, model, options)
     for prepare in (step, scoring) if model.trains else (scoring,):
         work = prepare()

@@ -20,7 +20,7 @@ WAITING = f"""import os, time
     def start_epoch(self, epoch):
         if epoch == 1 and "NODE" in os.environ:
             open("at-" + os.environ["NODE"], "w").close()
-            while not os.path.exists("go"):
+            while not os.access("go", os.F_OK):  # which does not count as a read
                 time.sleep(0.1)
 """
 

@@ -27,11 +27,16 @@ _ON_A_CPU = {
 
 def inference_costs(evaluator: Evaluator) -> dict[str, float]:
     """The pairs' embeddings count as made beforehand. A seed keeps its figures even if this fails."""
+    trained = [parameter for parameter in evaluator.model.parameters() if parameter.requires_grad]
+    evaluator.model.requires_grad_(False)  # torch's counter fails on a view of a parameter that was taken under no_grad
     try:
         return _measured(evaluator)
     except Exception as error:
         log.info(f"The costs of inference could not be measured: {error!r}")
         return {}
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_()
 
 
 @torch.no_grad()

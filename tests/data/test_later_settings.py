@@ -26,16 +26,18 @@ from czsl_bench.evaluation.summary import Summary
 from support import PLUGIN, SHARED, invoke, needs_shared, plan, table_rows, train, write, write_standard
 
 
-def with_also(labels, cell="Blue; green"):
+def with_also(labels, cell="Blue; green", rows=",red,"):
     header, *lines = labels.read_text().splitlines()
-    return write(labels, "\n".join([f"{header},Also", *(f"{line},{cell * (',red,' in line)}" for line in lines)]))
+    return write(labels, "\n".join([f"{header},Also", *(f"{line},{cell * (rows in line)}" for line in lines)]))
 
 
 def test_several_attributes_are_judged_by_the_filtered_figures(own_toy, caplog):
     ((_, before),) = train("compcos", own_toy)
     with caplog.at_level(logging.WARNING):
         ((folder, record),) = train(
-            "compcos", with_also(own_toy, "Blue; green ;dark grey|shiny"), {"train.epochs": 4, "train.lr": 1e-4}
+            "compcos",
+            with_also(own_toy, "Blue; green ;dark grey|red;shiny", ","),
+            {"train.epochs": 4, "train.lr": 3e-5},
         )
     assert "'also' has shiny, which no row has" in caplog.text and "auc_filtered@1" not in before["metrics"]["test"]
     val, test = record["metrics"]["val"], record["metrics"]["test"]

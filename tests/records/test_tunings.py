@@ -1,6 +1,7 @@
 """A tuning belongs to its split and protocol. Ray's part in a search is tested with the commands."""
 
 import json
+import shutil
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -48,8 +49,9 @@ def test_a_tuning_used_under_another_protocol_says_where_it_came_from(toy):
     assert len(Tuning.stored(Path("runs"), "compcos", "toy")) == 2
 
 
-def test_two_splits_of_one_folder_keep_their_own(own_toy):
-    other = write(own_toy.with_name("b.csv"), own_toy.read_text().rsplit("images", 1)[0])
+def test_two_splits_of_one_name_keep_their_own(own_toy):
+    folder = shutil.copytree(own_toy.parent, Path("elsewhere", own_toy.parent.name))
+    other = write(folder / own_toy.name, own_toy.read_text().rsplit("images", 1)[0])
     first = tune(own_toy, 0.1)
     with pytest.raises(UserError, match="has not been tuned on"):
         tuned(other)
@@ -58,7 +60,7 @@ def test_two_splits_of_one_folder_keep_their_own(own_toy):
     assert (tuned(own_toy), tuned(other)) == ((0.1, None), (0.2, None))
     printed = as_settings([first[:2], second[:2]])
     assert tomllib.loads(printed)["methods"]["compcos"]["datasets"]["toy"] == {"train": {"lr": 0.1}}
-    assert "b.csv" in printed and "# lr = 0.2" in printed
+    assert "elsewhere" in printed and "# lr = 0.2" in printed
 
 
 def test_a_tuning_of_format_1_still_serves(toy):

@@ -9,7 +9,6 @@ import torch
 import torch._dynamo  # its import asks about the device, and must get the real answer
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
-from torch.utils._pytree import tree_leaves, tree_map
 
 aten, GPU, CPU = torch.ops.aten, torch.device("cuda", 0), torch.device("cpu")
 NAME, MEMORY = "simulated GPU", 24 * 10**9
@@ -53,16 +52,27 @@ def _on_cpu(value):
     return value.on_cpu if isinstance(value, Simulated) else CPU if isinstance(value, torch.device) else value
 
 
+def _mapped(function, value):
+    """An operator's arguments and results nest only so, and torch's pytree would take half of all the time."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, each) for each in value])
+    if isinstance(value, dict):
+        return {key: _mapped(function, each) for key, each in value.items()}
+    return function(value)
+
+
 def _run(func, args, kwargs):
     if kwargs.get("pin_memory"):
         kwargs = {**kwargs, "pin_memory": False}
-    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    values = []
+    _mapped(values.append, (args, kwargs))
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     simulated, target = any(isinstance(tensor, Simulated) for tensor in tensors), kwargs.get("device")
     if not simulated and not (target and target.type == "cuda"):
         return func(*args, **kwargs)
     if simulated:
         _refuse_mixed_devices(func, args, tensors)
-    result = _as_cuda_computes(func, *tree_map(_on_cpu, (args, kwargs)))
+    result = _as_cuda_computes(func, *_mapped(_on_cpu, (args, kwargs)))
     if target and target.type == "cpu":
         return result
     if torch.Tag.inplace_view in func.tags:
@@ -74,7 +84,7 @@ def _run(func, args, kwargs):
             return value
         return changed[id(value)] if id(value) in changed else Simulated(value)
 
-    return tree_map(wrapped, result)
+    return _mapped(wrapped, result)
 
 
 def _refuse_mixed_devices(func, args, tensors):

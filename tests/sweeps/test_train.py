@@ -35,7 +35,8 @@ def arguments(method, toy, *more, **settings):
 def figures(record):
     """A record but for what it says of the machine's state."""
     hardware = {key: value for key, value in record["hardware"].items() if key != "peak_memory"}
-    return {**record, "times": None, "hardware": hardware, "versions": record["versions"] | {"transformers": None}}
+    timeless = {"times": None, "inference": record["inference"] | {"latency": None}}
+    return {**record, **timeless, "hardware": hardware, "versions": record["versions"] | {"transformers": None}}
 
 
 def test_it_gives_the_record_and_the_folder_of_a_trial(toy):

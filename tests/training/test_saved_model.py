@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 
+from czsl_bench.conformance import checks
 from czsl_bench.errors import UserError
 from czsl_bench.training import checkpoints
 from czsl_bench.training import model as model_module
@@ -128,11 +129,13 @@ TEACHER = """
 """
 
 
-def test_a_frozen_tower_that_moves_is_named_and_a_copy_is_saved(toy):
+def test_a_frozen_tower_that_moves_is_named_and_a_copy_is_saved(toy, monkeypatch):
     student = "self.student = copy.deepcopy(self.image_tower).requires_grad_()\n"
     plugin(student, TEACHER.format(teacher="image_tower"), TOWER)
     ((_, failure),) = train("mine", toy)
     assert "Training changed image_tower.backbone.network.form.0.weight" in failure["error"]
+    write("bench.toml", 'protocol.backbone = "tiny"')
+    monkeypatch.setattr(checks, "_LONG_RUN", 10)  # it would never overfit
     assert "which is frozen" in check_faults("mine")["scoring changes no state, and training nothing frozen"]
     plugin(student + "self.teacher = copy.deepcopy(self.image_tower)", TEACHER.format(teacher="teacher"), TOWER)
     ((_, record),) = train("mine", toy)
