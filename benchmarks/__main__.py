@@ -7,33 +7,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import card, coverage, falling_losses, gpu, guards, limits, one_core, prompts, startup, sweeps
+from benchmarks import card, coverage, gpu, guards, limits, one_core, prompts, startup, sweeps
 from czsl_bench.system import HUGE_PAGES
 
 
 def main():
     if HUGE_PAGES[0] not in os.environ:  # start again as a trial starts, so that the baselines gain from it too
         os.execve(sys.executable, sys.orig_argv, os.environ | dict([HUGE_PAGES]))
-    everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank, guards.guards]
-    everything += [guards.saved_model]
+    everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank, guards.guards, guards.saved_model]
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead, startup.startup]
-    everything += [
-        limits.tables,
-        limits.labels,
-        limits.open_world,
-        limits.thresholds,
-        limits.filtered,
-        limits.paper,
-        coverage.coverage,
-        card.card,
-    ]
-    everything += [
-        prompts.csp_step,
-        prompts.troika_step,
-        prompts.troika_memory,
-        prompts.banked_blocks,
-        falling_losses.falling_losses,
-    ]
+    everything += [limits.tables, limits.labels, limits.open_world, limits.thresholds, limits.filtered, limits.paper]
+    everything += [coverage.coverage, card.card]
+    everything += [prompts.csp_step, prompts.troika_step, prompts.troika_memory, prompts.banked_blocks]
     parser = argparse.ArgumentParser(description="Measures what docs/speed.md and docs/gpu.md report.")
     parser.add_argument("photos", help="a labels CSV; or 'gpu', for the GPU's targets, which need no data")
     names = [", ".join(section.__name__ for section in some) for some in (everything, gpu.SECTIONS)]

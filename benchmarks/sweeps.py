@@ -72,7 +72,7 @@ def scaling(_):
 
 def overhead(_):
     data, settings = _noise(Path("few"), 4), {**_TINY, "protocol.image_size": 16, "train.epochs": 1}
-    for processes, trials in ((1, 10), (1, 100), (2, 6)):
+    for processes, trials in ((1, 20), (2, 6)):
         options = ["--processes", processes, "--cpus-per-trial", usable_cores()]  # so that they run one after another
         _, records = sweep(f"overhead-{trials}", "compcos", data, trials, settings, *options)
         each = np.ptp([record["at"] for record in records]) / (trials - 1)

@@ -44,7 +44,8 @@ def load_torchvision(name: str) -> Backbone:
     except Exception as error:  # a failed download and a damaged file raise many types
         raise UserError(
             f"Cannot get the weights of torchvision:{name} ({error}). Download {weights.url} into "
-            f"{torch.hub.get_dir()}/checkpoints, or choose another protocol.backbone, such as timm:resnet18.a1_in1k."
+            f"{torch.hub.get_dir()}/checkpoints, or set protocol.backbone to timm:{name}.tv_in1k, "
+            "which is timm's copy of them."
         ) from None
     network = models.get_model(name)
     network.load_state_dict(state)

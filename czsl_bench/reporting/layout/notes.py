@@ -22,7 +22,7 @@ _HIGHLIGHTS = {
 }
 _COSTS = {
     "params": "Params: those that were trained.",
-    "time": "Time: one seed's training and evaluation, without the feature bank.",
+    "time": "Time: one seed's training and evaluation, without the backbone's one pass over the images.",
     "memory": "Memory: the peak of a seed's first process.",
     "gpu_memory": "GPU memory: the peak on a seed's first device.",
     "total_params": "All params: with the frozen backbone.",
