@@ -1,10 +1,11 @@
 """From names to plugins and their cards, without importing any plugin."""
 
 import functools
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def _loose(folder: str, pattern: str) -> list[Entry]:
     return [Entry(path.stem, path.resolve()) for path in paths if not path.name.startswith(("_", "."))]
 
 
-def _folders(installed: list[Entry]) -> list[Entry]:
+def _folders(installed: Iterable[Entry]) -> list[Entry]:
     """Not the packages of installed methods, nor packages of helpers that know nothing of the harness."""
     packages = {entry.target.replace(":", ".").partition(".")[0] for entry in installed}
     return [
@@ -76,25 +77,33 @@ def _catalogue(entries: Iterable[Entry]) -> Catalogue:
     return dict(sorted(catalogue.items()))
 
 
-def _installed_methods() -> list[Entry]:
-    return [
-        Entry(point.name, module_path(point.module), point.dist.name if point.dist else "?", point.value)
-        for point in entry_points(group="czsl_bench.methods")
-    ]
+def _installed(kind: str) -> tuple[Entry, ...]:
+    """One plan asks many times. An install changes a folder of the search path, which a notebook must then see."""
+    stamps = tuple((folder, os.stat(folder).st_mtime_ns) for folder in sys.path if os.path.exists(folder))
+    return _entry_points(f"czsl_bench.{kind}", stamps)
+
+
+@functools.lru_cache(maxsize=4)
+def _entry_points(group: str, _search_path: object) -> tuple[Entry, ...]:
+    package = functools.cache(lambda distribution: distribution.name if distribution else "?")
+    return tuple(
+        Entry(point.name, module_path(point.module), package(point.dist), point.value)
+        for point in entry_points(group=group)
+    )
 
 
 def methods() -> Catalogue:
-    installed = _installed_methods()
+    installed = _installed("methods")
     return _catalogue([*installed, *_loose("methods", "*.py"), *_folders(installed)])
 
 
 def built_in_folders() -> set[Path]:
-    return {entry.path.parent for entry in _installed_methods() if entry.package == BUILT_IN and entry.path}
+    return {entry.path.parent for entry in _installed("methods") if entry.package == BUILT_IN and entry.path}
 
 
 @functools.cache
 def built_in_modules() -> dict[str, str]:
-    return {entry.target: entry.name for entry in _installed_methods() if entry.package == BUILT_IN}
+    return {entry.target: entry.name for entry in _installed("methods") if entry.package == BUILT_IN}
 
 
 def suites() -> dict[str, Path]:
@@ -103,11 +112,10 @@ def suites() -> dict[str, Path]:
 
 
 def datasets() -> Catalogue:
-    installed = []
-    for point in entry_points(group="czsl_bench.datasets"):
-        module = module_path(point.module)
-        card = module.with_name(f"{point.name}.toml") if module else None
-        installed.append(Entry(point.name, card, point.dist.name if point.dist else "?", point.value))
+    installed = [
+        replace(entry, path=entry.path and entry.path.with_name(f"{entry.name}.toml"))
+        for entry in _installed("datasets")
+    ]
     return _catalogue([*installed, *_loose("datasets", "*.toml")])
 
 
