@@ -20,7 +20,7 @@ def main():
     everything += [coverage.coverage, card.card]
     everything += [prompts.csp_step, prompts.troika_step, prompts.troika_memory, prompts.banked_blocks]
     parser = argparse.ArgumentParser(description="Measures what docs/speed.md and docs/gpu.md report.")
-    parser.add_argument("photos", help="a labels CSV; or 'gpu', for the GPU's targets, which need no data")
+    parser.add_argument("photos", help="a labels CSV; or 'gpu', for the GPU's sections, which need no data")
     names = [", ".join(section.__name__ for section in some) for some in (everything, gpu.SECTIONS)]
     parser.add_argument("sections", nargs="*", help="by default all: {}; after 'gpu': {}".format(*names))
     arguments = parser.parse_args()

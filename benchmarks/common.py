@@ -14,7 +14,7 @@ from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.training.model import ModelSpec, Vocabulary
 
-BACKBONE = "timm:resnet18.a1_in1k"
+BACKBONE = "timm:resnet18.tv_in1k"
 PHOTO_SETTINGS = {"protocol.backbone": BACKBONE, "protocol.words": "random"}  # which words it is costs nothing
 
 
@@ -32,8 +32,8 @@ def report(work, result):
     print(f"{work}: {result}", flush=True)
 
 
-def report_ratio(work, baseline, ours, target):
-    report(work, f"baseline {baseline:.4g} s, ours {ours:.4g} s, {baseline / ours:.4g}x (target {target}x)")
+def report_ratio(work, baseline, ours):
+    report(work, f"baseline {baseline:.4g} s, ours {ours:.4g} s, {baseline / ours:.4g}x")
 
 
 def command(*arguments, settings=None):

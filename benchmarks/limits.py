@@ -22,11 +22,11 @@ def _in_a_new_process(work, *arguments):
 
 
 def tables(_):
-    report("--help", f"{timed(lambda: command('--help'), 7):.2f} s (target 0.3 s)")
+    report("--help", f"{timed(lambda: command('--help'), 7):.2f} s")
     record = json.loads(
         next((Path(__file__).parent.parent / "leaderboards" / "fashion").rglob("result.json")).read_text()
     )
-    for records, target in ((100, 1.5), (10_000, 10)):
+    for records in (100, 10_000):
         for number in range(records):
             folder = Path(f"tables-{records}", str(number))
             folder.mkdir(parents=True)
@@ -39,7 +39,7 @@ def tables(_):
             lambda records=records: command("table", settings={"paths.runs": f"tables-{records}"}),
             3 if records < 1000 else 1,
         )
-        report(f"table, {records:,} records", f"{seconds:.2f} s (target {target} s)")
+        report(f"table, {records:,} records", f"{seconds:.2f} s")
 
 
 def _load(path):

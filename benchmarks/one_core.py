@@ -25,26 +25,26 @@ from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 
 
-def on_photos(method, photos, preset):
+def _planned(method, photos, preset):
     plan = Plan(make_sweep_spec([method], [photos], {**PHOTO_SETTINGS, "preset": preset}, 1))
-    plan.workspace.fill_banks([plan.experiments[0].experiment], lambda *_: None)
     return plan.experiments[0].experiment, plan.workspace
 
 
+def banked(method, photos, preset):
+    experiment, workspace = _planned(method, photos, preset)
+    workspace.fill_banks([experiment], lambda *_: None)
+    return experiment
+
+
 def epochs(photos):
-    cases = [
-        ("oadis", "ut-zappos", 25),
-        ("oadis", "mit-states", 12),
-        ("compcos", "mit-states", 400),
-        ("labelembed-plus", "mit-states", 400),
-    ]
-    for method, preset, target in cases:
-        experiment, _ = on_photos(method, photos, preset)
+    cases = [("oadis", "ut-zappos"), *((method, "mit-states") for method in ("oadis", "compcos", "labelembed-plus"))]
+    for method, preset in cases:
+        experiment = banked(method, photos, preset)
         with prepared_process(TrialResources()):
             baseline = Baseline(experiment).epoch_seconds()
             with Trainer(experiment, 0, Rank(TrialResources())) as trainer:
                 ours = timed(functools.partial(trainer.train_epoch, 1), 1 if method == "oadis" else 9)
-        report_ratio(f"A warm {method} epoch, {preset} settings", baseline, ours, target)
+        report_ratio(f"A warm {method} epoch, {preset} settings", baseline, ours)
 
 
 def _step(losses, batch, optimizer):
@@ -54,7 +54,7 @@ def _step(losses, batch, optimizer):
 
 
 def steps(_):
-    for name, target, repeats in (("graphemb", 1.5, 7), ("attrop", 5, 3), ("symnet", 2, 1), ("tmn", 10, 1)):
+    for name, repeats in (("graphemb", 7), ("attrop", 3), ("symnet", 1), ("tmn", 1)):
         plan = model_spec(name, made_up_vocabulary(115, 245, 1262, 700))
         model, size, seconds = plan.build(0, torch.device("cpu")), plan.settings.train.batch_size, []
         pair = torch.randint(1262, (size,))
@@ -68,7 +68,7 @@ def steps(_):
             for losses, optimizer in forms:
                 _step(losses, Batch(*(column[:8] for column in batch[:5])), optimizer)
                 seconds.append(timed(functools.partial(_step, losses, batch, optimizer), repeats))
-        report_ratio(f"A {name} step at MIT-States' vocabulary", *seconds, target)
+        report_ratio(f"A {name} step at MIT-States' vocabulary", *seconds)
 
 
 def metrics(_):
@@ -83,14 +83,13 @@ def metrics(_):
         "All metrics at MIT-States' test size",
         baseline,
         timed(lambda: all_metrics(ScoreFile(*arrays).summary()), 5),
-        100,
     )
     report("One top-5 pass over those scores", f"{timed(lambda: torch.from_numpy(scores).topk(5), 5):.3g} s")
     report("One plain maximum over those scores", f"{timed(lambda: torch.from_numpy(scores).amax(1), 5):.3g} s")
 
 
 def bank(photos):
-    experiment, workspace = on_photos("compcos", photos, "mit-states")
+    experiment, workspace = _planned("compcos", photos, "mit-states")
     extractor, images, cores = (
         workspace.extractor(experiment.settings.protocol),
         experiment.dataset.images("train"),
@@ -110,5 +109,5 @@ def bank(photos):
     report("Building the bank with mild augmentation", f"{mild:.1f} views/s, {mild / ours:.2f} of the crop's rate")
     report(
         f"Building the bank on {cores} cores",
-        f"bare backbone {bare:.1f} views/s, ours {ours:.1f}, {ours / bare:.2f} (target 0.85)",
+        f"bare backbone {bare:.1f} views/s, ours {ours:.1f}, {ours / bare:.2f}",
     )

@@ -49,7 +49,7 @@ def built(method, family, text, vision, counts, settings):
     return spec.build(0, CPU, HfTextEncoder(towers, tokenizer, CPU), backbone).train(), spec
 
 
-def compare(work, model, batch, literal, target, repeats):
+def compare(work, model, batch, literal, repeats):
     """One thread's CPU seconds for the losses and their gradients, in turn; the least of each."""
     trained, found = [parameter for parameter in model.parameters() if parameter.requires_grad], {}
     steps = {"literal": lambda: literal(model.method, model.featured(batch)), "ours": lambda: model(batch)}
@@ -60,7 +60,7 @@ def compare(work, model, batch, literal, target, repeats):
         gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, trained)])
         seconds[name].append(time.process_time() - started)
         found[name] = loss.detach(), gradient
-    report_ratio(work, min(seconds["literal"]), min(seconds["ours"]), target)
+    report_ratio(work, min(seconds["literal"]), min(seconds["ours"]))
     loss, gradient = (
         float((ours - theirs).abs().max() / theirs.abs().max()) for theirs, ours in zip(*found.values(), strict=True)
     )
@@ -71,7 +71,7 @@ def csp_step(_):
     torch.set_num_threads(1)
     model, spec = built("csp", "clip", sizes(768), sizes(64, 1), (115, 245, 1262, 700), {"method.dropout": 0})
     work = "CSP's step at MIT-States' vocabulary, ViT-L/14's text tower"
-    compare(work, model, made_up_batch(spec, 128), lambda *both: literal_towers.csp(*both, length=8), 3.5, 1)
+    compare(work, model, made_up_batch(spec, 128), lambda *both: literal_towers.csp(*both, length=8), 1)
 
 
 def troika_step(_):
@@ -83,7 +83,7 @@ def troika_step(_):
     for case, (family, width, counts, side) in cases.items():
         settings = {**_NO_DROPOUT, "protocol.image_size": side}
         model, spec = built("troika", family, sizes(width), sizes(768), counts, settings)
-        compare(f"Troika's step, {case}", model, made_up_batch(spec, 8), literal_towers.troika, 1, 2)
+        compare(f"Troika's step, {case}", model, made_up_batch(spec, 8), literal_towers.troika, 2)
 
 
 @torch.no_grad()

@@ -23,5 +23,5 @@ def startup(_):
     bare, ours = np.median([(timed(imports), timed(train)) for _ in range(5)], axis=0)
     report(
         "A warm one-epoch `train` of CompCos on shapes",
-        f"{ours:.3g} s, importing torch and accelerate {bare:.3g} s, {ours / bare:.2f}x (target at most 2x)",
+        f"{ours:.3g} s, importing torch and accelerate {bare:.3g} s, {ours / bare:.2f}x",
     )

@@ -8,7 +8,7 @@ from PIL import Image
 
 from benchmarks.baseline import Baseline
 from benchmarks.common import PHOTO_SETTINGS, report, report_ratio, sweep
-from benchmarks.one_core import on_photos
+from benchmarks.one_core import banked
 from czsl_bench.system import usable_cores
 
 _TINY = {"protocol.backbone": "tiny", "protocol.words": "random", "paths.cache": "cache", "preset": "shapes"}
@@ -31,15 +31,15 @@ def _report_outside(name, records):
     outside = 1 - (times["steps"] + times["eval"]) / times["total"]
     report(
         f"Time outside the model, {name}",
-        f"{outside:.1%} (target under 10%); evaluation is {times['eval'] / times['total']:.1%}",
+        f"{outside:.1%}; evaluation is {times['eval'] / times['total']:.1%}",
     )
 
 
 def five_seeds(photos):
     torch.set_num_threads(usable_cores())
-    baseline = 5 * 6 * Baseline(on_photos("oadis", photos, "ut-zappos")[0]).epoch_seconds()
+    baseline = 5 * 6 * Baseline(banked("oadis", photos, "ut-zappos")).epoch_seconds()
     seconds, records = sweep("five", "oadis", photos, 5, {**PHOTO_SETTINGS, "preset": "ut-zappos", "train.epochs": 6})
-    report_ratio("The whole command, five seeds of six epochs", baseline, seconds, 20)
+    report_ratio("The whole command, five seeds of six epochs", baseline, seconds)
     report("Its trials", f"{sorted(round(record['times']['total']) for record in records)} s")
     report("Peak memory of a trial", f"{max(record['hardware']['peak_memory'] for record in records) / 1e9:.2f} GB")
     _report_outside("oadis", records)
@@ -53,7 +53,7 @@ def two_trials(photos):
     )
     report(
         "Two trials on two cores",
-        f"{alone:.1f} s alone, {together:.1f} s together, {2 * alone / together:.2f}x (target 1.8x)",
+        f"{alone:.1f} s alone, {together:.1f} s together, {2 * alone / together:.2f}x",
     )
 
 
@@ -66,7 +66,7 @@ def scaling(_):
     ratios = np.divide(found[1], found[0])
     report(
         "16,000 images against 1,600",
-        "cold command {:.2f}x, its epochs {:.2f}x (target 11x), memory {:.2f}x (target 2x)".format(*ratios),
+        "cold command {:.2f}x, its epochs {:.2f}x, memory {:.2f}x".format(*ratios),
     )
 
 
