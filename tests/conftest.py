@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -22,8 +23,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest file goes first, so that on two workers it does not end the run alone."""
-    items.sort(key=lambda item: item.path.name != "test_commands.py")
+    """The slowest files go first, so that on two workers neither ends the run alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_commands.py", "test_simulated.py"))
+
+
+def pytest_runtest_setup():
+    """Each seed that loads towers collects garbage, and would walk all that torch and transformers have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_make_parametrize_id(val, argname):

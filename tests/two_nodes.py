@@ -78,7 +78,9 @@ def main(toy, scratch, tag):
             driver.kill()
     found = records()
     assert [1] in [record["resumed"] for record in found.values()]
-    assert all((record["hardware"]["gpus"], record["hardware"]["gpu_ids"]) == (0.5, ["0"]) for record in found.values())
+    assert all(
+        (record["hardware"]["gpus"], record["hardware"]["gpu_ids"]) == (0.5, ["99"]) for record in found.values()
+    )
     for _, unbroken in train("local", toy, {"paths.runs": "unbroken"}, seeds=3):
         assert found["local", unbroken["seed"]]["val_curve"] == unbroken["val_curve"]
 

@@ -39,6 +39,22 @@ def test_timm_maps_are_channels_last(name, monkeypatch):
     assert maps.shape[1] == maps.shape[2] in (7, 14) and maps.shape[3] == pooled.shape[1]
 
 
+def test_timms_resnet_is_torchvisions_when_it_has_those_weights(monkeypatch):
+    import timm
+
+    state, create = torchvision.models.resnet18().state_dict(), timm.create_model
+
+    def with_those_weights(name, pretrained, **options):
+        (network := create(name, **options)).load_state_dict(state, strict=False)
+        return network
+
+    monkeypatch.setattr(torchvision.models.ResNet18_Weights, "get_state_dict", lambda *_, **__: state)
+    monkeypatch.setattr(timm, "create_model", with_those_weights)
+    default, copy = load_backbone("torchvision:resnet18"), load_backbone("timm:resnet18.tv_in1k")
+    torch.testing.assert_close(copy(PIXELS), default(PIXELS))
+    assert copy.digest() == default.digest()
+
+
 def outputs_of(modules, work):
     outputs = []
     hooks = [module.register_forward_hook(lambda _, __, output: outputs.append(output)) for module in modules]

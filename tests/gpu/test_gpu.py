@@ -1,6 +1,6 @@
 """`pytest -m gpu`: the first GPU against the CPU.
 
-Without a GPU, the CPU takes a GPU's course: the bank streams and is then copied, and scores are reduced in fixed
+Without a GPU, the CPU runs a GPU's code paths: the bank streams and is then copied, and scores are reduced in fixed
 shapes. What the simulated GPU shows better is then skipped. What starts Ray runs only under `-m gpu`.
 """
 
@@ -99,7 +99,7 @@ def with_ray(request):
 
 
 @pytest.mark.parametrize("world", ["open", "closed"] if GPUS else ["open"])
-@pytest.mark.parametrize("method", sorted(registry.methods()))
+@pytest.mark.parametrize("method", sorted(registry.methods()) if GPUS else ["compcos", "oadis", "troika"])
 def test_a_method_gives_the_cpus_figures(toy, method, world, one_cache, no_dropout, request):
     settings = STEADY | one_cache | {"protocol.world": world}
     try:

@@ -110,8 +110,8 @@ def test_words_from_the_text_encoder(toy, model):
     assert load_text_encoder(model.name, CPU).logit_scale == pytest.approx(np.exp(2.5))
 
 
-@pytest.mark.parametrize("world", ["closed", "open"])
-def test_both_families_share_a_table(toy, model, world):
+def test_both_families_share_a_table(toy, model):
+    world = "closed" if model.config.model_type == "clip" else "open"
     settings = {"protocol.backbone": model.name, "protocol.views": 0, "protocol.world": world, "train.epochs": 1}
     results = train("zero-shot,coop,csp,oadis", toy, settings, seeds=2)
     rows = json.loads(invoke("table", "--format", "json").stdout)

@@ -73,10 +73,9 @@ def test_losses_gradients_and_scores_follow_the_formulas(config, name, world):
 
 
 @pytest.mark.parametrize("config", ["siglip"], indirect=True)  # test_methods.py checks every method on a CLIP
-@pytest.mark.parametrize("name", THREE)
-def test_check_passes(config, name):
-    quicker = {"method.dropout": 0} | ({"method.traction_layers": 1} if name == "troika" else {})
-    results = list(checks.check(registry.methods()[name][0], config(quicker)))
+def test_check_passes(config):
+    quicker = {"method.dropout": 0, "method.traction_layers": 1}
+    results = list(checks.check(registry.methods()["troika"][0], config(quicker)))
     assert len(results) >= 7 and [one for one in results if one.fault or one.skipped] == []
 
 

@@ -36,10 +36,10 @@ def test_doctor_compares_the_gpu_with_the_cpu():
     assert found["GPU 0"].startswith(f"{device.NAME}, 24") and "its losses are the CPU's" in found["a seed on GPU 0"]
 
 
-@pytest.mark.parametrize(("precision", "world"), [("fp16", "closed"), ("bf16", "open")])
+@pytest.mark.parametrize(("precision", "world", "epochs"), [("fp16", "closed", 1), ("bf16", "open", 2)])
 @pytest.mark.parametrize("method", sorted(registry.methods()))
-def test_a_method_finishes_a_seed(toy, method, precision, world, quick, request):
-    settings = quick | {"train.precision": precision, "protocol.world": world}
+def test_a_method_finishes_a_seed(toy, method, precision, world, epochs, quick, request):
+    settings = quick | {"train.precision": precision, "protocol.world": world, "train.epochs": epochs}
     try:
         experiment, folder = banked(method, toy, settings)
     except Unsupported:

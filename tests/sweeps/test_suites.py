@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
+import czsl_bench
 from czsl_bench.errors import UserError
 from czsl_bench.sweeps.suites import make_sweep_spec
-from support import ROOT, plan, write
+from support import ROOT, TOY, invoke, plan, sets, without_ray, write
 
 WITH_TEXT = ("zero-shot", "coop", "csp", "troika", "dfsp", "caila")
 # tests/methods plans these, which need a text side or a published dataset.
@@ -33,3 +34,22 @@ def test_a_suite_is_found_by_its_name_from_any_folder():
     for wanted in ("oadis-papr", "elsewhere/oadis-paper.toml"):
         with pytest.raises(UserError, match="Did you mean 'oadis-paper'"):
             methods(wanted)
+
+
+def test_a_suite_is_planned_run_in_both_worlds_and_read_from_python(toy, monkeypatch):
+    without_ray(monkeypatch)
+    suite = write(
+        "suite.toml",
+        f'methods = "compcos"\ndatasets = ["{toy}"]\nseeds = 1\nrescore = true\n'
+        "[variants.narrow]\nmethod.hidden = 8\n[variants.usual]\n",
+    )
+    assert "4 trials, each on 1 core" in invoke("run", "--suite", suite, "--dry-run", *sets(TOY)).stdout
+    assert "0 done, 0 running, 0 failed, 4 missing" in invoke("status", "--suite", suite, *sets(TOY)).stdout
+    assert not Path("runs").exists() and not list(Path("cache").rglob("*.f16"))
+    invoke("run", "--suite", suite, *sets(TOY))
+    found = set(czsl_bench.load_results()[["name", "world", "n"]].itertuples(index=False))
+    assert found == {(f"compcos ({name})", world, 1) for name in ("narrow", "usual") for world in ("closed", "open")}
+    means = czsl_bench.load_results(per_seed=True).groupby("id")["test_auc@1"].mean()
+    assert czsl_bench.load_results().set_index("id")["test_auc@1"].to_dict() == pytest.approx(means.to_dict())
+    with pytest.raises(czsl_bench.UserError, match="Did you mean 'oadis'"):
+        czsl_bench.run("oadiss", toy)
