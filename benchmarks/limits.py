@@ -103,19 +103,25 @@ def open_world(_):
 
 def thresholds(_):
     """CompCos on as many images as C-GQA's val has, in its open world."""
-    (plain, _), (fifty, memory) = (_in_a_new_process(_under_thresholds, count) for count in (0, "authors"))
+    (plain, _), (fifty, memory) = _in_turn((0, 0), ("authors", 0))
     report("C-GQA's open world with no threshold, and with 50", f"{plain:.1f} s, {fifty:.1f} s, {fifty / plain:.2f}x")
     report("The same with 50, peak memory", f"{memory / 1e6:.0f} MB")
 
 
 def filtered(_):
     """The same, where each image has three other true attributes; with the groups' accuracies."""
-    (plain, _), (more, memory) = (_in_a_new_process(_under_thresholds, 0, others) for others in (0, 3))
+    (plain, _), (more, memory) = _in_turn((0, 0), (0, 3))
     report("C-GQA's open world with the standard figures, and all", f"{plain:.1f} s, {more:.1f} s, {more / plain:.2f}x")
     report("The same with all, peak memory", f"{memory / 1e6:.0f} MB")
 
 
-def _under_thresholds(count, other_attrs=0):
+def _in_turn(*cases):
+    """The quicker of two runs of each case, as a shared machine's speed drifts by more than they differ."""
+    rounds = [[_in_a_new_process(_under_thresholds, *case) for case in cases] for _ in range(2)]
+    return [min(runs) for runs in zip(*rounds, strict=True)]
+
+
+def _under_thresholds(count, other_attrs):
     import numpy as np
     import torch
 
