@@ -164,8 +164,15 @@ class Row:
         return sorted(set(range(self.asked)) - self.records.keys() - self.failed) if self.marks.trained else []
 
     @property
+    def takes_steps(self) -> bool:
+        """A method without parameters may still study the training set, but has no epochs to speak of."""
+        return self.marks.trained and all(record.parameters != 0 for record in self.records.values())
+
+    @property
     def late_seeds(self) -> list[int]:
         """The seeds whose best val figure came in the last tenth of the epochs."""
+        if not self.takes_steps:
+            return []
         return [seed for seed, record in self.records.items() if (record.epoch or 0) > _LATE * _epochs(record)]
 
     @property

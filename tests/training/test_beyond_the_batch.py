@@ -68,6 +68,7 @@ def test_the_docs_prototypes_need_no_step(toy):
     views = Sampler(torch.zeros(45, 2, dtype=torch.long), 2, 0, Needs()).in_order(0).roles[0].views.numpy()
     expected = experiment.banks["train"].open("pooled").take(2 * np.arange(45) + views).astype(float).mean(0)
     np.testing.assert_allclose(checkpoints.load_model(folder.model)[0]["method.centre"], expected, 1e-5)
+    assert not re.search("Still improving|Epochs", invoke("table").stdout)
 
 
 def test_the_training_set_holds_the_training_images_alone(toy):

@@ -89,7 +89,7 @@ def on_rows(names: Names, style: Style) -> list[str]:
 
 
 def on_schedules(names: Names) -> list[str]:
-    trained = [row for row in names if row.marks.trained and row.run.settings.train]
+    trained = [row for row in names if row.takes_steps and row.run.settings.train]
     groups = grouped(
         trained, lambda row: "{} at batch {}".format(*map(row.run.settings.train.get, ("epochs", "batch_size")))
     )
