@@ -1,6 +1,7 @@
 """`table --by`: test accuracy at the val bias, for each attribute, each object, or by how common the attribute is."""
 
 import json
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from czsl_bench.evaluation.metrics import right_at
 from czsl_bench.evaluation.statistics import Seeds
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.layout import SeedFolder
-from czsl_bench.reporting.layout.notes import signs
+from czsl_bench.reporting.layout.notes import Place, on_rows, signs
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.rows import Row
 from czsl_bench.reporting.tables import Block, Cell, Heading, Line, Style, Table
@@ -75,6 +76,8 @@ def _table(ranking: Ranking, groups: _Groups, by: str, style: Style) -> Table:
     notes = [f"Percent of test images whose pair is in the top {k}, under the bias that had the best HM on val."]
     if by == "frequency":
         notes.append("Head, middle and tail: thirds of the attributes, from the most training images to the fewest.")
+    places = {row: Place(printable(row.name), "", ranking.dataset) for row in rows}
+    notes += on_rows(places, replace(style, highlight="none"))
     protocol = printable(ranking.protocol())
     return Table(
         printable(ranking.dataset),

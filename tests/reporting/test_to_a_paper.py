@@ -185,6 +185,7 @@ def test_a_breakdowns_parts_give_the_whole(toy):
         assert len(parts) == groups and np.average(accuracies, weights=images) == pytest.approx(
             whole["compcos/accuracy@1"]
         )
+    assert "compcos: reads the pooled feature" in invoke("table", "--by", "attr", "--format", "markdown").stdout
     test = np.load(next(Path("runs").rglob("test.npz")))["seen"]
     at_bias = [[r["metrics"]["at_val_bias"][f"{side}_at_val_bias@1"] for side in ("seen", "unseen")] for r in trained]
     assert whole["compcos/accuracy@1"] == pytest.approx(np.mean(at_bias @ np.array([test.mean(), 1 - test.mean()])))
