@@ -1,5 +1,6 @@
 """table, compare, evaluate and import."""
 
+import gc
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,10 +28,13 @@ def _board(
 ) -> "Leaderboard":
     from czsl_bench.console import say
     from czsl_bench.records.packs import opened
+    from czsl_bench.records.scanning import without_collection
     from czsl_bench.reporting.leaderboard import Leaderboard
 
     names = [str(options.dataset_name(dataset)) for dataset in datasets]
-    board = Leaderboard.read(options.paths(overrides).runs, names, methods, None, where, list(map(opened, packs)))
+    with without_collection():
+        board = Leaderboard.read(options.paths(overrides).runs, names, methods, None, where, list(map(opened, packs)))
+        gc.freeze()  # the records last as long as the command
     for problem in board.problems:
         say(f"Warning: {problem}", "yellow")
     return board

@@ -28,7 +28,7 @@ def folders_under(runs: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Records are many small objects with no cycles. Searching them for garbage would take most of the time."""
     collecting = gc.isenabled()
     gc.disable()
@@ -48,7 +48,7 @@ class StoredRuns:
     problems: list[str] = field(default_factory=list)
 
     @classmethod
-    @_without_collection()
+    @without_collection()
     def read(cls, *roots: Path) -> "StoredRuns":
         stored = cls()
         for folder, files in itertools.chain(*map(folders_under, roots)):
