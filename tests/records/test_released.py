@@ -69,6 +69,6 @@ def test_no_new_setting_has_changed_a_released_id(method, released_id):
     )
 
 
-def test_every_leaderboard_row_keeps_the_id_of_its_folder():
-    for path in (ROOT / "leaderboards").rglob("result.json"):
+def test_every_stored_row_keeps_the_id_of_its_folder():
+    for path in [*(ROOT / "leaderboards").rglob("result.json"), *(RELEASED / "photos").rglob("result.json")]:
         assert path.parents[1].name.endswith(read_run(Record, path).identity())

@@ -53,7 +53,7 @@ def test_what_a_row_read_and_trained_decides_whom_it_is_ranked_with(toy):
 
 
 def test_released_rows_get_what_their_records_allow():
-    found = {row["method"]: row for row in rows("--set", f"paths.runs={ROOT / 'leaderboards' / 'fashion'}")}
+    found = {row["method"]: row for row in rows("--set", f"paths.runs={ROOT / 'tests' / 'released' / 'photos'}")}
     assert found["cot"]["ranking"] != found["compcos"]["ranking"] and "stage1" in found["cot"]["reads_from_backbone"]
     assert found["ade"]["still_improving"] and found["ade"]["borrowed_preset"] == "ut-zappos"
     put("mine", 0, changes={"built_in": False, "marks/adapted": True})
