@@ -19,8 +19,9 @@ def test_suites_are_valid(toy, name):
     order = make_sweep_spec([], [], {}, suite=Path(name))
     methods = [method for method in order.methods if method not in WITH_TEXT]
     planned = plan(",".join(methods), toy, suite=Path(name))
-    # The toy's own words outweigh a suite's, which makes the variants of that ablation one experiment.
-    assert len(planned.experiments) == len(methods) * (1 if "words" in name else max(len(order.variants), 1))
+    # The toy's own protocol outweighs a suite's, so variants that differ only there are one experiment.
+    variants = {"oadis-words": 1, "fashion-claims": 2}.get(name, max(len(order.variants), 1))
+    assert len(planned.experiments) == len(methods) * variants
 
 
 def test_a_suite_is_found_by_its_name_from_any_folder():
