@@ -195,5 +195,5 @@ def test_the_benchmark_runs_at_a_toy_size(capsys):
     with gpus_course():
         benchmark.run([benchmark.epochs, benchmark.oadis, benchmark.bank])
     output = capsys.readouterr().out
-    assert all(f"(target {target})" in output for target in ("within 1.25x", "20x", "0.85"))
+    assert all(measured in output for measured in ("bare replay", "baseline", "bare decoding"))
     assert "NOT compiled" not in output
