@@ -223,5 +223,6 @@ def test_the_leaderboards_follow_from_their_records(name):
 def test_the_readme_table_comes_from_the_command_under_it(monkeypatch):
     monkeypatch.chdir(ROOT)
     readme = Path("README.md").read_text()
-    arguments = re.search(r"czsl-bench (table .*=leaderboards.*)", readme)[1].split()
-    assert invoke(*arguments).stdout in readme
+    arguments = re.search(r"czsl-bench (table .*=leaderboards.*)", readme.replace("\\\n", ""))[1].split()
+    shown = re.search(r"closed world.*?(?=```)", readme, re.DOTALL)[0].strip()
+    assert shown.count("\n|") == 14 and shown in invoke(*arguments).stdout
