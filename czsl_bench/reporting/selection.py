@@ -18,9 +18,8 @@ def matching(board: Leaderboard, wanted: str) -> list[Row]:
             raise UserError(f"{wanted} is one seed, and whole rows are compared. Give the row's folder or its id.")
         found = [row for row in rows if row.identity in {other.identity for other in there}]
     if not found:
-        raise UserError(
-            f"There is no finished run of '{wanted}'. {suggestion(wanted, {row.run.method for row in rows})}"
-        )
+        known = {name for row in rows for name in (row.run.method, *row.variants)}
+        raise UserError(f"There is no finished run of '{wanted}'. {suggestion(wanted, known)}")
     return found
 
 

@@ -86,6 +86,20 @@ class PlannedExperiment:
         self.experiment = dataclasses.replace(self.experiment, run=run)
 
 
+def _one_row(alike: Sequence[PlannedExperiment]) -> PlannedExperiment:
+    """A row goes by the variants that its seeds were trained as, so the user is told what to call the others."""
+    kept, names = alike[-1], set()
+    for folder in kept.folders:
+        with suppress(UserError):  # no such record yet, or one that the sweep will set aside
+            names.add(read_run(Record, folder.result).variant)
+    if kept.pending():
+        names.add(kept.experiment.run.variant)
+    for experiment in (planned.experiment for planned in alike):
+        if experiment.run.variant not in {None, *names}:
+            log.info(f"{experiment.title} is a row that has another name. Call it {experiment.run.identity()}.")
+    return kept
+
+
 class Plan:
     def __init__(
         self, spec: SweepSpec, load: Callable[[Plugin], object] = import_method, workspace: Workspace | None = None
@@ -95,8 +109,10 @@ class Plan:
         self.workspace, self.runs = workspace or Workspace(self.paths), RunsFolder(self.paths.runs)
         self._stored_rows = functools.cache(lambda method: list(self.runs.rows_of(method)))
         self.refused: list[str] = []  # why some methods cannot run; the others still do
-        by_folder = {self.runs.experiment(planned.experiment.run).name: planned for planned in self._asked_for()}
-        self.experiments = list(by_folder.values())
+        by_folder: dict[str, list[PlannedExperiment]] = {}
+        for planned in self._asked_for():
+            by_folder.setdefault(self.runs.experiment(planned.experiment.run).name, []).append(planned)
+        self.experiments = [_one_row(alike) for alike in by_folder.values()]
         if spec.rescore:
             self.experiments += [self._rescored(planned) for planned in self.experiments]
         self.require_something()
