@@ -27,7 +27,7 @@ _CASES = [
     ("attrop", "open world", {"protocol.world": "open"}),
     ("compcos", "fresh views", {"protocol.views": "fresh", "train.epochs": 1}),
 ]
-_GUARDS = [(loader, "_part"), (scoring, "_copies"), (images, "content_key"), (Bank, "hold")]
+_GUARDS = [(loader, "_part"), (scoring, "copies"), (images, "content_key"), (Bank, "hold")]
 
 
 # An upper bound: the seed would build its model once, and copy its best weights, without any check.
