@@ -36,6 +36,8 @@ from czsl_bench.training.trainer import Callback, Trainer
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 SEVEN = ["attrop", "compcos", "graphemb", "labelembed-plus", "oadis", "symnet", "tmn"]
+# Tests are collected in the checkout, whose methods/ may also hold the user's own.
+BUILT_IN = sorted(registry.built_in_modules().values())
 COMMAND = [sys.executable, "-m", "czsl_bench"]
 TOY = {"protocol.backbone": "tiny", "protocol.words": "random", "protocol.image_size": 32, "protocol.views": 2}
 TOY |= {"preset": "shapes", "train.epochs": 2, "train.batch_size": 16}

@@ -20,10 +20,9 @@ from czsl_bench.features.extractor import Extractor
 from czsl_bench.launch.gpus import usable
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.plugins import registry
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
-from support import SANDBOX, TOY, TWO_VIEWS, Interrupt, banked, command, plan, records, sets
+from support import BUILT_IN, SANDBOX, TOY, TWO_VIEWS, Interrupt, banked, command, plan, records, sets
 
 pytestmark = pytest.mark.gpu
 GPUS = len(usable())
@@ -99,7 +98,7 @@ def with_ray(request):
 
 
 @pytest.mark.parametrize("world", ["open", "closed"] if GPUS else ["open"])
-@pytest.mark.parametrize("method", sorted(registry.methods()) if GPUS else ["compcos", "oadis", "troika"])
+@pytest.mark.parametrize("method", BUILT_IN if GPUS else ["compcos", "oadis", "troika"])
 def test_a_method_gives_the_cpus_figures(toy, method, world, one_cache, no_dropout, request):
     settings = STEADY | one_cache | {"protocol.world": world}
     try:

@@ -7,7 +7,7 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import toy_task
 from czsl_bench.plugins import registry
 from host_reads import host_reads
-from support import toy_tasks
+from support import BUILT_IN, toy_tasks
 
 # Settings that take other paths through a step than those of the `shapes` preset.
 VARIANTS = [
@@ -20,7 +20,7 @@ VARIANTS = [
     ("cot", {"method.mix_after": 0}),
     ("ade", {"method.transport_weight": 0}),  # its exact transport is solved on the host
 ]
-CASES = [*((name, {}) for name in registry.methods() if name != "ade"), *VARIANTS]
+CASES = [*((name, {}) for name in BUILT_IN if name != "ade"), *VARIANTS]
 every_case = pytest.mark.parametrize(("name", "settings"), CASES, ids=[f"{n}{'-variant' * bool(s)}" for n, s in CASES])
 
 
@@ -54,7 +54,7 @@ def test_a_step_is_one_graph(name, settings):
     torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", list(registry.methods()))
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_two_threads_give_the_losses_of_one_at_real_widths(name, monkeypatch):
     if tasks_of(name, {})[0].model_spec.needs.text:
         pytest.skip("its widths are those of a text tower")

@@ -15,7 +15,7 @@ from czsl_bench.layers.grouped import _tiled_product
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.training.sampler import Sampler
-from support import check_faults
+from support import BUILT_IN, check_faults
 
 ALL = torch.cartesian_prod(torch.arange(4), torch.arange(5))
 IS_SEEN = (ALL.sum(1) % 3 != 0) & ((ALL[:, 1] < 4) | (ALL[:, 0] == 0))  # the last object has one attribute
@@ -268,6 +268,6 @@ def test_parts_with_their_own_rates(name, part, rate):
     assert all(rates[p] == (rate if key.startswith(f"{part}.") else 0.5) for key, p in method.named_parameters())
 
 
-@pytest.mark.parametrize("name", list(registry.methods()))
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_method_passes_check(name):
     assert check_faults(name) == {}

@@ -11,11 +11,10 @@ from czsl_bench.errors import Unsupported
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.plugins import registry
 from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 from simulated_gpu import device
-from support import PLUGIN, TOY, Interrupt, banked, invoke, records, sets, write
+from support import BUILT_IN, PLUGIN, TOY, Interrupt, banked, invoke, records, sets, write
 
 ON_GPU = TrialResources(gpus=1.0)
 
@@ -37,7 +36,7 @@ def test_doctor_compares_the_gpu_with_the_cpu():
 
 
 @pytest.mark.parametrize(("precision", "world", "epochs"), [("fp16", "closed", 1), ("bf16", "open", 2)])
-@pytest.mark.parametrize("method", sorted(registry.methods()))
+@pytest.mark.parametrize("method", BUILT_IN)
 def test_a_method_finishes_a_seed(toy, method, precision, world, epochs, quick, request):
     settings = quick | {"train.precision": precision, "protocol.world": world, "train.epochs": epochs}
     try:
