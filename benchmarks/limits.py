@@ -62,7 +62,6 @@ def labels(_):
 def _score_open_world(name, limit):
     import numpy as np
     import torch
-    from torch.utils._pytree import tree_leaves, tree_map
 
     from czsl_bench.data.split import Split
     from czsl_bench.launch.process import prepared_process
@@ -79,13 +78,13 @@ def _score_open_world(name, limit):
         nonlocal done
         if time.monotonic() > started + limit:
             raise TimeoutError
-        done += len(tree_leaves(images)[0]) * len(tree_leaves(pairs)[0])
+        done += scoring._count(images) * scoring._count(pairs)
         return score(images, pairs)
 
     model.method.score = score_until_the_limit
     with prepared_process(TrialResources()), torch.no_grad(), suppress(TimeoutError):
         x = torch.rand(scoring.EMBEDDED_AT_ONCE, 512, *(7, 7) * model.needs.maps)
-        images = tree_map(lambda part: part[torch.arange(5000) % len(x)], model.method.embed_images(x))
+        images = scoring._rows(model.method.embed_images(x), torch.arange(5000) % len(x))
         started = time.monotonic()
         summarize(model.method, images, np.arange(5000) * 50, split, split.unseen("open"), [None])
     return peak_memory(), done / (5000 * 278_362), time.monotonic() - started

@@ -19,6 +19,7 @@ from czsl_bench.reporting.rows import (
     differing,
     grouped,
     in_order_of_use,
+    methods_and_variants,
     rows_of,
     tell_apart,
 )
@@ -181,8 +182,7 @@ def _asked_order(groups: Sequence[list[Row]], methods: Sequence[str]) -> dict[st
     rows, places = [row for group in groups for row in group], dict[str, int]()
     for place, wanted in enumerate(methods):
         if not (found := called(rows, wanted)):
-            known = {name for row in rows for name in (row.run.method, *row.variants)}
-            raise UserError(f"There are no runs of '{wanted}'. {suggestion(wanted, known)}")
+            raise UserError(f"There are no runs of '{wanted}'. {suggestion(wanted, methods_and_variants(rows))}")
         places = dict.fromkeys((row.identity for row in found), place) | places
     return places
 

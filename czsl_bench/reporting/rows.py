@@ -201,6 +201,10 @@ def _epochs(record: Record) -> int:
     return record.val_curve[-1].epoch if record.val_curve else record.settings.train.get("epochs", 0)
 
 
+def methods_and_variants(rows: Iterable[Row]) -> set[str]:
+    return {name for row in rows for name in (row.run.method, *row.variants)}
+
+
 def in_order_of_use(rows: Iterable[Row], digest: Callable[[Row], str]) -> dict[str, int]:
     """A number for each digest, which reads better than the digest."""
     digests = dict.fromkeys(digest(row) for row in sorted(rows, key=lambda row: (row.first_finished, digest(row))))

@@ -5,7 +5,7 @@ from pathlib import Path
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.records.selection import at_path, called
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.rows import Row
+from czsl_bench.reporting.rows import Row, methods_and_variants
 
 
 def matching(board: Leaderboard, wanted: str) -> list[Row]:
@@ -18,8 +18,7 @@ def matching(board: Leaderboard, wanted: str) -> list[Row]:
             raise UserError(f"{wanted} is one seed, and whole rows are compared. Give the row's folder or its id.")
         found = [row for row in rows if row.identity in {other.identity for other in there}]
     if not found:
-        known = {name for row in rows for name in (row.run.method, *row.variants)}
-        raise UserError(f"There is no finished run of '{wanted}'. {suggestion(wanted, known)}")
+        raise UserError(f"There is no finished run of '{wanted}'. {suggestion(wanted, methods_and_variants(rows))}")
     return found
 
 

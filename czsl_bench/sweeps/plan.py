@@ -89,13 +89,15 @@ class PlannedExperiment:
 def _one_row(alike: Sequence[PlannedExperiment]) -> PlannedExperiment:
     """A row goes by the variants that its seeds were trained as, so the user is told what to call the others."""
     kept, names = alike[-1], set()
+    if kept.experiment.run.variant is None:  # a suite has variants throughout, or none
+        return kept
     for folder in kept.folders:
         with suppress(UserError):  # no such record yet, or one that the sweep will set aside
             names.add(read_run(Record, folder.result).variant)
     if kept.pending():
         names.add(kept.experiment.run.variant)
     for experiment in (planned.experiment for planned in alike):
-        if experiment.run.variant not in {None, *names}:
+        if experiment.run.variant not in names:
             log.info(f"{experiment.title} is a row that has another name. Call it {experiment.run.identity()}.")
     return kept
 
