@@ -12,6 +12,13 @@ from matplotlib.figure import Figure
 from czsl_bench.errors import UserError
 from czsl_bench.files import write_atomically
 
+# The creator tells our pictures from the user's own. There is no date, so that equal pictures have equal bytes.
+_METADATA: dict[str, dict[str, str | None]] = {
+    "png": {"Software": "czsl-bench"},
+    "svg": {"Creator": "czsl-bench", "Date": None},
+    "pdf": {"Creator": "czsl-bench", "CreationDate": None},
+}
+
 
 @contextmanager
 def plain_text() -> Iterator[None]:
@@ -26,8 +33,7 @@ def plain_text() -> Iterator[None]:
 
 def figure_bytes(figure: Figure, kind: str, dpi: int = 150) -> bytes:
     buffer = io.BytesIO()
-    metadata = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
-    figure.savefig(buffer, format=kind, dpi=dpi, metadata=metadata)
+    figure.savefig(buffer, format=kind, dpi=dpi, metadata=_METADATA[kind])
     return buffer.getvalue()
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from czsl_bench.cli import options
+from czsl_bench.cli import options, outputs
 from czsl_bench.errors import printable
 
 if TYPE_CHECKING:
@@ -124,13 +124,15 @@ def predict(chosen: SelectedRun, images: tuple[Path, ...], top: int, bias: float
     help="The method's own pictures, or a figure that any method can give.",
 )
 @click.option("--draw", type=int, default=0, help="Another number shows other images.")
-def inspect(chosen: SelectedRun, output: Path, count: int, show: str, draw: int) -> None:
+@outputs.force
+def inspect(chosen: SelectedRun, output: Path, count: int, show: str, draw: int, force: bool) -> None:
     """Draw predictions, retrieval, t-SNE, or a method's own pictures."""
     from czsl_bench.inference.figures import Figures
     from czsl_bench.inference.pictures import draw_pictures
     from czsl_bench.plotting import plain_text, save_figure
     from czsl_bench.sweeps.progress import ProgressDisplay
 
+    outputs.require_replaceable(output, "picture", force)
     trained = chosen.first()
     with ProgressDisplay() as display, trained.evaluator(chosen.workspace, display.bank) as evaluator, plain_text():
         if show == "pictures":
@@ -144,11 +146,13 @@ def inspect(chosen: SelectedRun, output: Path, count: int, show: str, draw: int)
 @takes_a_run
 @click.option("--split", "part", type=click.Choice(["val", "test"]), default="test", show_default=True)
 @click.option("--output", required=True, type=options.FILE, help="The .npz file to write.")
-def export(chosen: SelectedRun, part: str, output: Path) -> None:
+@outputs.force
+def export(chosen: SelectedRun, part: str, output: Path, force: bool) -> None:
     """Write a run's scores, in the format that `evaluate` reads."""
     from czsl_bench.inference.export_scores import export_scores
     from czsl_bench.sweeps.progress import ProgressDisplay
 
+    outputs.require_replaceable(output, "score file", force)
     with ProgressDisplay() as display:
         export_scores(chosen.first(), part, output, chosen.workspace, display.bank)
     click.echo(output)
@@ -157,10 +161,12 @@ def export(chosen: SelectedRun, part: str, output: Path) -> None:
 @click.command()
 @takes_a_run
 @click.option("--output", required=True, type=options.FILE, help="The .zip file to write.")
-def pack(chosen: SelectedRun, output: Path) -> None:
+@outputs.force
+def pack(chosen: SelectedRun, output: Path, force: bool) -> None:
     """Put a run's records, weights and source into one file, to give to others."""
     from czsl_bench.inference.packing import write_pack
 
+    outputs.require_replaceable(output, "pack", force)
     write_pack(chosen.seeds, chosen.moved.method, output)
     click.echo(output)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from czsl_bench.cli import options
+from czsl_bench.cli import options, outputs
 from czsl_bench.errors import UserError, printable, some
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ def _board(
 @click.option("--plot", type=options.FILE, help="Also draw the seeds and curves, as .png, .svg or .pdf.")
 @click.option("--x", metavar="KEY", help="Plot val AUC, or the first of --columns, against this setting.")
 @click.option("--y", metavar="KEY", help="And against this one, as a heat map.")
+@outputs.force
 @options.settings(*options.PATHS)
 def table(
     packs: Sequence[Path],
@@ -86,6 +87,7 @@ def table(
     kind: str | None,
     output: Path | None,
     plot: Path | None,
+    force: bool,
     overrides: dict[str, Any],
     **styling: Any,
 ) -> None:
@@ -102,6 +104,10 @@ def table(
 
     if (x and not plot) or (y and not x):
         raise UserError("--x needs a --plot to draw into, and --y needs an --x.")
+    if output and plot and output.resolve() == plot.resolve():
+        raise UserError("--output and --plot name the same file. Give each a file of its own.")
+    outputs.require_replaceable(output, "table", force)
+    outputs.require_replaceable(plot, "picture", force)
     board = _board(overrides, datasets, methods, where, packs)
     style = _style(board, quoted, labelled, styling)
     kind = kind or _SUFFIXES.get(output.suffix.lower() if output else "", "terminal")

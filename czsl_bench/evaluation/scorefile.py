@@ -76,8 +76,11 @@ class ScoreFile:
         return None
 
     def save(self, path: Path) -> None:
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            np.savez(file, **{name: array for name, array in vars(self).items() if array is not None})
+        with replacing(path) as scratch:
+            with scratch.open("wb") as file:
+                np.savez(file, **{name: array for name, array in vars(self).items() if array is not None})
+            with zipfile.ZipFile(scratch, "a") as archive:
+                archive.comment = b"czsl-bench"  # so that a later export may replace it
 
     def figures(self, summary: Summary | None = None) -> dict[str, float]:
         """With the filtered ones if it tells of other true pairs, and with the groups' if it has new words."""
