@@ -10,9 +10,10 @@ import numpy as np
 
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.precedence import UserSettings
+from czsl_bench.model.building import ModelSpec
+from czsl_bench.model.vocabulary import Vocabulary
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.training.model import ModelSpec, Vocabulary
 
 BACKBONE = "timm:resnet18.tv_in1k"
 PHOTO_SETTINGS = {"protocol.backbone": BACKBONE, "protocol.words": "random"}  # which words it is costs nothing

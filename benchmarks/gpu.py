@@ -20,10 +20,11 @@ from czsl_bench.features import building, stores
 from czsl_bench.features.viewing import Viewing, ViewMaker
 from czsl_bench.features.views import Framing
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.system import usable_cores
-from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 
 
@@ -48,7 +49,7 @@ class Bench:
     def banked(self, method, more=None):
         plan = Plan(make_sweep_spec([method], [self.labels], self.settings(method) | (more or {}), 1))
         experiment = plan.experiments[0].experiment
-        plan.workspace.fill_banks([experiment], lambda *_: None, [self.device])
+        fill_banks(plan.workspace, [experiment], lambda *_: None, [self.device])
         return experiment, plan.workspace.extractor(experiment.settings.protocol)
 
     def timed(self, work, repeats=1):

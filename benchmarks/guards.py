@@ -10,12 +10,15 @@ from benchmarks.common import PHOTO_SETTINGS, report
 from czsl_bench.data import images
 from czsl_bench.features.bank import Bank
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.model import checkpoints
+from czsl_bench.model.building import ModelSpec
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.runtime.rank import TrialResources
+from czsl_bench.scoring import blockwise, rules
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
-from czsl_bench.training import checkpoints, loader, rules, scoring
-from czsl_bench.training.model import ModelSpec
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.training import loader
 from czsl_bench.training.seed import train_seed
 
 # The cheaper the rest of a trial, the more the guards weigh: so the tiny backbone, and val after every epoch.
@@ -27,7 +30,7 @@ _CASES = [
     ("attrop", "open world", {"protocol.world": "open"}),
     ("compcos", "fresh views", {"protocol.views": "fresh", "train.epochs": 1}),
 ]
-_GUARDS = [(loader, "_part"), (scoring, "copies"), (images, "content_key"), (Bank, "hold")]
+_GUARDS = [(loader, "_part"), (blockwise, "copies"), (images, "content_key"), (Bank, "hold")]
 
 
 # An upper bound: the seed would build its model once, and copy its best weights, without any check.
@@ -59,7 +62,7 @@ def _seconds(guards, work):
 def _warm_seed(method, photos, settings, guards):
     plan = Plan(make_sweep_spec([method], [photos], settings, 1))
     experiment = plan.experiments[0].experiment
-    plan.workspace.fill_banks([experiment], lambda *_: None)
+    fill_banks(plan.workspace, [experiment], lambda *_: None)
 
     def seed():
         with tempfile.TemporaryDirectory() as folder:

@@ -65,9 +65,9 @@ def _score_open_world(name, limit):
 
     from czsl_bench.data.split import Split
     from czsl_bench.launch.process import prepared_process
-    from czsl_bench.training import scoring
-    from czsl_bench.training.rank import TrialResources
-    from czsl_bench.training.summarizing import summarize
+    from czsl_bench.runtime.rank import TrialResources
+    from czsl_bench.scoring import blockwise
+    from czsl_bench.scoring.summarizing import summarize
 
     vocabulary, done = made_up_vocabulary(413, 674, 5592, 0), 0
     model = model_spec(name, vocabulary, {"protocol.world": "open"}).build(0, torch.device("cpu")).eval()
@@ -78,13 +78,13 @@ def _score_open_world(name, limit):
         nonlocal done
         if time.monotonic() > started + limit:
             raise TimeoutError
-        done += scoring._count(images) * scoring._count(pairs)
+        done += blockwise._count(images) * blockwise._count(pairs)
         return score(images, pairs)
 
     model.method.score = score_until_the_limit
     with prepared_process(TrialResources()), torch.no_grad(), suppress(TimeoutError):
-        x = torch.rand(scoring.EMBEDDED_AT_ONCE, 512, *(7, 7) * model.needs.maps)
-        images = scoring._rows(model.method.embed_images(x), torch.arange(5000) % len(x))
+        x = torch.rand(blockwise.EMBEDDED_AT_ONCE, 512, *(7, 7) * model.needs.maps)
+        images = blockwise._rows(model.method.embed_images(x), torch.arange(5000) % len(x))
         started = time.monotonic()
         summarize(model.method, images, np.arange(5000) * 50, split, split.unseen("open"), [None])
     return peak_memory(), done / (5000 * 278_362), time.monotonic() - started
@@ -128,8 +128,8 @@ def _under_thresholds(count, other_attrs):
     from czsl_bench.data.split import Split
     from czsl_bench.evaluation import metrics
     from czsl_bench.launch.process import prepared_process
-    from czsl_bench.training.rank import TrialResources
-    from czsl_bench.training.summarizing import summarize
+    from czsl_bench.runtime.rank import TrialResources
+    from czsl_bench.scoring.summarizing import summarize
 
     vocabulary, settings = made_up_vocabulary(413, 674, 5592, 0), {"protocol.world": "open", "method.thresholds": count}
     method = model_spec("compcos", vocabulary, settings).build(0, torch.device("cpu")).eval().method

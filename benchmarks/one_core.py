@@ -17,11 +17,12 @@ from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.features.views import Framing
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.system import usable_cores
 from czsl_bench.training.optimizers import make_optimizers
-from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 
 
@@ -32,7 +33,7 @@ def _planned(method, photos, preset):
 
 def banked(method, photos, preset):
     experiment, workspace = _planned(method, photos, preset)
-    workspace.fill_banks([experiment], lambda *_: None)
+    fill_banks(workspace, [experiment], lambda *_: None)
     return experiment
 
 

@@ -9,9 +9,9 @@ from benchmarks import literal_towers
 from benchmarks.common import made_up_vocabulary, model_spec, report, report_ratio
 from czsl_bench.features.backbones import hf
 from czsl_bench.features.backbones.text_tower import HfTextEncoder, Tokenizer
+from czsl_bench.model.made_up import made_up_batch
+from czsl_bench.scoring.blockwise import score_blocks
 from czsl_bench.system import peak_memory, reset_peak_memory, return_freed_memory
-from czsl_bench.training.loader import made_up_batch
-from czsl_bench.training.scoring import score_blocks
 
 CPU = torch.device("cpu")
 _WORDS = 1024

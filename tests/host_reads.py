@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from czsl_bench.conformance import toy_task
 from czsl_bench.conformance.toy_task import SHORT_RUN, ToyTask
 from czsl_bench.features.backbones.text_tower import HfTextEncoder
-from czsl_bench.training.model import Model
-from czsl_bench.training.scoring import Block, option_scores
+from czsl_bench.model.module import Model
+from czsl_bench.scoring.blockwise import Block, option_scores
 
 META = torch.device("meta")
 READ = "reads a value on the host"

@@ -27,10 +27,11 @@ from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.memory import Room
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.runner import announce
 from czsl_bench.sweeps.suites import make_sweep_spec
-from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Callback, Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -151,7 +152,7 @@ def train(methods, dataset, settings=None, **order):
     """Trains as a trial does, on real ranks but without Ray. Returns each seed's folder and record or failure."""
     planned, results = plan(methods, dataset, settings, **order), []
     planned.measure(Room(10**10)) if "zero-shot" in methods else None
-    planned.workspace.fill_banks([item.experiment for item in planned.experiments], lambda *_: None)
+    fill_banks(planned.workspace, [item.experiment for item in planned.experiments], lambda *_: None)
     for item in planned.experiments:
         announce(planned, item)
         for seed, folder in enumerate(item.folders):
@@ -194,7 +195,7 @@ def tagged_environment(tag):
 
 def banked(methods, toy, settings):
     planned = plan(methods, toy, settings)
-    planned.workspace.fill_banks([planned.experiments[0].experiment], lambda *_: None)
+    fill_banks(planned.workspace, [planned.experiments[0].experiment], lambda *_: None)
     return planned.experiments[0].experiment, planned.experiments[0].folders[0]
 
 

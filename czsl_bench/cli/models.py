@@ -13,10 +13,10 @@ from czsl_bench.cli import options, outputs
 from czsl_bench.errors import printable
 
 if TYPE_CHECKING:
+    from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.restore import RestoreOptions, TrainedRun
     from czsl_bench.records.formats import Record
-    from czsl_bench.records.layout import SeedFolder
-    from czsl_bench.sweeps.workspace import Workspace
+    from czsl_bench.records.seed_folder import SeedFolder
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
         overrides: dict[str, Any],
         **rest: Any,
     ) -> None:
-        from czsl_bench.records.layout import SeedFolder
+        from czsl_bench.records.seed_folder import SeedFolder
         from czsl_bench.records.selection import select
 
         paths = options.paths(overrides)
         selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True)
         seeds = [(SeedFolder(file.parent), record) for file, record in selection.finished()]
+        from czsl_bench.experiments.workspace import Workspace
         from czsl_bench.inference.restore import RestoreOptions
-        from czsl_bench.sweeps.workspace import Workspace
 
         command(
             SelectedRun(

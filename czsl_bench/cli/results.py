@@ -241,8 +241,8 @@ def import_(
     overrides: dict[str, Any],
 ) -> None:
     """Put another program's scores in the table, as a marked row."""
+    from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.import_scores import import_scores
-    from czsl_bench.sweeps.workspace import Workspace
 
     if not name.strip():
         raise UserError("The row needs a name.")

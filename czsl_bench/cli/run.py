@@ -83,8 +83,8 @@ def run(
 def _needs(plan: "Plan", resource_options: "ResourceOptions") -> tuple[list[tuple[object, ...]], str]:
     """A row for each experiment, and what to say below them."""
     from czsl_bench.launch.memory import PROCESS_BYTES
+    from czsl_bench.sweeps.banking import bytes_to_bank, wanted_banks
     from czsl_bench.sweeps.runner import dry_run_requests
-    from czsl_bench.sweeps.workspace import bytes_to_bank, wanted_banks
 
     requests, rows = dry_run_requests(plan, resource_options), list[tuple[object, ...]]()
     for planned in plan.experiments:

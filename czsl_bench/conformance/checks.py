@@ -18,17 +18,18 @@ from czsl_bench.conformance.toy_task import FEATURE_DIM, SEEN_PAIRS, SHORT_RUN, 
 from czsl_bench.conformance.toy_training import steps, trained
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.errors import some
+from czsl_bench.experiments.presets import with_own_settings
 from czsl_bench.launch.isolation.imports import import_for_training, import_method
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.model import checkpoints
+from czsl_bench.model.module import Model
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.sweeps.fitting import with_own_settings
-from czsl_bench.training import adapting, checkpoints, rules, scoring
-from czsl_bench.training.model import Model
+from czsl_bench.runtime.rank import TrialResources
+from czsl_bench.scoring import adapting, blockwise, rules
+from czsl_bench.scoring.blockwise import Block, option_scores
 from czsl_bench.training.optimizers import make_optimizers, parameters_of
-from czsl_bench.training.rank import TrialResources
-from czsl_bench.training.scoring import Block, option_scores
 
 ENDS_IN_ORDER = "does not hang, crash or exit"
 _ADAPTS = "adapts at test time, alike twice"
@@ -49,8 +50,8 @@ def _shapes(task: ToyTask) -> str | None:
         method.start_scoring()
         counts = len(task.pair), len(task.all_pairs)
         try:
-            images = scoring.checked(method.embed_images(model.features(task.take())), "embed_images", counts[0])
-            pairs = scoring.checked(method.embed_pairs(task.all_pairs), "embed_pairs", counts[1])
+            images = blockwise.checked(method.embed_images(model.features(task.take())), "embed_images", counts[0])
+            pairs = blockwise.checked(method.embed_pairs(task.all_pairs), "embed_pairs", counts[1])
         except NotImplementedError as error:
             return str(error)
         plain = method.score(images, pairs)
@@ -105,7 +106,7 @@ def _close(first: Tensor, second: Tensor) -> bool:
 
 
 def _scoring_changes(task: ToyTask, model: Model) -> str | None:
-    scoring.start(model)
+    blockwise.start(model)
     before = checkpoints.snapshot(model.state_dict())
     task.scores(model)
     return rules.changed_state(model, before)

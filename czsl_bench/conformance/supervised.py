@@ -10,7 +10,7 @@ from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.plugins.registry import Entry
-from czsl_bench.training.heartbeat import beat
+from czsl_bench.runtime.heartbeat import beat
 
 
 def check_supervised(

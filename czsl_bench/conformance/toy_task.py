@@ -15,8 +15,10 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.features.backbones.stand_ins import stand_in
 from czsl_bench.features.inputs import STAGES, feature_kinds, input_shapes, kind_of
+from czsl_bench.model.building import ModelSpec
+from czsl_bench.model.module import Model
+from czsl_bench.model.vocabulary import Vocabulary
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.training.model import Model, ModelSpec, Vocabulary
 from czsl_bench.training.sampler import Sampler
 from czsl_bench.training.starting import study
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from czsl_bench.conformance.toy_task import SHORT_RUN, ToyTask
 from czsl_bench.errors import UserError
-from czsl_bench.training.model import Model, seed_everything
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.model.building import seed_everything
+from czsl_bench.model.module import Model
+from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.step import Optimization, train_step
 from czsl_bench.training.step.shards import step_shards
 

@@ -17,10 +17,10 @@ from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run
+from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.sweeps.in_process import InProcessSeed
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
-from czsl_bench.training.rank import TrialResources
 
 _SUITE = Path(__file__).with_suffix(".toml")
 _TOLERANCE = 2e-3

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from czsl_bench.evaluation.scorefile import ScoreFile, never_first
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.files import require_disk
 from czsl_bench.inference.restore import TrainedRun
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.adapting import adapted_order, adapted_scores
+from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.sweeps.banking import BankProgress
-from czsl_bench.sweeps.workspace import Workspace
-from czsl_bench.training import scoring
-from czsl_bench.training.adapting import adapted_order, adapted_scores
-from czsl_bench.training.evaluator import Evaluator
 
 
 def export_scores(trained: TrainedRun, part: str, output: Path, workspace: Workspace, show: BankProgress) -> None:
@@ -67,8 +67,8 @@ def _fill(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: s
             scores[order[done : (done := done + len(some))]] = some.cpu().numpy()
         return
     method, seen = evaluator.model.method, len(split.seen)
-    scoring.start(evaluator.model)
-    images = scoring.embed_images(evaluator.model, evaluator.reader(part), torch.arange(len(scores)))
+    blockwise.start(evaluator.model)
+    images = blockwise.embed_images(evaluator.model, evaluator.reader(part), torch.arange(len(scores)))
     for side in (slice(seen), slice(seen, None)):  # in the blocks that the run used, so that the rounding is the same
-        for block in scoring.score_blocks(method, images, torch.tensor(split.decode(codes[side]))):
-            scores[:, side][block.rows, block.columns] = scoring.under_option(method, block, option).cpu().numpy()
+        for block in blockwise.score_blocks(method, images, torch.tensor(split.decode(codes[side]))):
+            scores[:, side][block.rows, block.columns] = blockwise.under_option(method, block, option).cpu().numpy()

@@ -17,8 +17,8 @@ from czsl_bench.errors import printable
 from czsl_bench.features.views import centre_view
 from czsl_bench.inference.predict import top_pairs
 from czsl_bench.inference.restore import TrainedRun
-from czsl_bench.training import scoring
-from czsl_bench.training.evaluator import Evaluator
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.evaluator import Evaluator
 
 _INCHES = 1.35  # for an image
 _IMAGES_SEARCHED, _IMAGES_AT_ONCE, _MOST_POINTS = 256, 256, 2000
@@ -37,7 +37,7 @@ class Figures:
         self.rows = self.split.rows("test")
         self.labels = self.split.labels[self.rows]
         self.shuffled = draws.subkeys(torch.arange(len(self.rows)), "shown", draw).argsort()
-        scoring.start(evaluator.model)
+        blockwise.start(evaluator.model)
 
     def predictions(self) -> Figure:
         """A line of images whose top pair is right, and a line where it is wrong."""
@@ -69,7 +69,7 @@ class Figures:
         codes, method = codes[: self.count], self.evaluator.model.method
         pairs = torch.tensor(self.split.decode(np.array(codes)))
         batches = torch.arange(len(self.rows)).split(_IMAGES_AT_ONCE)
-        scores = torch.cat([scoring.all_scores(method, self._embedded(some), pairs, None).cpu() for some in batches])
+        scores = torch.cat([blockwise.all_scores(method, self._embedded(some), pairs, None).cpu() for some in batches])
         nearest = scores.topk(min(_NEAREST, len(scores)), dim=0).indices.T.tolist()
         figure = Figure((_INCHES * _NEAREST + 0.3, (_INCHES + 0.2) * len(codes)), layout="constrained")
         for all_axes, code, images in zip(self._grid(figure, len(codes), _NEAREST), codes, nearest, strict=True):
@@ -97,8 +97,8 @@ class Figures:
             axes.set_axis_off()
         return figure
 
-    def _embedded(self, images: torch.Tensor, first_only: bool = False) -> scoring.Embeddings:
-        return scoring.embed_images(self.evaluator.model, self.evaluator.reader("test"), images, first_only)
+    def _embedded(self, images: torch.Tensor, first_only: bool = False) -> blockwise.Embeddings:
+        return blockwise.embed_images(self.evaluator.model, self.evaluator.reader("test"), images, first_only)
 
     def _name(self, code: int) -> str:
         return " ".join(self.split.names(np.array([code]))[0])

@@ -17,12 +17,13 @@ from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.scorefile import ScoreFile, never_first
 from czsl_bench.evaluation.summary import Summary
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.records.formats import FORMAT, RESULT, Content, Marks, Record, Run, StoredProtocol, StoredSettings
 from czsl_bench.records.io import read_run
-from czsl_bench.records.layout import RunsFolder, SeedFolder
+from czsl_bench.records.layout import RunsFolder
 from czsl_bench.records.results import write_result
 from czsl_bench.records.row_files import rows_under
-from czsl_bench.sweeps.workspace import Workspace
+from czsl_bench.records.seed_folder import SeedFolder
 
 log = logging.getLogger(__name__)
 

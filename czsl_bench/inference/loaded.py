@@ -16,18 +16,18 @@ from czsl_bench.api import Method
 from czsl_bench.data.split import PARTS
 from czsl_bench.errors import UserError, size
 from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.stores import InputReader
 from czsl_bench.inference.export_scores import scores_of
 from czsl_bench.inference.predict import image_files, predict, reader_of
 from czsl_bench.inference.restore import RestoreOptions, TrainedRun
 from czsl_bench.launch.isolation.global_state import restoring_globals
 from czsl_bench.records.formats import Record
-from czsl_bench.records.layout import SeedFolder
-from czsl_bench.sweeps.workspace import Workspace
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.runtime.rank import Rank
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.system import usable_cores, usable_memory
-from czsl_bench.training import scoring
-from czsl_bench.training.evaluator import Evaluator
-from czsl_bench.training.rank import Rank
 
 Images = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -87,8 +87,8 @@ class LoadedRun:
         )
 
     def _vectors(self, reader: InputReader, count: int) -> np.ndarray:
-        scoring.start(self._model)
-        first = scoring.embed_images(self._model, reader, torch.arange(count), first_only=True)
+        blockwise.start(self._model)
+        first = blockwise.embed_images(self._model, reader, torch.arange(count), first_only=True)
         return np.asarray(first.reshape(count, -1).float().cpu())
 
     @contextmanager

@@ -17,7 +17,8 @@ from czsl_bench.plugins import registry
 from czsl_bench.records import packs
 from czsl_bench.records.formats import Record
 from czsl_bench.records.kept_source import is_the_rows, side_file_places, source_of
-from czsl_bench.records.layout import ORIGIN, Origin, SeedFolder, StoredRow, file_name
+from czsl_bench.records.layout import ORIGIN, Origin, StoredRow, file_name
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.version import __version__
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_leaves
 from czsl_bench.api import Heatmap, Retrieval
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError, printable
+from czsl_bench.experiments.readers import open_reader
 from czsl_bench.features.views import centre_view
 from czsl_bench.plotting import plain_text
-from czsl_bench.training import scoring
-from czsl_bench.training.evaluator import Evaluator
-from czsl_bench.training.loader import TrainLoader, open_reader
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.evaluator import Evaluator
+from czsl_bench.training.loader import TrainLoader
 from czsl_bench.training.sampler import EpochPlan, Sampler
 
 _NEIGHBOURS = 4
@@ -67,15 +68,15 @@ def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel
             yield from _nearest(evaluator, picture)
 
 
-def _vectors(embeddings: scoring.Embeddings) -> np.ndarray:
+def _vectors(embeddings: blockwise.Embeddings) -> np.ndarray:
     return torch.cat([tensor.reshape(len(tensor), -1) for tensor in tree_leaves(embeddings)], dim=1).cpu().numpy()
 
 
 def _nearest(evaluator: Evaluator, picture: Retrieval) -> Iterator[list[Panel]]:
     split = evaluator.experiment.dataset.split
     rows, reader = split.rows("val"), open_reader(evaluator.experiment, "val", evaluator.rank.device, evaluator.pool)
-    scoring.start(evaluator.model)
-    embedded = _vectors(scoring.embed_images(evaluator.model, reader, torch.arange(len(rows))))
+    blockwise.start(evaluator.model)
+    embedded = _vectors(blockwise.embed_images(evaluator.model, reader, torch.arange(len(rows))))
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(rows)), metric="cosine").fit(embedded)
     nearest = rows[index.kneighbors(_vectors(picture.queries), return_distance=False)]
     codes = (picture.pairs[:, 0] * len(split.objs) + picture.pairs[:, 1]).cpu().numpy()

@@ -16,9 +16,9 @@ from czsl_bench.features.stores import InputReader, PixelStore
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.layers import image_id
+from czsl_bench.model.module import Model
+from czsl_bench.scoring import blockwise
 from czsl_bench.system import usable_cores
-from czsl_bench.training import scoring
-from czsl_bench.training.model import Model
 
 
 class Prediction(NamedTuple):
@@ -46,16 +46,16 @@ def predict(
     trained: TrainedRun, model: Model, files: list[Path], top: int, bias: float | None
 ) -> list[list[Prediction]]:
     """Among the run's own world's pairs. Call it inside `trained.prepared`."""
-    scoring.start(model)
+    blockwise.start(model)
     unseen = trained.model_spec.vocabulary.unseen_in(trained.record.settings.protocol.world)
     with reader_of(trained, files, model.method.seen.device) as reader:
         return top_pairs(
-            trained, model, scoring.embed_images(model, reader, torch.arange(len(files))), unseen, top, bias
+            trained, model, blockwise.embed_images(model, reader, torch.arange(len(files))), unseen, top, bias
         )
 
 
 def top_pairs(
-    trained: TrainedRun, model: Model, embedded: scoring.Embeddings, unseen: np.ndarray, top: int, bias: float | None
+    trained: TrainedRun, model: Model, embedded: blockwise.Embeddings, unseen: np.ndarray, top: int, bias: float | None
 ) -> list[list[Prediction]]:
     """Among the seen pairs and these. Without a bias, the one that balanced seen and unseen on val is used."""
     record, vocabulary = trained.record, trained.model_spec.vocabulary
@@ -66,9 +66,9 @@ def top_pairs(
     top, seen_count = min(top, len(candidates)), len(vocabulary.seen)
     best = torch.full((len(tree_leaves(embedded)[0]), top), -torch.inf, dtype=torch.float64)
     where = torch.zeros_like(best, dtype=torch.long)
-    for block in scoring.score_blocks(model.method, embedded, candidates):
+    for block in blockwise.score_blocks(model.method, embedded, candidates):
         columns = torch.arange(block.columns.start, block.columns.stop)
-        scores = scoring.under_option(model.method, block, record.option).cpu().double()
+        scores = blockwise.under_option(model.method, block, record.option).cpu().double()
         scores[:, columns >= seen_count] += bias
         best[block.rows], samples = torch.cat([best[block.rows], scores], dim=1).topk(top, dim=1)
         where[block.rows] = torch.cat([where[block.rows], columns.expand(len(scores), -1)], dim=1).gather(1, samples)

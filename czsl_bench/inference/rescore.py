@@ -1,13 +1,14 @@
 """Evaluates a finished run in the other world."""
 
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.inference.restore import RestoreOptions, TrainedRun
 from czsl_bench.records.formats import Record
 from czsl_bench.records.identity import rescored
 from czsl_bench.records.io import read_run
-from czsl_bench.records.layout import RunsFolder, SeedFolder
+from czsl_bench.records.layout import RunsFolder
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.sweeps.banking import BankProgress
-from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.training.rescoring import write_rescored
 
 

@@ -12,24 +12,26 @@ from czsl_bench.config.settings import OTHER_WORLD, Settings
 from czsl_bench.config.validation import validated
 from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError, some
+from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.backbones import backbone_of
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch import gpus
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.model import checkpoints
+from czsl_bench.model.building import ModelSpec
+from czsl_bench.model.module import Model
 from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import reads_of
 from czsl_bench.records.kept_source import Accepts, is_the_rows, require_trust, side_file_places, source_of
-from czsl_bench.records.layout import Origin, SeedFolder, StoredRow
-from czsl_bench.sweeps.banking import BankProgress
-from czsl_bench.sweeps.workspace import Workspace
+from czsl_bench.records.layout import Origin, StoredRow
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.runtime.rank import LoneRank, Rank, TrialResources
+from czsl_bench.scoring.evaluator import Evaluator
+from czsl_bench.sweeps.banking import BankProgress, fill_banks
 from czsl_bench.system import usable_cores
-from czsl_bench.training import checkpoints
-from czsl_bench.training.evaluator import Evaluator
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.model import Model, ModelSpec
-from czsl_bench.training.rank import LoneRank, Rank, TrialResources
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class TrainedRun:
         model_spec = workspace.with_banked_block(model_spec)
         banks = {part: bank for part, bank in workspace.banks(dataset, model_spec).items() if part != "train"}
         experiment = Experiment(model_spec, dataset, banks, self.record, self.origin, workspace.viewing(protocol))
-        workspace.fill_banks([experiment], show, [gpus.first_device()])
+        fill_banks(workspace, [experiment], show, [gpus.first_device()])
         return experiment
 
     @contextmanager

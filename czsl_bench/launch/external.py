@@ -13,8 +13,8 @@ from torch import distributed
 
 from czsl_bench.errors import UserError
 from czsl_bench.launch.gpus import usable
+from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.system import usable_cores
-from czsl_bench.training.rank import TrialResources
 
 _MOST_THREADS_FOR_A_GPU = 8
 _LONGEST_WAIT = timedelta(days=1)  # ranks wait while another command builds their bank

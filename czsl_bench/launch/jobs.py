@@ -9,15 +9,15 @@ from typing import Any
 from filelock import Timeout
 
 from czsl_bench.errors import UserError, explain_os_error
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.ranks import Launcher, launch
+from czsl_bench.model import checkpoints
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.records.formats import Failure
 from czsl_bench.records.io import NewerFormat, write_run
-from czsl_bench.records.layout import SeedFolder
-from czsl_bench.training import checkpoints
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.training.rescoring import rescore_seed
 from czsl_bench.training.seed import train_seed
 

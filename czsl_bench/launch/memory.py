@@ -18,9 +18,9 @@ from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT, ProcessLost, Supervisor
 from czsl_bench.launch.tensor_tracker import TensorTracker, untouched_zeros
+from czsl_bench.model.building import ModelSpec
+from czsl_bench.model.made_up import made_up_batch
 from czsl_bench.system import usable_memory
-from czsl_bench.training.loader import made_up_batch
-from czsl_bench.training.model import ModelSpec
 
 PROCESS_BYTES = 700_000_000  # Python, torch and Ray, before any model
 _COPIES_OF_TRAINED = 4  # beside the gradient: two moments, the best so far, and a checkpoint being written

@@ -9,8 +9,8 @@ import torch
 from czsl_bench.errors import UserError
 from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.global_state import FOR_TRAINING, restoring_globals, set_globals
+from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.system import keep_freed_memory
-from czsl_bench.training.rank import TrialResources
 
 # What a launcher above us, such as Slurm's or MPI's, may have set, and Accelerate would obey.
 _INHERITED = (

@@ -13,8 +13,8 @@ from torch import distributed
 from czsl_bench.launch.isolation.child import Child, Explain
 from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.system import LOOPBACK_INTERFACE
-from czsl_bench.training.rank import TrialResources
 
 Work = Callable[[TrialResources], None]
 Launcher = Callable[[Work, Explain, TrialResources], str | None]

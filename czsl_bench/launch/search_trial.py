@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from czsl_bench.config.precedence import checked_settings
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.ranks import launch
+from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.callbacks.trackers import tracking
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Callback, Trainer
 
 

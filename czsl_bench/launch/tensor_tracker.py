@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from czsl_bench.training import heartbeat
+from czsl_bench.runtime import heartbeat
 
 _LARGE = 1 << 18  # elements
 

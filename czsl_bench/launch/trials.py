@@ -16,12 +16,12 @@ from ray.tune.search import BasicVariantGenerator
 
 from czsl_bench.config.settings import Range
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.launch import cluster, worker
 from czsl_bench.launch.jobs import SeedJob
 from czsl_bench.launch.resources import ResourceRequest
 from czsl_bench.launch.worker import RETRIES, Outcome
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.runtime.rank import TrialResources
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_WITHOUT_A_NODE = 60

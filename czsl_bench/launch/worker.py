@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.launch.isolation.child import Child, Explain
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.ranks import PRELOADED, Work, launch_under
 from czsl_bench.launch.search_trial import Stopped, run_search_trial
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.runtime.rank import TrialResources
 
 LOG = "train.log"
 RETRIES = 5  # after a lost worker, rank or node

@@ -1,6 +1,7 @@
 """What a run leaves behind. docs/records.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -8,9 +9,11 @@ from pydantic import AfterValidator, ConfigDict, Field
 from czsl_bench.config.values import renamed, without_infinities
 from czsl_bench.files import digest
 from czsl_bench.records.figures import Details, Metrics, Stored
+from czsl_bench.records.probes import Probe
 
-FORMAT: Final = 3
+FORMAT: Final = 4
 RESULT, FAILURE = "result.json", "failure.json"
+_BACKBONE_CONFIG = "content.backbone_config"
 
 
 class StoredProtocol(Stored):
@@ -36,7 +39,8 @@ class Content(Stored):
     """Digests of what the settings only name."""
 
     split: str
-    backbone: str
+    backbone: str  # of its weights
+    backbone_config: str = ""  # of all else that affects its output; empty if its weights say everything
     words: str
     source: str
     code: str = ""  # of a plugin's own files, without comments and formatting
@@ -51,24 +55,48 @@ class Budget(Stored):
     origin: str | None = None
 
 
+@dataclass(frozen=True)
+class Inherited:
+    """On a field of Marks: an experiment that starts from another one's weights gets that one's mark too."""
+
+    combine: Callable[[Any, Any], Any] = lambda own, parents: own or parents
+
+
+def _larger(own: float | None, parents: float | None) -> float | None:
+    return None if own is None else max(own, parents or 0)
+
+
+def _union(own: tuple[str, ...] | None, parents: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    return None if own is None else tuple(sorted({*own, *(parents or ())}))
+
+
 class Marks(Stored):
     """What a run had, beyond the protocol. None where an earlier format did not record it."""
 
-    heldout_names: bool = False
+    heldout_names: Annotated[bool, Inherited()] = False
     trained: bool = True
     imported: bool = False
     rescored: bool = False
-    adapted: bool = False  # the method trained parts of its own inside the backbone
+    adapted: Annotated[bool, Inherited()] = False  # the method trained parts of its own inside the backbone
     test_time: bool = False  # it adapted to val's and to test's images
-    weighted: bool = False  # it chose how often to see each training image
+    weighted: Annotated[bool, Inherited()] = False  # it chose how often to see each training image
     closed_vocabulary: bool = False  # val or test has new words, and it has nothing to know one by
-    tuned: Budget | None = None
-    reads_from_backbone: tuple[str, ...] | None = None  # as Needs.inputs names them
-    own_network: bool = False  # it got pixels or ids, but no tower to put them through
-    backbone_trained: float | None = None  # the share of its pretrained parameters
+    tuned: Annotated[Budget | None, Inherited()] = None
+    reads_from_backbone: Annotated[tuple[str, ...] | None, Inherited(_union)] = None  # as Needs.inputs names them
+    own_network: Annotated[bool, Inherited()] = False  # it got pixels or ids, but no tower to put them through
+    backbone_trained: Annotated[float | None, Inherited(_larger)] = None  # the share of its pretrained parameters
     shared_images: int | None = None  # in val and test, with the pixels of a training image
+    unseen_in_training: int | None = None  # how many training images show an unseen pair, by the column `also`
     changed: tuple[str, ...] | None = None  # the settings in which the user departed from the preset, for all datasets
-    outdated: bool = False  # its figures are from before a correction
+    outdated: bool = False  # its results are from before a correction, or from weights that its parent no longer has
+
+
+class Parent(Stored):
+    """The experiment whose weights another one starts from (train.init_from) or rescores."""
+
+    id: str
+    method: str
+    protocol: dict[str, Any] = Field(default_factory=dict)  # what it, or its own parent, had in place of the child's
 
 
 class IdRule(Stored):
@@ -85,7 +113,7 @@ class IdRule(Stored):
 class Run(Stored):
     """What a record and a failure have in common."""
 
-    format: Literal[1, 2, 3]
+    format: Literal[1, 2, 3, 4]
     method: str
     dataset: str
     seed: int = Field(ge=0)
@@ -101,6 +129,7 @@ class Run(Stored):
     processes: int
     marks: Marks
     id_rule: IdRule = IdRule()
+    parent: Parent | None = None
     parent_version: int | None = None  # of the built-in method that a plugin extends, if its own version hides that
     former_choices: dict[str, Any] | None = None  # what the id holds, if its row was started under an earlier format
 
@@ -108,6 +137,8 @@ class Run(Stored):
         """What runs must share to be ranked together."""
         protocol = self.id_rule.apply("protocol", dict(self.settings.protocol))
         protocol |= {"backbone": self.content.backbone, "words": self.content.words}
+        if self.content.backbone_config:
+            protocol["backbone"] = digest(self.content.backbone, self.content.backbone_config)
         if self.filtered:
             protocol["filtered"] = True
         if self.content.augment:
@@ -136,13 +167,42 @@ class Run(Stored):
         return digest([self.method, self.conditions(), self.choices()])[:12]
 
     def identity(self) -> str:
-        """The id that its row shows, and is stored under."""
+        """The id under which the experiment is stored and shown. One that an earlier format started keeps its id."""
+        conditions = self.conditions()
+        if self.keeps_id_without_backbone_config:
+            conditions["backbone"] = self.content.backbone
         if self.former_choices is None:
-            return self.declared_id()
-        return digest([self.method, self.conditions(), self.former_choices | {"rescored": self.marks.rescored}])[:12]
+            choices = self.choices()
+        else:
+            choices = self.former_choices | {"rescored": self.marks.rescored}
+        return digest([self.method, conditions, choices])[:12]
 
     def marked(self, **marks: object) -> Self:
         return self.model_copy(update={"marks": self.marks.model_copy(update=marks)})
+
+    def inheriting(self, parents: Marks) -> Self:
+        """Returns this run with the marks that it gets from its parent."""
+        combined = {
+            name: marker.combine(getattr(self.marks, name), getattr(parents, name))
+            for name, field in Marks.model_fields.items()
+            for marker in field.metadata
+            if isinstance(marker, Inherited)
+        }
+        return self.marked(**combined)
+
+    def with_backbone_config(self, backbone_config: str) -> Self:
+        """Returns this run with the digest of its backbone's configuration, under the id that it has without it."""
+        content = self.content.model_copy(update={"backbone_config": backbone_config})
+        rule = self.id_rule.model_copy(update={"omitted": (*self.id_rule.omitted, _BACKBONE_CONFIG)})
+        return self.model_copy(update={"content": content, "id_rule": rule})
+
+    @property
+    def keeps_id_without_backbone_config(self) -> bool:
+        return _BACKBONE_CONFIG in self.id_rule.omitted
+
+    @property
+    def is_derived(self) -> bool:
+        return self.marks.rescored or bool(self.settings.train.get("init_from"))
 
     @property
     def auc_key(self) -> str:
@@ -177,6 +237,9 @@ class Record(Run):
     notes: list[str] = Field(default_factory=list)  # for the user, on how it was trained
     inference: dict[str, float] = Field(default_factory=dict)  # the costs of one image, which seed 0 measures
     parameters: int | None = None  # how many were trained
+    weights: str = ""  # a digest of the saved model
+    parent_weights: str = ""  # a digest of the saved model that a derived seed started from
+    probe: Probe | None = None
     reads: dict[str, str] = Field(default_factory=dict)  # digests of what the method read and had not declared
     versions: dict[str, str] = Field(default_factory=dict)
     hardware: dict[str, Any] = Field(default_factory=dict)

@@ -103,7 +103,7 @@ def rescored(trained: Run, settings: Settings, plugin: "Plugin", needs: "Needs")
 def todays_id(row: StoredRow, plugin: "Plugin", names: Sequence[str]) -> str | None:
     """That of what the row declared. None if an earlier format's row cannot be trained today."""
     run = row.run
-    if run.format == FORMAT:
+    if run.format >= 3:
         return run.declared_id()
     if not migrations.computes_the_same(run, row.folder, plugin, names):
         return None

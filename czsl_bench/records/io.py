@@ -46,7 +46,7 @@ def write_run(run: Record | Failure, folder: Path) -> None:
 
 def reads_of(record: Record, folder: Path) -> dict[str, str]:
     """Those of a seed's undeclared reads whose place is known."""
-    if record.format < FORMAT and (ledger := ledger_reads(folder.parent)) is not None:
+    if record.format < 3 and (ledger := ledger_reads(folder.parent)) is not None:
         return ledger
     if any(name.startswith(_ELSEWHERE) for name in record.reads):
         with suppress(OSError, ValueError):

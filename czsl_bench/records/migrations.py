@@ -13,7 +13,7 @@ from czsl_bench.evaluation.metrics import val_tolerance
 from czsl_bench.files import digest, read_text, read_toml
 from czsl_bench.names import as_words
 from czsl_bench.plugins.snapshot import Snapshot
-from czsl_bench.records.formats import FORMAT, AnyRun, IdRule, Record, Run
+from czsl_bench.records.formats import AnyRun, IdRule, Record, Run
 
 if TYPE_CHECKING:
     from czsl_bench.plugins.plugin import Plugin
@@ -29,7 +29,7 @@ def _facts() -> dict[str, Any]:
 
 def migrated(run: AnyRun) -> AnyRun:
     """As today's format would have it. It keeps its number, and the id that it shows."""
-    if run.format == FORMAT:
+    if run.format >= 3:
         return run
     rule = _RULE_OF_FORMAT_1 if run.format == 1 else run.id_rule
     run = run.model_copy(update={"id_rule": rule})
@@ -115,7 +115,7 @@ def computes_the_same(run: Run, row: Path, plugin: "Plugin", names: Sequence[str
 
 def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[str, Any] | None:
     """The method's settings under which it scores a stored model as its run did. None if no settings do."""
-    if run.format == FORMAT:
+    if run.format >= 3:
         return run.settings.method if plugin.versions() == (run.method_version, run.parent_version) else None
     settings = dict(run.settings.method)
     for name, version in plugin.built_in_lineage().items():
@@ -128,7 +128,7 @@ def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[s
 
 def for_the_other_world(run: Run, plugin: "Plugin") -> dict[str, Any]:
     """A closed run recorded the nine thresholds that were then the default, and never used them."""
-    unused = run.format != FORMAT and run.settings.protocol.world == "closed"
+    unused = run.format < 3 and run.settings.protocol.world == "closed"
     ours = plugin.built_in_lineage().keys() & _facts()["with_thresholds"]
     if unused and ours and run.settings.method.get("thresholds") == 9:
         return {"thresholds": plugin.load().Config.model_fields["thresholds"].default}

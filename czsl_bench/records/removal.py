@@ -10,8 +10,9 @@ from filelock import Timeout
 
 from czsl_bench.errors import UserError
 from czsl_bench.records.formats import FAILURE, RESULT
-from czsl_bench.records.layout import PLAN, SeedFolder
+from czsl_bench.records.layout import PLAN
 from czsl_bench.records.row_files import rows_under, title
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.selection import Selection
 
 

@@ -13,7 +13,7 @@ from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.figures import OTHER, Confusion, Details, Metrics, Mistake, PairAccuracy
 from czsl_bench.records.formats import Record, Run
 from czsl_bench.records.io import write_run
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.records.seed_folder import SeedFolder
 
 _WORST_PAIRS, _MISTAKES_OF_A_PAIR = 25, 3  # enough that the seeds' lists share their worst ten
 _NAMES_IN_A_CONFUSION = 20  # more could not be read, and every table has to load them

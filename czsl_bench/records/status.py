@@ -7,8 +7,9 @@ from pathlib import Path
 from czsl_bench.errors import UserError
 from czsl_bench.records.formats import FAILURE, RESULT, Failure, Record, Run
 from czsl_bench.records.io import read_run
-from czsl_bench.records.layout import RunsFolder, SeedFolder
+from czsl_bench.records.layout import RunsFolder
 from czsl_bench.records.row_files import differences, rows_under
+from czsl_bench.records.seed_folder import SeedFolder
 
 Seed = tuple[Run, int, SeedFolder]
 

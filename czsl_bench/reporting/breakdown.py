@@ -11,7 +11,7 @@ from czsl_bench.errors import UserError, printable
 from czsl_bench.evaluation.metrics import right_at
 from czsl_bench.evaluation.statistics import Seeds
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.reporting.layout.notes import Place, on_rows, signs
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.rows import Row

@@ -9,7 +9,7 @@ from czsl_bench.errors import UserError, count, suggestion
 from czsl_bench.evaluation.metrics import Thresholds, margin_warning
 from czsl_bench.evaluation.statistics import ALPHA, FIGURES, POWER, Difference, difference
 from czsl_bench.evaluation.summary import KS, Summary
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.rows import Row, as_typed, differing, grouped, unlike_choices

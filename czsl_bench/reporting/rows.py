@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from czsl_bench.data.split import GROUPS
 from czsl_bench.evaluation.metrics import FILTERED_KEYS, KEYS, VAL_BIAS_KEYS
 from czsl_bench.evaluation.statistics import Seeds
-from czsl_bench.records.formats import FORMAT, Marks, Record, Run
+from czsl_bench.records.formats import Marks, Record, Run
 from czsl_bench.records.row_files import names_of
 from czsl_bench.records.scanning import StoredRuns
 
@@ -62,7 +62,7 @@ def measured(record: Record, key: str) -> float | None:
     part, _, name = key.partition("_")
     if (
         "_filtered" in name
-        and record.format == FORMAT
+        and record.format >= 3
         and not record.marks.imported
         and "auc_filtered@1" not in record.metrics.test
     ):

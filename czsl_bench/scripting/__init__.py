@@ -99,11 +99,11 @@ def load(
     """A finished run: a method, a variant, an id, a folder or a pack. `dataset` is its name, or where it now is."""
     from czsl_bench.config.precedence import UserSettings
     from czsl_bench.data.locations import name_of
+    from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.loaded import LoadedRun
     from czsl_bench.inference.restore import RestoreOptions
-    from czsl_bench.records.layout import SeedFolder
+    from czsl_bench.records.seed_folder import SeedFolder
     from czsl_bench.records.selection import select
-    from czsl_bench.sweeps.workspace import Workspace
 
     paths = UserSettings.load({"paths.runs": fspath(runs)} if runs else {}).paths
     data = fspath(dataset) if dataset and Path(dataset).expanduser().exists() else None

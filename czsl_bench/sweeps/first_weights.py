@@ -6,9 +6,9 @@ from pathlib import Path
 
 from czsl_bench.config.settings import Settings
 from czsl_bench.errors import UserError, some
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.experiments.spec import Experiment
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.selection import Selection, select
-from czsl_bench.training.experiment import Experiment
 
 
 @dataclass(frozen=True)

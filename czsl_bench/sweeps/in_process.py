@@ -15,16 +15,16 @@ from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.jobs import claimed, set_aside_if_damaged
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.launch.resources import room_on_gpu, too_large
+from czsl_bench.model.module import Model
 from czsl_bench.records.formats import Failure
 from czsl_bench.records.io import write_run
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.sweeps.banking import bytes_to_bank, fill_banks, wanted_banks
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import announce, review_records
-from czsl_bench.sweeps.workspace import bytes_to_bank, wanted_banks
 from czsl_bench.training.callbacks import EpochLineCallback
-from czsl_bench.training.model import Model
-from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.seed import train_on_rank
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ class InProcessSeed:
         with ProgressDisplay() as display:
             show = display.bank if self.rank.index == 0 else lambda *_: None
             team = self.rank if self.rank.count > 1 else None
-            self.plan.workspace.fill_banks([self.planned.experiment], show, [self.rank.device], team)
+            fill_banks(self.plan.workspace, [self.planned.experiment], show, [self.rank.device], team)
         torch.set_num_threads(threads)
 
     def _lead(self) -> None:

@@ -14,6 +14,8 @@ from czsl_bench.config.cards import Preset
 from czsl_bench.config.precedence import Source, UserSettings, preset_settings
 from czsl_bench.config.settings import OTHER_WORLD, Settings
 from czsl_bench.errors import Unsupported, UserError, some
+from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.launch.isolation.imports import import_method
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.memory import MemoryEstimate, Room, estimate_memory, with_savings
@@ -23,11 +25,10 @@ from czsl_bench.plugins.plugin import NoMethod, Plugin
 from czsl_bench.records.formats import Record
 from czsl_bench.records.identity import in_its_row, rescored
 from czsl_bench.records.io import read_run
-from czsl_bench.records.layout import RunsFolder, SeedFolder
+from czsl_bench.records.layout import RunsFolder
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.tuning import Tuning
 from czsl_bench.sweeps.first_weights import FirstRow
-from czsl_bench.sweeps.workspace import Workspace
-from czsl_bench.training.experiment import Experiment
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from rich.table import Column
 
 from czsl_bench.console import messages, say
 from czsl_bench.errors import printable, size
-from czsl_bench.records.layout import SeedProgress
+from czsl_bench.records.seed_folder import SeedProgress
 
 _SECONDS_BETWEEN_LINES = 15
 

@@ -13,6 +13,7 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.config.validation import flatten, nest, validated
 from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError, some
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.launch import gpus
 from czsl_bench.launch.external import ExternalLaunch
 from czsl_bench.launch.jobs import SeedJob, run_seed
@@ -24,11 +25,11 @@ from czsl_bench.records.io import read_run
 from czsl_bench.records.kept_source import is_the_rows, side_file_places, source_of
 from czsl_bench.records.layout import Origin, StoredRow
 from czsl_bench.records.selection import Selection
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.in_process import InProcessSeed
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment, SweepSpec
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import announce
-from czsl_bench.sweeps.workspace import Workspace
 from czsl_bench.version import __version__
 
 
@@ -157,7 +158,7 @@ class Reproduction(Plan):
             return read_run(Record, InProcessSeed(self, record.seed, launch, resources).train().result)
         with ProgressDisplay() as display:
             own = [gpus.first_device()] if resources.gpus else []
-            self.workspace.fill_banks([planned.experiment], display.bank, own, apart=bool(own))
+            fill_banks(self.workspace, [planned.experiment], display.bank, own, apart=bool(own))
         announce(self, planned)
         folder = planned.folders[record.seed]
         if error := run_seed(planned.experiment, SeedJob(record.seed, folder, wait=True), resources).get("error"):

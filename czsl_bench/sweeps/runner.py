@@ -13,6 +13,7 @@ import torch
 from czsl_bench.console import stdout_to_stderr
 from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError, count
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.files import write_atomically
 from czsl_bench.launch import cluster, gpus, worker
 from czsl_bench.launch.isolation.imports import import_probed
@@ -27,14 +28,14 @@ from czsl_bench.launch.resources import (
     with_memory,
 )
 from czsl_bench.plugins.trust import trust
-from czsl_bench.records.formats import FORMAT, Failure, Record
+from czsl_bench.records.formats import Failure, Record
 from czsl_bench.records.io import NewerFormat, read_run, write_run
 from czsl_bench.records.layout import PLAN
 from czsl_bench.records.packs import FILES
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.suites import make_sweep_spec
-from czsl_bench.training.experiment import Experiment
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def review_records(plan: Plan) -> None:
                     ):
                         folder.result.replace(folder.result.with_suffix(".outdated"))
                         log.warning(f"{folder.result} is from before a correction. Its seed will be trained again.")
-                    edited |= record.format == FORMAT and record.content.source != planned.experiment.run.content.source
+                    edited |= record.format >= 3 and record.content.source != planned.experiment.run.content.source
             except NewerFormat:
                 raise
             except UserError as error:
@@ -127,7 +128,7 @@ def ready(
             cluster.check_shared({"paths.runs": plan.paths.runs, "paths.cache": plan.paths.cache}, images)
         requests = requests_for(plan, options, cluster.surveyed_nodes() if options.address else [local], trials)
         own = [torch.device("cuda", index) for index in range(0 if options.on_cpus else len(gpus.usable()))]
-        plan.workspace.fill_banks([planned.experiment for planned, _ in requests], display.bank, own, apart=bool(own))
+        fill_banks(plan.workspace, [planned.experiment for planned, _ in requests], display.bank, own, apart=bool(own))
         if requests and not options.address:
             stack.enter_context(cluster.connected(None, local))
         yield requests

@@ -12,16 +12,16 @@ import tomli_w
 from czsl_bench.config.settings import Range
 from czsl_bench.config.validation import flatten, nest
 from czsl_bench.errors import UserError, printable
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.launch.resources import ResourceOptions, ResourceRequest
 from czsl_bench.launch.search_trial import with_values
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.records.formats import Budget
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.tuning import Trial, Tuning
 from czsl_bench.sweeps.plan import Plan, PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import ready
-from czsl_bench.training.experiment import Experiment
 
 _BUDGET_KEYS = ("train.epochs", "train.eval_every", "train.eval_from")
 _WITHOUT_A_CARD = {"train.lr": Range(log=(1e-5, 1e-2)), "train.weight_decay": Range(log=(1e-6, 1e-3))}

@@ -1,1 +1,1 @@
-"""One seed: its model, batches, steps, evaluation and checkpoints."""
+"""The training of one seed."""

@@ -1,34 +1,17 @@
 """Turns an epoch's plan into batches."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from czsl_bench.api import Batch, Partner
-from czsl_bench.features.backbones import backbone_of
-from czsl_bench.features.inputs import kind_of
-from czsl_bench.features.stores import BankStore, InputReader, PixelStore, Store
-from czsl_bench.training import heartbeat
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.model import Model, ModelSpec
+from czsl_bench.experiments.spec import Experiment
+from czsl_bench.features.stores import InputReader
+from czsl_bench.model.module import Model
+from czsl_bench.runtime import heartbeat
 from czsl_bench.training.sampler import EpochPlan, Samples
-
-
-def open_reader(
-    experiment: Experiment, part: str, device: torch.device, pool: Executor, gpu_share: float = 1.0, workers: int = 1
-) -> InputReader:
-    spec, protocol, images = experiment.model_spec, experiment.settings.protocol, experiment.dataset.images(part)
-    kinds = spec.frozen_kinds
-    store: Store
-    if part in experiment.banks:
-        store = BankStore(experiment.banks[part], kinds, device, pool, gpu_share, heartbeat.beat)
-    else:
-        frozen = backbone_of(protocol).to(device) if kinds else None
-        store = PixelStore(images, experiment.viewing.for_part(part), frozen, device, pool, workers)
-    return InputReader(store, spec.stored_inputs, images.keys, device)
 
 
 class TrainLoader:
@@ -84,30 +67,3 @@ class LoadedTrainingSet:
         for batch, _ in self._loader.batches(plan, slices):
             heartbeat.beat()
             yield self._model.featured(batch)
-
-
-def made_up_batch(spec: ModelSpec, size: int) -> Batch:
-    """Random inputs and real labels, in the form that a Model takes."""
-
-    def made_up(name: str) -> Tensor:
-        if kind_of(name) == "pixels":
-            side = spec.settings.protocol.image_size
-            return torch.randint(256, (size, side, side, 3), dtype=torch.uint8)
-        shape = spec.vocabulary.input_shapes[name if name in spec.vocabulary.input_shapes else kind_of(name)]
-        return (
-            torch.arange(size)
-            if name == "id"
-            else torch.rand(size, *((*shape[1:], shape[0]) if len(shape) == 3 else shape))
-        )
-
-    def inputs() -> dict[str, Tensor]:
-        return {name: made_up(name) for name in spec.stored_inputs}
-
-    seen, needs = torch.tensor(spec.vocabulary.seen), spec.needs
-    pair = torch.arange(size) % len(seen)
-    attr, obj = seen[pair].unbind(1)
-    same_attr, same_obj = (
-        Partner(inputs(), attr, obj, torch.ones(size, dtype=torch.bool)) if wanted else None
-        for wanted in (needs.partners, needs.partners or needs.rare_partner)
-    )
-    return Batch(inputs(), attr, obj, pair, torch.arange(size), same_attr, same_obj)

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from czsl_bench.config.settings import Train
 from czsl_bench.errors import UserError
-from czsl_bench.training.model import Model
+from czsl_bench.model.module import Model
 
 MAIN = "main"
 _CLASSES = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}

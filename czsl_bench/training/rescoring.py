@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from czsl_bench.experiments.spec import Experiment
+from czsl_bench.model import checkpoints
 from czsl_bench.records.formats import Record, Run
 from czsl_bench.records.io import read_run, reads_of
-from czsl_bench.records.layout import SeedFolder
 from czsl_bench.records.results import write_result
-from czsl_bench.training import checkpoints
-from czsl_bench.training.adapting import final_figures
-from czsl_bench.training.evaluator import Evaluator
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.scoring.adapting import final_figures
+from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.training.seed import environment_info
 
 

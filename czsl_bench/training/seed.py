@@ -15,18 +15,18 @@ import torch
 from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.experiments.spec import Experiment
+from czsl_bench.model import checkpoints
+from czsl_bench.model.module import Model
 from czsl_bench.records.results import write_result
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.scoring.adapting import final_figures
+from czsl_bench.scoring.inference_costs import inference_costs
+from czsl_bench.scoring.rules import BrokenRule
 from czsl_bench.system import peak_memory, reset_peak_memory
-from czsl_bench.training import checkpoints
-from czsl_bench.training.adapting import final_figures
 from czsl_bench.training.callbacks import CheckpointCallback, ProgressCallback
 from czsl_bench.training.callbacks.trackers import tracking
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.inference_costs import inference_costs
-from czsl_bench.training.model import Model
-from czsl_bench.training.rank import Rank, TrialResources
-from czsl_bench.training.rules import BrokenRule
 from czsl_bench.training.trainer import Callback, Trainer
 from czsl_bench.version import __version__
 

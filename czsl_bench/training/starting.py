@@ -7,8 +7,8 @@ from torch import Tensor
 
 from czsl_bench.api import TrainingSet
 from czsl_bench.errors import UserError, some
-from czsl_bench.training import checkpoints
-from czsl_bench.training.model import Model
+from czsl_bench.model import checkpoints
+from czsl_bench.model.module import Model
 
 
 @torch.no_grad()

@@ -16,17 +16,20 @@ from torch import Tensor
 from czsl_bench.api import Batch
 from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.summary import Summary
+from czsl_bench.experiments.readers import open_reader
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.files import digest
+from czsl_bench.model import checkpoints
+from czsl_bench.model.building import seed_everything
+from czsl_bench.model.module import Model
 from czsl_bench.plugins import reads
+from czsl_bench.runtime.heartbeat import beat
+from czsl_bench.runtime.rank import Rank
+from czsl_bench.scoring import rules
+from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.system import return_freed_memory
-from czsl_bench.training import checkpoints, rules
-from czsl_bench.training.evaluator import Evaluator
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.heartbeat import beat
-from czsl_bench.training.loader import LoadedTrainingSet, TrainLoader, open_reader
-from czsl_bench.training.model import Model, seed_everything
+from czsl_bench.training.loader import LoadedTrainingSet, TrainLoader
 from czsl_bench.training.optimizers import MAIN, Schedule, load_state, split_state
-from czsl_bench.training.rank import Rank
 from czsl_bench.training.repeatability import naming_unrepeatable
 from czsl_bench.training.sampler import EpochPlan, Sampler
 from czsl_bench.training.starting import start_from, study

@@ -18,8 +18,8 @@ from czsl_bench.config.settings import Paths
 from czsl_bench.data import csv_files, locations, splitter, standard
 from czsl_bench.data.labels import read_labels
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.plugins import registry
-from czsl_bench.sweeps.workspace import Workspace
 from support import SHARED, invoke, needs_shared, plan, toy_rows, write, write_standard
 
 

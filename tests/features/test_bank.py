@@ -18,12 +18,13 @@ from czsl_bench.features import views
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.bank import Bank, remove_banks
 from czsl_bench.features.extractor import Extractor
+from czsl_bench.sweeps.banking import fill_banks
 from support import NOISE, TWO_VIEWS, invoke, plan
 
 
 def fill(method, toy, settings=None, show=lambda *_: None):
     planned = plan(method, toy, settings)
-    planned.workspace.fill_banks([planned.experiments[0].experiment], show)
+    fill_banks(planned.workspace, [planned.experiments[0].experiment], show)
     return planned.experiments[0].experiment
 
 
@@ -84,7 +85,7 @@ def test_an_image_that_changes_after_planning_never_reaches_the_bank(own_toy):
     content = path.read_bytes()
     NOISE.save(path)
     with pytest.raises(UserError, match=f"{path.name} has changed"):
-        planned.workspace.fill_banks([experiment], lambda *_: None)
+        fill_banks(planned.workspace, [experiment], lambda *_: None)
     path.write_bytes(content)
     assert files_of(fill("compcos", own_toy).banks["train"].folder) == whole
 

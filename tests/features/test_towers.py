@@ -17,10 +17,10 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.errors import UserError
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
+from czsl_bench.model import checkpoints
+from czsl_bench.model.module import Model
 from czsl_bench.plugins import registry
-from czsl_bench.training import checkpoints
-from czsl_bench.training.model import Model
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 from support import PLUGIN, ROOT, Interrupt, banked, invoke, plan, table_rows, toy_tasks, train, write
 from tiny_models import tiny_clip, tiny_siglip

@@ -20,7 +20,8 @@ from czsl_bench.features.extractor import Extractor
 from czsl_bench.launch.gpus import usable
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.training.trainer import Trainer
 from support import BUILT_IN, SANDBOX, TOY, TWO_VIEWS, Interrupt, banked, command, plan, records, sets
 
@@ -170,7 +171,7 @@ def test_two_ranks_give_the_losses_of_one(toy, method, one_cache):
     for processes in (1, 2):
         planned = plan(method, toy, settings, processes=processes)
         experiment, folder = planned.experiments[0].experiment, planned.experiments[0].folders[0]
-        planned.workspace.fill_banks([experiment], lambda *_: None)
+        fill_banks(planned.workspace, [experiment], lambda *_: None)
         outcome = run_seed(experiment, SeedJob(0, folder), TrialResources(processes, gpus=min(processes, GPUS)))
         assert not outcome.get("error")
         found.append(json.loads(folder.result.read_text()))

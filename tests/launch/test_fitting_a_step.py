@@ -9,8 +9,8 @@ from czsl_bench.errors import UserError
 from czsl_bench.launch import memory, tensor_tracker
 from czsl_bench.launch.memory import Room, estimate_memory
 from czsl_bench.launch.resources import Node, ResourceOptions
+from czsl_bench.model.made_up import made_up_batch
 from czsl_bench.sweeps.runner import requests_for
-from czsl_bench.training.loader import made_up_batch
 from support import PLUGIN, plan, write
 
 # Each of the 16 images makes two tensors of 10 MB.

@@ -18,7 +18,8 @@ from czsl_bench.errors import UserError
 from czsl_bench.launch import gpus
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.launch.resources import Node, ResourceOptions, base_request, gpu_share
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.runtime.rank import TrialResources
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.training.repeatability import repeat_attention
 from support import PLUGIN, TOY, invoke, plan, records, sets, train, write
 
@@ -114,7 +115,7 @@ def test_a_child_builds_the_same_bank(toy):
     for apart in (False, True):
         planned = plan("compcos", toy, {"paths.cache": f"cache-{apart}"})
         experiment = planned.experiments[0].experiment
-        planned.workspace.fill_banks([experiment], lambda *progress: shown.append(progress), apart=apart)
+        fill_banks(planned.workspace, [experiment], lambda *progress: shown.append(progress), apart=apart)
         banks.append(experiment.banks["train"].open("pooled").take(np.arange(90)))
     np.testing.assert_array_equal(*banks)
     assert shown.count(("toy train", 90, 90)) == 2

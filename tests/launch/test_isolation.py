@@ -22,8 +22,8 @@ from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.launch.jobs import SeedJob
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.training import heartbeat
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.runtime import heartbeat
+from czsl_bench.runtime.rank import TrialResources
 from support import PLUGIN, banked, train, wait_for, write
 
 IMPORTS = "import ctypes, os, sys, time\n"

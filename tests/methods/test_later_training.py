@@ -16,11 +16,11 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.errors import UserError
 from czsl_bench.launch.ranks import launch
 from czsl_bench.layers import batch_mean
+from czsl_bench.model import checkpoints
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.reporting.quotes import shipped
-from czsl_bench.training import checkpoints
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.training.sampler import Sampler, batch_shards
 from support import PLUGIN, ROOT, plan, toy_tasks, train, write
 

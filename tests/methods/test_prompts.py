@@ -16,8 +16,8 @@ from benchmarks import literal_towers
 from czsl_bench.api import Batch, Prompts
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import load_backbone, load_text_encoder
-from czsl_bench.training import checkpoints
-from czsl_bench.training.loader import made_up_batch
+from czsl_bench.model import checkpoints
+from czsl_bench.model.made_up import made_up_batch
 from host_reads import META, watching
 from support import ROOT, invoke, plan, table_rows, train, write
 from tiny_models import VISION, tiny_clip, tiny_siglip

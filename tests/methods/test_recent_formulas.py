@@ -13,7 +13,7 @@ from benchmarks.literal_towers import attention, dfsp_block, image_pass, mlp, pa
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import checks
 from czsl_bench.plugins import registry
-from czsl_bench.training import adapting
+from czsl_bench.scoring import adapting
 from czsl_methods.rapr import quotas
 from support import toy_tasks
 

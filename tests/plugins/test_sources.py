@@ -23,8 +23,9 @@ from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.plugins.syntax import syntax_digest
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run
+from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.runner import announce
-from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 from czsl_methods.tmn import TMN
 from support import PLUGIN, Interrupt, banked, invoke, plan, table_rows, train, write
@@ -42,7 +43,7 @@ def reporting(value, head=""):
 def planned(method, toy):
     """As `run` leaves it just before its workers start."""
     whole = plan(method, toy, ONE_EPOCH, seeds=2)
-    whole.workspace.fill_banks([item.experiment for item in whole.experiments], lambda *_: None)
+    fill_banks(whole.workspace, [item.experiment for item in whole.experiments], lambda *_: None)
     for item in whole.experiments:
         announce(whole, item)
     return whole.experiments[0]

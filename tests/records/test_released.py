@@ -11,14 +11,15 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.records.formats import FORMAT, Record
+from czsl_bench.records.formats import Record
 from czsl_bench.records.identity import declared
 from czsl_bench.records.io import read_run
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.runtime.rank import TrialResources
+from czsl_bench.sweeps.banking import fill_banks
 from support import ROOT, invoke, plan, records, table_rows
 
 RELEASED = ROOT / "tests" / "released"
-FORMATS = [f"format-{number}" for number in range(1, FORMAT + 1)]
+FORMATS = [f"format-{number}" for number in (1, 2, 3)]
 WORDS = {"protocol.words": "words.txt"}
 AS_THEN = {"format-2": {"train.ema_warmup": False}}
 
@@ -32,7 +33,7 @@ def test_files_of_every_format_still_open(toy, name):
     planned = plan("compcos", toy, WORDS | AS_THEN.get(name, {}), seeds=2)
     (item,) = planned.experiments
     assert item.pending() == [1]  # the identity of a run is part of the format
-    planned.workspace.fill_banks([item.experiment], lambda *_: None)
+    fill_banks(planned.workspace, [item.experiment], lambda *_: None)
     item.folders[1].path.mkdir(parents=True)
     shutil.copy(Path("checkpoint.safetensors"), item.folders[1].checkpoint)
     run_seed(item.experiment, SeedJob(1, item.folders[1]), TrialResources())

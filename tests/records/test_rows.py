@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from czsl_bench.cli.main import cli
 from czsl_bench.errors import UserError
-from czsl_bench.records.layout import SeedFolder
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.sweeps.runner import announce
 from support import PLUGIN, TOY, command, invoke, plan, records, sets, train, write
 

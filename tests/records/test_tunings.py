@@ -12,8 +12,8 @@ from czsl_bench.errors import UserError
 from czsl_bench.launch.search_trial import Stopped, run_search_trial
 from czsl_bench.records.formats import Budget
 from czsl_bench.records.tuning import Trial, Tuning
+from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.sweeps.tuning import as_settings
-from czsl_bench.training.rank import TrialResources
 from support import banked, plan, write
 
 

@@ -11,7 +11,7 @@ from czsl_bench.errors import Unsupported
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
 from simulated_gpu import device
 from support import BUILT_IN, PLUGIN, TOY, Interrupt, banked, invoke, records, sets, write

@@ -16,8 +16,8 @@ from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import image_tower, load_backbone, load_text_encoder
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
-from czsl_bench.training import checkpoints
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.model import checkpoints
+from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.sampler import Sampler
 from czsl_bench.training.trainer import Trainer
 from support import PLUGIN, ROOT, TOY, Interrupt, banked, check_faults, invoke, plan, sets, table_rows, train, write

@@ -9,10 +9,11 @@ from torch.utils._pytree import tree_leaves
 
 from czsl_bench import devices
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.readers import open_reader
 from czsl_bench.features import stores, streaming, viewing
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.layers import image_id
-from czsl_bench.training.loader import TrainLoader, open_reader
+from czsl_bench.training.loader import TrainLoader
 from czsl_bench.training.sampler import Sampler
 from on_meta import Uploads
 from support import NOISE, PLUGIN, banked, train, wait_for, write

@@ -14,8 +14,8 @@ from torch.optim.swa_utils import AveragedModel
 
 from czsl_bench.config.settings import Train
 from czsl_bench.errors import UserError
-from czsl_bench.training import checkpoints
-from czsl_bench.training.rank import Rank, TrialResources
+from czsl_bench.model import checkpoints
+from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.sampler import batch_shards
 from czsl_bench.training.step.shards import step_shards
 from czsl_bench.training.trainer import Trainer

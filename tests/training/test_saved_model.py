@@ -9,8 +9,8 @@ import torch
 
 from czsl_bench.conformance import checks
 from czsl_bench.errors import UserError
-from czsl_bench.training import checkpoints
-from czsl_bench.training import model as model_module
+from czsl_bench.model import building as model_module
+from czsl_bench.model import checkpoints
 from support import PLUGIN, TOY, check_faults, invoke, plan, records, sets, table_rows, train, write
 from tiny_models import tiny_clip
 

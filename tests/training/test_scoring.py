@@ -13,9 +13,9 @@ from czsl_bench import devices
 from czsl_bench.api import Method, Needs
 from czsl_bench.errors import UserError
 from czsl_bench.evaluation.reduction import Reducer
-from czsl_bench.training import scoring
-from czsl_bench.training.model import Model
-from czsl_bench.training.summarizing import summarize
+from czsl_bench.model.module import Model
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.summarizing import summarize
 from on_meta import Uploads
 from support import PLUGIN, check_faults, invoke, train, write
 
@@ -179,7 +179,7 @@ class Rows:
 
 
 def embed(method, reader):
-    return scoring.embed_images(Model(method, Needs(), None), reader, torch.arange(len(reader.x)))
+    return blockwise.embed_images(Model(method, Needs(), None), reader, torch.arange(len(reader.x)))
 
 
 def test_embedding_keeps_each_result_and_no_input():
@@ -204,11 +204,11 @@ def test_embedding_starts_again_in_smaller_batches_and_wants_a_row_for_each_imag
 
 def test_embeddings_too_large_for_the_device_wait_on_the_host():
     like = torch.empty(2, 200_000, device="meta")
-    assert scoring._room_for(100, like).is_meta
+    assert blockwise._room_for(100, like).is_meta
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "memory", lambda _: devices.Memory(10**6, 10**10))
-        assert scoring._room_for(2, like).is_cpu
-    blocks = scoring.score_blocks(Whole().to("meta"), torch.rand(5, 8), torch.zeros(3, 2, dtype=torch.long))
+        assert blockwise._room_for(2, like).is_cpu
+    blocks = blockwise.score_blocks(Whole().to("meta"), torch.rand(5, 8), torch.zeros(3, 2, dtype=torch.long))
     assert next(blocks).scores.is_meta
 
 
@@ -244,7 +244,7 @@ PARTS = """
 
 def test_embeddings_may_be_tuples_and_dicts(toy, monkeypatch):
     for name in ("EMBEDDED_AT_ONCE", "IMAGE_BLOCK", "PAIR_BLOCK"):
-        monkeypatch.setattr(scoring, name, 5)
+        monkeypatch.setattr(blockwise, name, 5)
     write("methods/whole.py", PLUGIN), write("methods/parts.py", PLUGIN + PARTS)
     train("whole,parts", toy)
     for name in ("whole", "parts"):

@@ -16,9 +16,9 @@ from czsl_bench.config.settings import Train
 from czsl_bench.data.words import name_vectors
 from czsl_bench.launch.jobs import run_seed
 from czsl_bench.layers import feasibility, feasibility_thresholds
+from czsl_bench.runtime.rank import TrialResources
+from czsl_bench.scoring.summarizing import summarize
 from czsl_bench.sweeps.runner import _job, announce
-from czsl_bench.training.rank import TrialResources
-from czsl_bench.training.summarizing import summarize
 from support import SHARED, invoke, needs_shared, plan, train
 
 

@@ -13,9 +13,9 @@ from czsl_bench.errors import UserError
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.launch.ranks import launch
+from czsl_bench.model import checkpoints
+from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.sweeps.runner import review_records
-from czsl_bench.training import checkpoints
-from czsl_bench.training.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Callback, Trainer
 from support import PLUGIN, SEVEN, TOY, Interrupt, banked, log_pixels, plan, train, write
 
@@ -185,11 +185,11 @@ import sys
 from czsl_bench.launch.jobs import SeedJob, run_seed
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
-from czsl_bench.training.rank import TrialResources
+from czsl_bench.runtime.rank import TrialResources
 
 plan = Plan(make_sweep_spec(["compcos"], [{str(toy)!r}], {TOY}))
 (planned,) = plan.experiments
-plan.workspace.fill_banks([planned.experiment], lambda *_: None)
+fill_banks(plan.workspace, [planned.experiment], lambda *_: None)
 run_seed(planned.experiment, SeedJob(0, planned.folders[0]), TrialResources())
 print(planned.folders[0].state(), *(name for name in ("ray", "click", "czsl_bench.cli") if name in sys.modules))
 """

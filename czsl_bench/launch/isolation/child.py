@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from czsl_bench.runtime import heartbeat
 from czsl_bench.system import end_group_with, flush_output
-from czsl_bench.training import heartbeat
 
 Explain = Callable[[BaseException], str]
 NO_BREAKPOINT = "A breakpoint cannot stop here, as there is no terminal. Debug one seed with `czsl-bench train`."

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from czsl_bench.records.layout import SeedProgress
+from czsl_bench.records.seed_folder import SeedProgress
 from czsl_bench.training.trainer import Callback, Trainer
 
 _SAVE_INTERVAL = 20  # in multiples of the time that a save takes, when train.checkpoint_every is 0

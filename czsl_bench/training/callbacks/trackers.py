@@ -13,8 +13,8 @@ from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
 from czsl_bench.config.validation import flatten
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.files import write_atomically
-from czsl_bench.training.experiment import Experiment
 from czsl_bench.training.trainer import Callback, Trainer
 
 

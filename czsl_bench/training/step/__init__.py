@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from czsl_bench.api import Batch
 from czsl_bench.config.settings import Train
 from czsl_bench.errors import UserError, suggestion
-from czsl_bench.training.heartbeat import beat
-from czsl_bench.training.model import Model, checked_losses
+from czsl_bench.model.module import Model, checked_losses
+from czsl_bench.runtime.heartbeat import beat
+from czsl_bench.runtime.rank import Rank
 from czsl_bench.training.optimizers import MAIN, MovingAverage, make_optimizers, parameters_of
-from czsl_bench.training.rank import Rank
 from czsl_bench.training.repeatability import repeat_attention
 from czsl_bench.training.sampler import Shard
 from czsl_bench.training.step.compiled import CompiledForward

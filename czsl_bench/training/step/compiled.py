@@ -8,7 +8,7 @@ from torch import Tensor
 
 from czsl_bench.api import Batch
 from czsl_bench.config.settings import Train
-from czsl_bench.training.model import Model
+from czsl_bench.model.module import Model
 
 Forward = Callable[[Batch], dict[str, Tensor]]
 # Compiles the backward pass with the forward one, so that its faults are caught too. torch 2.9 lacks it.

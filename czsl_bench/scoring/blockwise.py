@@ -16,8 +16,8 @@ from czsl_bench import devices
 from czsl_bench.api import Method
 from czsl_bench.errors import UserError
 from czsl_bench.features.stores import InputReader
-from czsl_bench.training import heartbeat
-from czsl_bench.training.model import Model
+from czsl_bench.model.module import Model
+from czsl_bench.runtime import heartbeat
 
 # On a CPU. A GPU multiplies each by its `devices.scale`, and comes back to them if it runs out of memory.
 EMBEDDED_AT_ONCE = 64

@@ -14,8 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from czsl_bench.features.backbones import backbone_of
 from czsl_bench.features.backbones.text_tower import HfTextEncoder
 from czsl_bench.features.inputs import feature_kinds, input_names, kind_of
-from czsl_bench.training import heartbeat, scoring
-from czsl_bench.training.evaluator import Evaluator
+from czsl_bench.runtime import heartbeat
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.evaluator import Evaluator
 
 log = logging.getLogger(__name__)
 _TIMED_PASSES = 3
@@ -46,9 +47,9 @@ def _measured(evaluator: Evaluator) -> dict[str, float]:
     kinds = () if protocol.finetune else feature_kinds(model.needs)
     frozen = backbone_of(protocol).to(device) if kinds else None
     codes = np.concatenate([split.seen, split.unseen(protocol.world, "test")])
-    scoring.start(model)
-    pairs = method.embed_pairs(torch.tensor(split.decode(codes[: scoring.PAIR_BLOCK]), device=device))
-    blocks = len(codes) / min(len(codes), scoring.PAIR_BLOCK)
+    blockwise.start(model)
+    pairs = method.embed_pairs(torch.tensor(split.decode(codes[: blockwise.PAIR_BLOCK]), device=device))
+    blocks = len(codes) / min(len(codes), blockwise.PAIR_BLOCK)
     pixels = torch.zeros(1, protocol.image_size, protocol.image_size, 3, dtype=torch.uint8, device=device)
     given = {"pixels": pixels, "id": torch.tensor(experiment.dataset.images("val").keys[:1], device=device)}
 
@@ -58,7 +59,7 @@ def _measured(evaluator: Evaluator) -> dict[str, float]:
         return method.embed_images(model.features({name: found[kind_of(name)] for name in names}))
 
     image = embed()
-    steps = (embed, 1.0), (lambda: method.score(*scoring.copies((image, pairs))), blocks)
+    steps = (embed, 1.0), (lambda: method.score(*blockwise.copies((image, pairs))), blocks)
     text = method.task.text.tower if isinstance(method.task.text, HfTextEncoder) else None
     parameters = {p for module in (model, frozen, text) if module is not None for p in module.parameters()}
     return {

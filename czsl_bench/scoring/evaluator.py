@@ -9,13 +9,14 @@ from torch import Tensor
 
 from czsl_bench.evaluation.metrics import auc
 from czsl_bench.evaluation.summary import Summary
+from czsl_bench.experiments.readers import open_reader
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.features.stores import InputReader
-from czsl_bench.training import checkpoints, rules, scoring
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.loader import open_reader
-from czsl_bench.training.model import Model
-from czsl_bench.training.rank import Rank
-from czsl_bench.training.summarizing import summarize
+from czsl_bench.model import checkpoints
+from czsl_bench.model.module import Model
+from czsl_bench.runtime.rank import Rank
+from czsl_bench.scoring import blockwise, rules
+from czsl_bench.scoring.summarizing import summarize
 
 
 class Evaluator:
@@ -48,13 +49,13 @@ class Evaluator:
         rows = torch.arange(len(labels)).tensor_split(rank.count)[rank.index]
 
         def score_again(some: Tensor, pairs: Tensor) -> Tensor:
-            embedded = scoring.embed_images(self.model, reader, rows[some])
-            return scoring.all_scores(self.model.method, embedded, pairs, options[0])
+            embedded = blockwise.embed_images(self.model, reader, rows[some])
+            return blockwise.all_scores(self.model.method, embedded, pairs, options[0])
 
-        scoring.start(self.model)
+        blockwise.start(self.model)
         before, mine, fault = checkpoints.snapshot(self.model.state_dict()), None, None
         if len(rows):
-            images, unseen = scoring.embed_images(self.model, reader, rows), split.unseen(protocol.world, part)
+            images, unseen = blockwise.embed_images(self.model, reader, rows), split.unseen(protocol.world, part)
             mine = summarize(
                 self.model.method, images, labels[rows.numpy()], split, unseen, options, self.others(part, rows)
             )

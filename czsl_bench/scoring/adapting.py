@@ -11,9 +11,12 @@ from czsl_bench import draws
 from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.reduction import Reducer
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.training import checkpoints, heartbeat, scoring
-from czsl_bench.training.evaluator import Evaluator
-from czsl_bench.training.model import Model, seed_everything
+from czsl_bench.model import checkpoints
+from czsl_bench.model.building import seed_everything
+from czsl_bench.model.module import Model
+from czsl_bench.runtime import heartbeat
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.evaluator import Evaluator
 
 
 def final_figures(
@@ -51,7 +54,7 @@ def adapted_scores(evaluator: Evaluator, saved: Mapping[str, Tensor], part: str,
 
 def start_adapting(model: Model, pairs: Tensor) -> None:
     seed_everything("adapting", model.method.task.seed)
-    scoring.start(model)
+    blockwise.start(model)
     with torch.enable_grad():
         model.method.start_adapting(pairs)
 
@@ -65,7 +68,7 @@ def score_adapting(model: Model, inputs: Mapping[str, Tensor], shape: tuple[int,
         raise NotImplementedError(
             f"score_adapting gave {list(scores.shape)} for {shape[0]} images and {shape[1]} pairs."
         )
-    scoring.require_finite(scoring.all_finite(scores))
+    blockwise.require_finite(blockwise.all_finite(scores))
     heartbeat.beat()
     return scores
 

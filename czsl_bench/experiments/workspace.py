@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,9 @@ from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Paths, Protocol, S
 from czsl_bench.data import locations, verify
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.words import name_vectors
-from czsl_bench.errors import Unsupported, UserError, size, some
+from czsl_bench.errors import Unsupported, UserError, some
+from czsl_bench.experiments import presets
+from czsl_bench.experiments.spec import Experiment
 from czsl_bench.features.backbones import load_text_encoder
 from czsl_bench.features.backbones.hf import load_tokenizer
 from czsl_bench.features.backbones.timm import as_it_was_trained
@@ -23,7 +24,6 @@ from czsl_bench.features.bank import Bank
 from czsl_bench.features.extractor import Extractor
 from czsl_bench.features.inputs import (
     BLOCK,
-    STAGES,
     feature_kinds,
     first_block,
     input_marks,
@@ -31,7 +31,9 @@ from czsl_bench.features.inputs import (
     needs_second_view,
 )
 from czsl_bench.features.viewing import Viewing
-from czsl_bench.files import digest, require_disk
+from czsl_bench.files import digest
+from czsl_bench.model.building import ModelSpec
+from czsl_bench.model.vocabulary import Vocabulary
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
@@ -39,14 +41,8 @@ from czsl_bench.plugins.side_files import side_files
 from czsl_bench.records.formats import FORMAT, Content, Marks, Run
 from czsl_bench.records.identity import declared
 from czsl_bench.records.layout import Origin
-from czsl_bench.sweeps import fitting
-from czsl_bench.sweeps.banking import BankJob, BankProgress, fill_in_child
-from czsl_bench.training.experiment import Experiment
-from czsl_bench.training.model import ModelSpec, Vocabulary
-from czsl_bench.training.rank import Rank
 
 log = logging.getLogger(__name__)
-_LARGE = ("tokens", *STAGES, BLOCK)
 
 
 class Workspace:
@@ -133,9 +129,9 @@ class Workspace:
             protocol = protocol.model_copy(update=unset)
         settings = settings.model_copy(update={"protocol": protocol})
         if settings.preset not in (None, location.name):
-            settings = fitting.stretched(settings, given, len(dataset.shots(protocol.shots, 0)))
+            settings = presets.stretched(settings, given, len(dataset.shots(protocol.shots, 0)))
         feature_dim = self.extractor(settings.protocol).shapes["pooled"][-1]
-        settings = fitting.with_own_settings(settings, given, entry.name, method, card, feature_dim, len(split.seen))
+        settings = presets.with_own_settings(settings, given, entry.name, method, card, feature_dim, len(split.seen))
         if method.needs_for(method.Config.model_validate(settings.method)).last_blocks is None:
             settings = settings.model_copy(update={"train": settings.train.model_copy(update={"bank_blocks": False})})
         return settings
@@ -221,64 +217,3 @@ class Workspace:
         # The small parts come first, so that a bad image shows early.
         parts, viewing = ["val", "test", *([] if protocol.views == "fresh" else ["train"])], self.viewing(protocol)
         return {part: extractor.bank(cache, dataset.images(part), viewing.for_part(part)) for part in parts}
-
-    def fill_banks(
-        self,
-        experiments: Iterable[Experiment],
-        show: BankProgress,
-        on: Sequence[torch.device] = (),
-        rank: Rank | None = None,
-        apart: bool = False,
-    ) -> None:
-        """`on` these devices, or the CPU; if `apart`, in a child. With a `rank`, all ranks call this, and share it."""
-        experiments = list(experiments)
-        wanted = wanted_banks(experiments)
-        if needed := bytes_to_bank(wanted):
-            cure = "Lower protocol.views, set it to 'fresh', or move paths.cache."
-            large = {
-                one.run.method
-                for one in experiments
-                if one.banks and any(kind.startswith(_LARGE) for kind in one.model_spec.frozen_kinds)
-            }
-            if large:
-                cure += f" Or leave out {some(sorted(large))}: stages, tokens and blocks take the most room."
-            require_disk(self.paths.cache, needed, "The feature bank", cure)
-            log.info(f"The feature bank will take {size(needed)} more in {self.paths.cache}.")
-        for_a_child = []
-        for experiment, part, kinds in wanted.values():
-            protocol, images, bank = (
-                experiment.settings.protocol,
-                experiment.dataset.images(part),
-                experiment.banks[part],
-            )
-            work = bank, images, experiment.viewing.for_part(part), kinds, functools.partial(show, images.name)
-            if rank:
-                self.extractor(protocol).fill_together(*work, rank.index, rank.gather, rank.device)
-            elif apart and any(bank.missing(kind, bank.chunks) for kind in kinds):
-                bank.hold()
-                for_a_child.append(BankJob(protocol, images, experiment.viewing.for_part(part), kinds))
-            else:
-                self.extractor(protocol).fill(*work, on=on)
-        if for_a_child:
-            fill_in_child(for_a_child, self.paths.cache.absolute(), on, show)
-
-
-WantedBanks = Mapping[Path, tuple[Experiment, str, set[str]]]
-
-
-def wanted_banks(experiments: Iterable[Experiment], parts: tuple[str, ...] = ("train", "val", "test")) -> WantedBanks:
-    wanted: dict[Path, tuple[Experiment, str, set[str]]] = {}
-    for experiment in experiments:
-        for part, bank in experiment.banks.items():
-            if part in parts and (
-                part != "train" or (experiment.run.marks.trained and not experiment.run.marks.rescored)
-            ):
-                kinds = wanted.setdefault(bank.folder, (experiment, part, set()))[2]
-                kinds.update(["pooled", *experiment.model_spec.frozen_kinds])
-    return wanted
-
-
-def bytes_to_bank(wanted: WantedBanks) -> int:
-    return sum(
-        experiment.banks[part].bytes_to_write(kind) for experiment, part, kinds in wanted.values() for kind in kinds
-    )

@@ -10,8 +10,8 @@ from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.metrics import val_tolerance
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.features.backbones.pretrained import own_tensors
-from czsl_bench.training.checkpoints import checksum
-from czsl_bench.training.model import Model
+from czsl_bench.model.checkpoints import checksum
+from czsl_bench.model.module import Model
 
 IMAGES_SCORED_AGAIN = 8
 _SHARE_OF_IMAGES_EXCUSED = 0.25  # rounding can tip a choice within a method, such as an argmax

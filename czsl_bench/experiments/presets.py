@@ -7,7 +7,6 @@ from czsl_bench.api import Method, Sizes
 from czsl_bench.config.cards import MethodCard, Preset
 from czsl_bench.config.precedence import checked_settings
 from czsl_bench.config.settings import Settings, Train
-from czsl_bench.training.sampler import batch_shards
 
 LEAST_BORROWED_STEPS = 1000
 
@@ -15,7 +14,8 @@ LEAST_BORROWED_STEPS = 1000
 def stretched(settings: Settings, given: Collection[str], images: int) -> Settings:
     """For another dataset's preset, whose epochs may be a few steps here. Its whole schedule is stretched."""
     train = settings.train
-    epochs = math.ceil(LEAST_BORROWED_STEPS / len(batch_shards(images, train.batch_size, 0, 1)))
+    steps_in_an_epoch = max(math.ceil((images - 1) / train.batch_size), 1)  # a last single image joins the batch before
+    epochs = math.ceil(LEAST_BORROWED_STEPS / steps_in_an_epoch)
     if "train.epochs" in given or epochs <= train.epochs:
         return settings
     factor = epochs / train.epochs

@@ -11,8 +11,8 @@ from czsl_bench.api import Dropping, Method
 from czsl_bench.data.split import Split
 from czsl_bench.evaluation.reduction import Reducer
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.training import scoring
-from czsl_bench.training.scoring import Block, Embeddings
+from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.blockwise import Block, Embeddings
 
 
 @torch.no_grad()
@@ -36,12 +36,12 @@ def summarize(
         reducers = [by_option[option] for option in options]
     else:
         reducers = work.under_each(unseen, options)
-    scoring.require_finite(work.finite)
+    blockwise.require_finite(work.finite)
     return [reducer.summary() for reducer in reducers]
 
 
 def _nested_rule(method: Method, highest: float) -> Dropping | None:
-    if scoring.overrides(method, "apply_option") or scoring.overrides(method, "score_option"):
+    if blockwise.overrides(method, "apply_option") or blockwise.overrides(method, "score_option"):
         return None
     rule = method.dropping()
     return rule if rule and not (rule.feasibility[*method.seen.unbind(1)] < highest).any() else None
@@ -66,9 +66,9 @@ class _Pass:
         for seen, codes in ((True, self.split.seen), (False, unseen)):
             for block, columns in self._blocks(codes):
                 if len(options) > 1:
-                    block = block._replace(scores=scoring.copies(block.scores))
+                    block = block._replace(scores=blockwise.copies(block.scores))
                 for reducer, option in zip(reducers, options, strict=True):
-                    scores = block.scores if option is None else scoring.option_scores(self.method, block, option)
+                    scores = block.scores if option is None else blockwise.option_scores(self.method, block, option)
                     self._add(reducer, block, scores, seen, columns)
         return reducers
 
@@ -95,13 +95,13 @@ class _Pass:
     def _blocks(self, codes: np.ndarray) -> Iterator[tuple[Block, Tensor]]:
         """For sorted `codes`. Each comes with the columns of its images' true pairs, which may lie outside it."""
         columns = torch.tensor(np.where(np.isin(self.labels, codes), np.searchsorted(codes, self.labels), -1))
-        for block in scoring.score_blocks(self.method, self.images, torch.tensor(self.split.decode(codes))):
+        for block in blockwise.score_blocks(self.method, self.images, torch.tensor(self.split.decode(codes))):
             yield block, columns[block.rows] - block.columns.start
 
     def _add(self, reducer: Reducer, block: Block, scores: Tensor, seen: bool, columns: Tensor) -> None:
         if not reducer.on_host:
-            self.finite &= scoring.all_finite(scores)
+            self.finite &= blockwise.all_finite(scores)
         elif not math.isfinite(scores.sum()):  # the quickest look, but low scores can overflow it
-            scoring.require_finite(scoring.all_finite(scores))
+            blockwise.require_finite(blockwise.all_finite(scores))
         self.dtype = scores.dtype
         reducer.add(block.rows, scores, block.pairs, seen, columns)

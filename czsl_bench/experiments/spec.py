@@ -11,9 +11,9 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.features.bank import Bank
 from czsl_bench.features.viewing import Viewing
+from czsl_bench.model.building import ModelSpec
 from czsl_bench.records.formats import Run
 from czsl_bench.records.layout import Origin
-from czsl_bench.training.model import ModelSpec
 
 
 @dataclass(frozen=True)

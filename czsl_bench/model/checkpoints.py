@@ -14,9 +14,9 @@ from torch import Tensor
 
 from czsl_bench.errors import UserError
 from czsl_bench.files import write_atomically
+from czsl_bench.model.vocabulary import Vocabulary
 from czsl_bench.records.io import NewerFormat
 from czsl_bench.records.migrations import checkpoint_notes
-from czsl_bench.training.model import Vocabulary
 
 FORMAT = 1
 Groups = Mapping[str, Mapping[str, Tensor]]

@@ -1,0 +1,24 @@
+"""Opens the inputs of one split of an experiment: its feature bank, or else its image files."""
+
+from concurrent.futures import Executor
+
+import torch
+
+from czsl_bench.experiments.spec import Experiment
+from czsl_bench.features.backbones import backbone_of
+from czsl_bench.features.stores import BankStore, InputReader, PixelStore, Store
+from czsl_bench.runtime import heartbeat
+
+
+def open_reader(
+    experiment: Experiment, part: str, device: torch.device, pool: Executor, gpu_share: float = 1.0, workers: int = 1
+) -> InputReader:
+    spec, protocol, images = experiment.model_spec, experiment.settings.protocol, experiment.dataset.images(part)
+    kinds = spec.frozen_kinds
+    store: Store
+    if part in experiment.banks:
+        store = BankStore(experiment.banks[part], kinds, device, pool, gpu_share, heartbeat.beat)
+    else:
+        frozen = backbone_of(protocol).to(device) if kinds else None
+        store = PixelStore(images, experiment.viewing.for_part(part), frozen, device, pool, workers)
+    return InputReader(store, spec.stored_inputs, images.keys, device)

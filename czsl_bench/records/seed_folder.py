@@ -1,0 +1,87 @@
+"""The folder of one seed: its files, its lock and its state."""
+
+import fcntl
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+
+from czsl_bench.errors import UserError
+from czsl_bench.records.formats import FAILURE, RESULT, Record
+from czsl_bench.records.io import read_run
+
+State = Literal["done", "outdated", "running", "failed", "interrupted", "missing"]
+
+
+@dataclass(frozen=True)
+class SeedProgress:
+    epoch: int
+    epochs: int
+    loss: float | None
+    val_auc: float | None
+    seconds_left: float | None
+
+
+@dataclass(frozen=True)
+class SeedFolder:
+    path: Path
+
+    @property
+    def result(self) -> Path:
+        return self.path / RESULT
+
+    @property
+    def failure(self) -> Path:
+        return self.path / FAILURE
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    def summary(self, part: str) -> Path:
+        return self.path / f"{part}.npz"
+
+    def lock(self) -> FileLock:
+        """Held while the seed trains. The system frees it when its holder dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path / "lock")
+
+    def is_done(self) -> bool:
+        """A record that cannot be read is left for the sweep to set aside or refuse."""
+        with suppress(UserError):
+            return not read_run(Record, self.result).marks.outdated
+        return self.result.exists()
+
+    def state(self) -> State:
+        if self.result.exists():
+            return "done" if self.is_done() else "outdated"
+        try:
+            with (self.path / "lock").open("rb") as file:  # FileLock would need to write
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return "running"
+        except OSError:
+            pass
+        return "failed" if self.failure.exists() else "interrupted" if self.checkpoint.exists() else "missing"
+
+    def write_progress(self, progress: SeedProgress) -> None:
+        scratch = self.path / ".progress.partial"
+        scratch.write_text(json.dumps(asdict(progress)))
+        scratch.replace(self.path / "progress.json")
+
+    def read_progress(self) -> SeedProgress | None:
+        try:
+            return SeedProgress(**json.loads((self.path / "progress.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def clear_scratch(self) -> None:
+        for path in [*self.path.glob(".*.partial"), self.path / "progress.json"]:
+            path.unlink(missing_ok=True)
