@@ -52,13 +52,13 @@ def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
 
     location, loaded = locations.load_dataset(locations.locate(dataset, options.paths(overrides)))
     warnings = verify.checks(loaded, location.card, decode=True)
-    counts, version = loaded.split.counts(), verify.version(loaded, location.card)
+    counts, version = loaded.split.counts(), verify.version_for_users(loaded, location.card)
     published = location.card.other_versions.get(version or "", location.card.counts)
     for warning in warnings:
         say(f"Warning: {warning}", "yellow")
     if as_json:
         report = {"fingerprint": loaded.fingerprint, "counts": counts, "published": published, "version": version}
-        click.echo(json.dumps({**report, "warnings": warnings}, indent=1))
+        click.echo(json.dumps({**report, "digests": loaded.split.digests, "warnings": warnings}, indent=1))
         return
     rows = [
         (
@@ -72,6 +72,8 @@ def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
         [loaded.name, "Found", "Published"][: 3 if published else 2], [row if published else row[:2] for row in rows]
     )
     click.echo(f"\nFingerprint: {loaded.fingerprint}" + (f"\nVersion: {version}" if version else ""))
+    if version and version != "published":
+        click.echo("The card has no digest of this version's images, so their names and labels were not compared.")
 
 
 @data.command()

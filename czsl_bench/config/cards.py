@@ -53,11 +53,14 @@ class MethodCard(Strict):
 
 class Archive(Strict):
     url: str
+    mirrors: list[str] = Field(default_factory=list)  # addresses to try, in order, if `url` fails
     file: str = Field(pattern=r"^\w[\w.-]*$")  # its name under paths.data/downloads
     inside: str = ""  # the folder to take from it; by default the one in the standard layout
     to: Literal["", "images", "_images"] = ""
     by_hand: bool = False  # the address is a page for people
     checksum: str = ""  # of the file, as "sha256:..."
+    # Similar archives that must not be used, each with a pattern for image folders that only that archive has.
+    other_editions: dict[str, str] = Field(default_factory=dict)
 
     @field_validator("checksum")
     @classmethod
@@ -65,6 +68,13 @@ class Archive(Strict):
         if not re.fullmatch("|md5:[0-9a-f]{32}|sha1:[0-9a-f]{40}|sha256:[0-9a-f]{64}", checksum.lower()):
             raise ValueError("Write sha256:, sha1: or md5:, and then the whole digest in hexadecimal")
         return checksum.lower()
+
+
+class SplitDigests(Strict):
+    """The digests of a published split, as `data verify --json` prints them. An empty one is not compared."""
+
+    pairs: str = ""  # of the three pair lists
+    images: str = ""  # of every image's name, labels and split
 
 
 class DatasetCard(Strict):
@@ -78,6 +88,7 @@ class DatasetCard(Strict):
     protocol: dict[str, Any] = Field(default_factory=dict)
     aliases: dict[str, str] = Field(default_factory=dict)
     counts: dict[str, int] = Field(default_factory=dict)
+    digests: SplitDigests = SplitDigests()
     other_versions: dict[str, dict[str, int]] = Field(default_factory=dict)
     archives: dict[str, Archive] = Field(default_factory=dict)
     split_of: str = ""  # the dataset whose images this splits anew, and whose presets it starts from

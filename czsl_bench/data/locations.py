@@ -12,6 +12,7 @@ from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.settings import Paths
 from czsl_bench.data.csv_files import SPREADSHEETS, tidy
 from czsl_bench.data.dataset import Dataset
+from czsl_bench.data.editions import wrong_edition
 from czsl_bench.data.labels import is_labels_file, read_aliases, read_labels
 from czsl_bench.data.split import MissingFiles, Split
 from czsl_bench.data.standard import LISTS, METADATA, folders_under, is_standard, read_standard
@@ -151,8 +152,11 @@ def load_dataset(location: Location) -> tuple[Location, Dataset]:
     try:
         location, split = read_split(location)
         aliases = {tidy(name): tidy(words) for name, words in location.card.aliases.items()}
-        aliases |= read_aliases(split.folder, {*split.attrs, *split.objs})
+        folder = location.path if location.path.is_dir() else split.folder
+        aliases |= read_aliases(folder, {*split.attrs, *split.objs})
         dataset = Dataset.from_split(location.name, split, location.card.k, aliases)
         return location, replace(dataset, keeps_standard=location.card in published_cards().values())
     except MissingFiles as error:
+        if message := wrong_edition(location.path, location.card):
+            raise MissingFiles(f"{error} {message}") from None
         raise _with_cure(error, location.name, location.card) from None

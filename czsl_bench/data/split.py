@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from czsl_bench.errors import UserError
+from czsl_bench.files import digest
 
 PARTS = ("train", "val", "test")
 GROUPS = ("seen_pair", "unseen_pair", "new_attr", "new_obj", "new_both")
@@ -30,6 +32,7 @@ class Split:
     labels: np.ndarray  # each image's pair
     parts: np.ndarray  # each image's index in PARTS
     also: np.ndarray | None = None  # [images, most]: more true attributes of each, then -1
+    listed_as: np.ndarray | None = None  # each image's name in the metadata, which may differ from its file's name
 
     @classmethod
     def from_names(
@@ -63,9 +66,27 @@ class Split:
 
     def take(self, rows: np.ndarray) -> "Split":
         also = None if self.also is None else self.also[rows]
+        listed_as = None if self.listed_as is None else self.listed_as[rows]
         return dataclasses.replace(
-            self, images=self.images[rows], labels=self.labels[rows], parts=self.parts[rows], also=also
+            self,
+            images=self.images[rows],
+            labels=self.labels[rows],
+            parts=self.parts[rows],
+            also=also,
+            listed_as=listed_as,
         )
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Identifies the pair lists, and the images' names, labels and splits. Pixels and row order play no part."""
+        names = self.images if self.listed_as is None else self.listed_as
+        # The released scripts turn the spaces in folder names into underscores.
+        names_with_underscores = (name.replace(" ", "_") for name in names)
+        rows = sorted(zip(names_with_underscores, self.labels.tolist(), self.parts.tolist(), strict=True))
+        return {
+            "pairs": digest(self.attrs, self.objs, [self.pairs[part].tolist() for part in PARTS]),
+            "images": digest(self.attrs, self.objs, rows),
+        }
 
     def unseen(self, world: str, *parts: str) -> np.ndarray:
         """The candidates of these parts that are not training pairs."""

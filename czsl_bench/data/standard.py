@@ -1,5 +1,6 @@
 """The layout in which the published datasets circulate: three pair lists and a metadata file."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -12,15 +13,20 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from czsl_bench.data.csv_files import MAX_BYTES, MAX_ROWS, read_limited, tidy
+from czsl_bench.data.file_names import portable_path
 from czsl_bench.data.labels import tidy_path
 from czsl_bench.data.split import PARTS, MissingFiles, NamedPair, Split
 from czsl_bench.errors import UserError, count, size, some
+from czsl_bench.files import read_text
 
 LISTS = "compositional-split-natural"
 METADATA = f"metadata_{LISTS}.t7"
 PAIR_LISTS = {part: f"{LISTS}/{part}_pairs.txt" for part in PARTS}
 DERIVED = f"{LISTS}/DERIVED.txt"  # names the lists that `data fetch` made from the metadata's rows
+IMAGES_FROM = "images_from.txt"  # holds the path of another dataset, whose images this one uses
 IMAGE_FOLDERS = ("images", "_images")
 _IN_ARCHIVES = ("", "ut-zap50k-images/", "release_dataset/images/")  # above the published datasets' images
 _LEVELS_SEARCHED = 4
@@ -166,28 +172,63 @@ def read_standard(root: Path) -> Split:
         )
     pairs, rows = read_lists(root), read_metadata(root / METADATA)
     _refuse_titles(root, rows, pairs)
-    images, labels, parts = [], [], []
+    image_root = _image_root(root)
+    finder = ImageFinder(image_root)
+    images, listed_as, labels, parts = [], [], [], []
     for row, pair, part in used_rows(root, rows, pairs):
-        images.append(locate(root, row))
+        images.append(finder.find(row) or finder.expected(row))
+        listed_as.append(tidy_path(row["image"]))
         labels.append(pair)
         parts.append(part)
     if len(images) < len(rows):
         log.info(f"{root.name}: {count(len(rows) - len(images), 'row')} left out, as NA or in no pair list.")
-    return Split.from_names(root.resolve(), images, labels, parts, pairs)
+    split = Split.from_names(image_root, images, labels, parts, pairs)
+    return dataclasses.replace(split, listed_as=np.array(listed_as, dtype=object))
+
+
+def _image_root(root: Path) -> Path:
+    """Returns the dataset folder that holds the images: `root` itself, unless it names another."""
+    pointer = root / IMAGES_FROM
+    if not pointer.is_file():
+        return root.resolve()
+    other = (root / read_text(pointer).strip()).resolve()
+    if not other.is_dir():
+        raise UserError(f"{root} uses the images of {other}, which is not there. Restore it, or correct {pointer}.")
+    return other
 
 
 def image_forms(row: dict[str, Any]) -> list[str]:
-    """Where a row's image may lie: after the released scripts' renames first, then before them."""
+    """Returns where a row's image may lie: after the released scripts' renames first, then before them."""
     folder, slash, name = tidy_path(row["image"]).rpartition("/")
-    folders = dict.fromkeys([folder, *(re.sub("[ _]", mark, folder) for mark in "_ ")])
-    forms = [f"images/{form}{slash}{name}" for form in folders]
-    return [*forms, f"_images/{tidy_path(row['_image'])}"] if isinstance(row.get("_image"), str) else forms
+    folders = [folder, folder.replace(" ", "_"), folder.replace("_", " ")]
+    forms = [f"images/{form}{slash}{name}" for form in dict.fromkeys(folders)]
+    if isinstance(row.get("_image"), str):
+        forms.append(f"_images/{tidy_path(row['_image'])}")
+    return forms
 
 
-def locate(root: Path, row: dict[str, Any]) -> str:
-    """Users also unpack an archive as it is, into either folder."""
-    forms = image_forms(row)
-    unpacked = (
-        f"{top}/{inside}{form.partition('/')[2]}" for inside in _IN_ARCHIVES for top in IMAGE_FOLDERS for form in forms
-    )
-    return next((form for form in itertools.chain(forms, unpacked) if (root / form).exists()), forms[0])
+class ImageFinder:
+    """Finds the file of each row under a dataset's folder. Make a new one after files have been added."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # Users also unpack an archive as it is, into either folder.
+        places = (f"{top}/{inside}" for inside in _IN_ARCHIVES for top in IMAGE_FOLDERS)
+        self.places = [place for place in places if (root / place).is_dir()]
+
+    def find(self, row: dict[str, Any]) -> str | None:
+        """Returns the file's path relative to the root, or None if the file is missing."""
+        forms = image_forms(row)
+        unpacked = (place + form.partition("/")[2] for place in self.places for form in forms)
+        for path in itertools.chain(forms, unpacked):
+            if os.path.exists(os.path.join(self.root, path)):
+                return path
+            portable = portable_path(path)  # on every system, so that a folder made on Windows can be copied
+            if portable != path and os.path.exists(os.path.join(self.root, portable)):
+                return portable
+        return None
+
+    def expected(self, row: dict[str, Any]) -> str:
+        """Returns the path under which a missing file is reported, in the layout that the folder has."""
+        forms = image_forms(row)
+        return next((form for form in forms if form.startswith(tuple(self.places))), forms[0])

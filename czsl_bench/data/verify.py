@@ -17,12 +17,25 @@ _LIKE_A_MISSING_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 def version(dataset: Dataset, card: DatasetCard) -> str | None:
-    """Either "published", or the name of another known version, or None."""
+    """Returns "published" if the split agrees with all that the card knows, or another version's name, or None."""
     counts = dataset.split.counts()
-    return next(
-        (name for name, known in {"published": card.counts, **card.other_versions}.items() if agrees(counts, known)),
-        None,
-    )
+    if agrees(counts, card.counts) and not _differences(dataset.split, card):
+        return "published"
+    return next((name for name, known in card.other_versions.items() if agrees(counts, known)), None)
+
+
+def version_for_users(dataset: Dataset, card: DatasetCard) -> str | None:
+    """Like `version`, but it says "published" only if the images' names, labels and splits were compared."""
+    found = version(dataset, card)
+    if found != "published" or card.digests.images:
+        return found
+    return "published counts and pair lists" if card.digests.pairs else "published counts"
+
+
+def _differences(split: Split, card: DatasetCard) -> list[str]:
+    subjects = {"pairs": "the pair lists", "images": "the images' names, labels or splits"}
+    published = card.digests.model_dump()
+    return [subject for key, subject in subjects.items() if published[key] and published[key] != split.digests[key]]
 
 
 def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[str]:
@@ -50,9 +63,13 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
         raise UserError(f"The dataset {dataset.name} is refused:\n" + "\n".join(f"- {fault}" for fault in faults))
 
     if card.counts and known_version is None:
-        warnings.append("The counts are not the published ones, so figures cannot be set beside published figures.")
+        if agrees(split.counts(), card.counts):
+            cause = f"The counts are the published ones, but {' and '.join(_differences(split, card))} differ"
+        else:
+            cause = "The counts are not the published ones"
+        warnings.append(f"{cause}, so results cannot be compared with published results.")
     elif card.counts and known_version != "published":
-        warnings.append(f"This is the {known_version} version, whose figures differ from those of the current one.")
+        warnings.append(f"This is the {known_version} version, whose results differ from those of the current one.")
     keys, content = (decoded_keys(dataset), "pixels") if decode else (dataset.keys, "bytes")
     if copies := sorted(set(split.images[_in_two_parts(keys, split.parts) & ~shared])):
         warnings.append(f"{count(len(copies), 'file')} with identical {content} in two splits: {some(copies)}.")

@@ -24,7 +24,9 @@ from support import SHARED, invoke, needs_shared, plan, toy_rows, write, write_s
 
 
 def verified(dataset):
-    return json.loads(invoke("data", "verify", dataset, "--json").stdout)
+    report = json.loads(invoke("data", "verify", dataset, "--json").stdout)
+    del report["digests"]  # they follow the images' names, which differ between the layouts
+    return report
 
 
 def metadata():
@@ -125,7 +127,8 @@ def test_the_standard_layout_in_both_forms_equals_the_csv(own_toy):
 def test_a_known_version_may_have_an_image_in_two_splits(own_toy):
     write(own_toy, own_toy.read_text() + "images/red dog/0.png,red,dog,test\n")
     write("datasets/ours.toml", 'path = "../toy"\n[counts]\nimages = 90\n')
-    assert verified("ours")["version"] == "published" and "in two splits" in verified("ours")["warnings"][0]
+    assert verified("ours")["version"] == "published counts"
+    assert "in two splits" in verified("ours")["warnings"][0]
     write("datasets/ours.toml", 'path = "../toy"\n[counts]\nimages = 5\n[other_versions.earlier]\nimages = 90\n')
     assert verified("ours")["version"] == "earlier"
 

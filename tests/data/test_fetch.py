@@ -215,7 +215,8 @@ def test_a_folder_that_cannot_be_completed_is_left_as_it_was():
     Path("mit/release_dataset/images/red cat/0.png").unlink()
     write("notes/a.txt", "a")
     before = contents("data/mit-states")
-    for brought, message in (("mit", "1 image of 89 missing: images/red_cat/0.png"), ("notes", "notes holds no part")):
+    missing = "1 image of 89 missing: release_dataset/images/red cat/0.png"
+    for brought, message in (("mit", missing), ("notes", "notes holds no part")):
         with pytest.raises(UserError, match=message):
             fetch("mit-states", brought)
         assert contents("data/mit-states") == before
@@ -312,6 +313,15 @@ def test_checksums(server, toy):
     shutil.rmtree("data")
     card(f"SHA256:{right.upper()}")
     assert "checksum" not in fetch("ours").stderr and fingerprint("ours") == fingerprint(toy)
+
+
+@pytest.mark.parametrize("first", ["gone.zip", "mit.zip"])
+def test_a_mirror_is_tried_if_the_first_address_fails(server, toy, first):
+    checksum = hashlib.sha256(Path("served/whole.zip").read_bytes()).hexdigest()
+    addresses = f'url = "{server}/{first}"\nmirrors = ["{server}/whole.zip"]'
+    write("datasets/ours.toml", f'[archives.all]\n{addresses}\nfile = "a.zip"\nchecksum = "sha256:{checksum}"')
+    assert "Trying the next address" in " ".join(fetch("ours").stderr.split())
+    assert fingerprint("ours") == fingerprint(toy)
 
 
 FASTTEXT = b"2 2\nthe 1 2\nred 3 4\n"

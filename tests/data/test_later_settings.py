@@ -178,7 +178,15 @@ def test_a_published_open_vocabulary_uses_the_images_that_are_there(repository):
         json.loads(invoke("data", "verify", name, "--json", "--set", "paths.data=moved").stdout)
         for name in ("cgqa", "cgqa-open-vocabulary")
     ]
-    assert found[0]["fingerprint"] == found[1]["fingerprint"] and Path("moved/cgqa-open-vocabulary/images").is_symlink()
+    assert found[0]["fingerprint"] == found[1]["fingerprint"]
+    assert not [path for path in Path("moved").rglob("*") if path.is_symlink()]
+    Path("moved/cgqa").rename("elsewhere")
+    with pytest.raises(UserError, match=r"uses the images of .*cgqa, which is not there"):
+        invoke("data", "verify", "moved/cgqa-open-vocabulary")
+    # Release 0.2.0 made a link where there is now a file with the path.
+    Path("moved/cgqa-open-vocabulary/images_from.txt").unlink()
+    Path("moved/cgqa-open-vocabulary/images").symlink_to("../../elsewhere/images")
+    assert found[0]["fingerprint"] in invoke("data", "verify", "moved/cgqa-open-vocabulary").stdout
 
 
 @needs_shared
@@ -194,4 +202,4 @@ def test_cgqas_open_vocabulary_has_its_published_counts():
     for number, name in enumerate({row["image"] for row in read_metadata(metadata)}):
         (images / name).write_bytes(stand_in + str(number).encode())
     told = invoke("data", "fetch", "cgqa-open-vocabulary", "--from", metadata, "--from", lists).stderr
-    assert "these 98 are always wrong" in " ".join(told.split()) and "not the published" not in told
+    assert "these 98 are always wrong" in " ".join(told.split()) and "cannot be compared" not in " ".join(told.split())

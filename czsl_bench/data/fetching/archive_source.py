@@ -87,15 +87,28 @@ class ArchiveSource:
             raise Unavailable(
                 f"{self.name} is published as a page that only a browser can download. {self.by_hand(key)}"
             )
-        url, fresh = self.urls.get(key, archive.url), self.scratch() / archive.file
+        *earlier, last = [self.urls[key]] if key in self.urls else [archive.url, *archive.mirrors]
+        for url in earlier:
+            try:
+                return self._opened_download(key, url, opener)
+            except Unavailable as error:
+                log.warning(f"{error} Trying the next address.")
+        try:
+            return self._opened_download(key, last, opener)
+        except Unavailable as error:
+            raise Unavailable(f"{error} {self.by_hand(key)}") from None
+
+    def _opened_download(self, key: str, url: str, opener: Opener) -> Path:
+        archive, saved = self.card.archives[key], self.saved_as(key)
+        fresh = self.scratch() / archive.file
         saved.parent.mkdir(exist_ok=True)
-        self._download(key, url, fresh)
+        self._download(url, fresh)
         try:
             _check(fresh, archive, strictly=key not in self.urls)
             opener(fresh, folder := self.scratch())
         except BadFile as error:
             fresh.unlink()
-            raise Unavailable(f"What came from {url} {error}. {self.by_hand(key)}") from None
+            raise Unavailable(f"What came from {url} {error}.") from None
         finally:
             if fresh.exists():  # also if the disk was too small to unpack it
                 if saved.exists():
@@ -103,7 +116,7 @@ class ArchiveSource:
                 shutil.move(fresh, saved)
         return folder
 
-    def _download(self, key: str, url: str, target: Path) -> None:
+    def _download(self, url: str, target: Path) -> None:
         try:
             download(url, target, functools.partial(self.show, target.name))
         except (OSError, ValueError) as error:
@@ -111,7 +124,7 @@ class ArchiveSource:
                 raise
             status = getattr(getattr(error, "response", None), "status_code", None)
             cause = f"HTTP status {status}" if status else type(error).__name__
-            raise Unavailable(f"Cannot download {url} ({cause}). {self.by_hand(key)}") from None
+            raise Unavailable(f"Cannot download {url} ({cause}).") from None
 
 
 def _check(path: Path, archive: Archive, strictly: bool) -> None:

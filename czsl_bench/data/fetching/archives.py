@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 
+from czsl_bench.data import file_names
 from czsl_bench.errors import UserError, size
 from czsl_bench.files import require_disk
 
@@ -30,7 +31,7 @@ def _inside(archive: Path, name: str) -> PurePosixPath:
         raise UserError(
             f"{archive} is refused: its entry '{name}' points outside its folder. Get it from its publisher."
         )
-    return path
+    return PurePosixPath(file_names.portable_path(str(path))) if file_names.NEEDS_PORTABLE_NAMES else path
 
 
 def check_size(archive: Path, files: int, total: int) -> None:

@@ -5,6 +5,7 @@ A new one is made aside, and moved into place when whole. A folder that is there
 
 import itertools
 import logging
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from czsl_bench.data import locations, standard, verify
+from czsl_bench.data.editions import wrong_edition
 from czsl_bench.data.fetching.archive_source import ArchiveSource, Unavailable
 from czsl_bench.data.fetching.archives import unpack
 from czsl_bench.data.fetching.merging import Merger
 from czsl_bench.data.fetching.trees import Tree, Trees
+from czsl_bench.data.file_names import portable_path
 from czsl_bench.data.images import SUFFIXES
 from czsl_bench.data.labels import ALIASES, tidy_path
 from czsl_bench.data.standard import DERIVED, IMAGE_FOLDERS, METADATA, PAIR_LISTS
@@ -197,10 +200,27 @@ class _Assembly:
     def _used_rows(self) -> list[dict[str, Any]]:
         return [row for row, _, _ in standard.used_rows(self.root, self.rows, standard.read_lists(self.root))]
 
-    def _missing(self) -> list[str]:
-        return [
-            image for row in self._used_rows if not _is_there(self.root / (image := standard.locate(self.root, row)))
+    def _missing(self) -> list[dict[str, Any]]:
+        """Returns the rows without an image. It refuses to let another edition's images be completed."""
+        finder = standard.ImageFinder(self.root)
+        missing = [
+            row for row in self._used_rows if not (image := finder.find(row)) or not _is_there(self.root / image)
         ]
+        if missing and (message := wrong_edition(self.root, self.card)):
+            raise UserError(f"{self.archive_source.name} is not whole: {self._describe(missing)} {message}")
+        return missing
+
+    def _describe(self, missing: list[dict[str, Any]]) -> str:
+        names = some(map(self._name_in_archive, missing), 3)
+        return f"{count(len(missing), 'image')} of {len(self._used_rows):,} missing: {names}."
+
+    def _name_in_archive(self, row: dict[str, Any]) -> str:
+        archive = max(self.card.archives.values(), key=lambda each: each.to)
+        image = tidy_path(row.get("_image", row["image"]) if archive.to == "_images" else row["image"])
+        if self.card.rename == "underscores":
+            folder, slash, name = image.rpartition("/")
+            image = folder.replace("_", " ") + slash + name
+        return posixpath.join(archive.inside, "" if archive.to else "images", image)
 
     def _get_images(self) -> None:
         searched = 0
@@ -211,7 +231,7 @@ class _Assembly:
             searched = len(self.trees.open)
             key = self.unopened[-1] if self.unopened else list(self.card.archives)[-1]
             at_hand = key in self.archive_source.urls or self.archive_source.saved_as(key).exists()
-            lack = f"{count(len(missing), 'image')} of {len(self._used_rows):,} missing: {some(missing, 3)}."
+            lack = self._describe(missing)
             if not self.unopened or (self.gave_images - {None} and not at_hand):
                 raise UserError(f"{self.archive_source.name} is not whole: {lack} {self.archive_source.by_hand(key)}")
             self._refuse_idle(
@@ -231,7 +251,8 @@ class _Assembly:
         for row in self.rows:
             for form in standard.image_forms(row):
                 top, _, path = form.partition("/")
-                wanted[top, path.partition("/")[0]].append(path)
+                for spelling in dict.fromkeys([path, portable_path(path)]):
+                    wanted[top, spelling.partition("/")[0]].append(spelling)
         return wanted
 
     def _take_images(self, tree: Tree) -> bool:
@@ -257,8 +278,10 @@ class _Assembly:
 
     def _copy_by_pair(self) -> None:
         """As the released scripts do, so that other programs can use the folder too."""
+        finder = standard.ImageFinder(self.root)
         for row in self.rows if self.card.rename == "by-pair" else ():
-            source, copy = self.root / standard.locate(self.root, row), self.root / "images" / tidy_path(row["image"])
+            source = self.root / (finder.find(row) or finder.expected(row))
+            copy = self.root / "images" / tidy_path(row["image"])
             inside = all(path.resolve().is_relative_to(self.root.resolve()) for path in (source, copy))
             if inside and source.is_file() and not _is_there(copy):
                 self.merger.copy(source, copy)

@@ -35,7 +35,7 @@ class Merger:
         self._put(source, target, move=False)
 
     def write(self, target: Path, text: str) -> None:
-        (self.staging / "text").write_text(text, encoding="utf-8")
+        (self.staging / "text").write_bytes(text.encode())
         self._put(self.staging / "text", target, move=True)
 
     def remove(self, target: Path) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import pickle
 import shutil
 from pathlib import Path
@@ -12,7 +11,7 @@ from czsl_bench.config.settings import Paths
 from czsl_bench.data import locations, verify
 from czsl_bench.data.fetching.archive_source import ArchiveSource
 from czsl_bench.data.fetching.archives import unpack
-from czsl_bench.data.standard import IMAGE_FOLDERS, METADATA, PAIR_LISTS, folders_under
+from czsl_bench.data.standard import IMAGES_FROM, METADATA, PAIR_LISTS, folders_under
 from czsl_bench.errors import UserError, size
 from czsl_bench.files import write_atomically
 
@@ -40,15 +39,13 @@ def fetch_open_vocabulary(source: ArchiveSource) -> Path:
     else:
         for name in PAIR_LISTS.values():
             write_atomically(root / name, _only(files, Path(name).name).read_bytes())
-    folders = [name for name in IMAGE_FOLDERS if (base / name).is_dir()]
-    for name in folders:
-        (root / name).symlink_to((base / name).resolve())
+    write_atomically(root / IMAGES_FROM, f"{base.resolve().as_posix()}\n")
     location, dataset = locations.load_dataset(locations.Location(source.name, root, source.card))
     for warning in verify.checks(dataset, location.card):
         log.warning(warning)
-    for name in folders:  # relative, so that paths.data can move
-        (root / name).unlink()
-        (root / name).symlink_to(os.path.relpath(base.resolve() / name, source.data.resolve() / source.name))
+    if base.absolute().is_relative_to(source.data.absolute()):  # a relative path lets paths.data move
+        inside_data = base.absolute().relative_to(source.data.absolute())
+        write_atomically(root / IMAGES_FROM, f"../{inside_data.as_posix()}\n")
     root.chmod(source.data.stat().st_mode & 0o777)
     return root.replace(target)
 
