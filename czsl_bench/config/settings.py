@@ -3,6 +3,7 @@
 A new setting needs AddedLater or SpeedOnly, or it would change the id of every stored run.
 """
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -82,7 +83,7 @@ class Protocol(Strict):
         if family == "tiny" and not model:
             return family
         if family in ("torchvision", "timm", "hf") and model:
-            return f"{family}:{model}"
+            return f"{family}:{os.path.expanduser(model.removeprefix('local-dir:'))}"
         if not model and family[:3] != "tin":
             raise ValueError(f"Name its library too: torchvision:{family}, timm:{family} or hf:{family}")
         raise ValueError(suggestion(name, ["tiny", f"torchvision:{model}", f"timm:{model}", f"hf:{model}"]))

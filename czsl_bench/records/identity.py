@@ -61,8 +61,8 @@ def stored(settings: Settings, files: Iterable[SideFile] = ()) -> StoredSettings
     values["protocol"]["words"] = [Path(source).name for source in settings.protocol.words]
     values["protocol"]["augment"] = Path(settings.protocol.augment).name
     values["method"] = renamed(values["method"], {file.given: file.name for file in files})
-    if family == "hf" and Path(model).is_dir():
-        values["protocol"]["backbone"] = f"hf:{Path(model).resolve().name}"
+    if family in ("hf", "timm") and Path(model, "config.json").is_file():
+        values["protocol"]["backbone"] = f"{family}:{Path(model).resolve().name}"
     return StoredSettings.model_validate(values)
 
 

@@ -1,6 +1,8 @@
 """Backbones from transformers: CLIP and SigLIP, which have a text side, and DINOv2."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +11,14 @@ from torch import Tensor, nn
 
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones.base import Backbone, patch_grid, quarters, weights_digest
+from czsl_bench.features.backbones.hub import cached_file, saved_folder
 from czsl_bench.features.backbones.text_tower import HfTextEncoder, Tokenizer
 from czsl_bench.features.inputs import BLOCK, STAGES
 from czsl_bench.features.views import Framing
 
 WITH_TEXT = ("clip", "siglip")
 _FAMILIES = (*WITH_TEXT, "dinov2")
+_WORD_START = "\u2581"  # SentencePiece's mark, which even an empty vocabulary may have
 
 
 def library(wanted_by: str) -> Any:
@@ -30,14 +34,33 @@ def library(wanted_by: str) -> Any:
 
 
 def _load(loader: str, name: str, **options: Any) -> Any:
-    transformers = library(f"hf:{name}")
+    """Loads from a folder or from the cache. It asks the Hub only if the cache lacks a file."""
+    from_pretrained = getattr(library(f"hf:{name}"), loader).from_pretrained
+
+    def load(source: str | Path) -> Any:
+        loaded = from_pretrained(source, trust_remote_code=False, **options)
+        # Without its files, transformers makes a tokenizer that knows no word.
+        if loader == "AutoTokenizer" and set(loaded.get_vocab()) <= {*loaded.all_special_tokens, _WORD_START}:
+            raise FileNotFoundError("the tokenizer's vocabulary is missing")
+        return loaded
+
+    folder = saved_folder("hf", name)
+    if not folder and (config := cached_file(name, "config.json")):
+        with suppress(Exception):
+            return load(config.parent)
     try:
-        return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
+        return load(folder or name)
     except Exception as error:  # a failed download and a damaged file raise many types
-        raise UserError(
-            f"Cannot load hf:{name} ({str(error).strip().splitlines()[0]}). Check the name. Without a network, "
-            f"run `hf download {name}` elsewhere and copy the Hugging Face cache here, or give a folder."
-        ) from None
+        if folder and b'"pretrained_cfg"' in (folder / "config.json").read_bytes():
+            fix = f"timm saved this model, so give timm:{name}."
+        elif folder:
+            fix = "Save the model, its image processor and its tokenizer into that folder with save_pretrained."
+        else:
+            fix = (
+                f"Check the name. Without a network, run `hf download {name}` elsewhere and copy the Hugging Face "
+                "cache here, or give a folder."
+            )
+        raise UserError(f"Cannot load hf:{name} ({str(error).strip().splitlines()[0]}). {fix}") from None
 
 
 def load_config(name: str) -> Any:

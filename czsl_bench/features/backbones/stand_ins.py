@@ -8,7 +8,7 @@ import torch
 from czsl_bench.features.backbones import hf
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.backbones.text_tower import HfTextEncoder, Tokenizer
-from czsl_bench.features.backbones.timm import TimmBackbone
+from czsl_bench.features.backbones.timm import TimmBackbone, timm_source
 from czsl_bench.features.backbones.tiny import load_tiny
 from czsl_bench.features.backbones.torchvision import resnet_backbone
 
@@ -65,7 +65,7 @@ def _whole(family: str, model: str) -> StandIn:
     if family == "timm":
         import timm
 
-        network: Any = timm.create_model(model, pretrained=False, num_classes=0)
+        network: Any = timm.create_model(timm_source(model), pretrained=False, num_classes=0)
         fixed = network.pretrained_cfg.get("fixed_input_size")
         return StandIn(TimmBackbone(network), None, network.pretrained_cfg["input_size"][-1] if fixed else _SIDE)
     if family == "torchvision":

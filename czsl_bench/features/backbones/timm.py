@@ -1,7 +1,9 @@
 """Any of timm's pretrained models."""
 
+import json
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -9,15 +11,25 @@ from torch import Tensor
 
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.features.backbones.base import Backbone, patch_grid, quarters
+from czsl_bench.features.backbones.hub import cached_file, saved_folder
 from czsl_bench.features.inputs import STAGES
 from czsl_bench.features.views import Framing
+from czsl_bench.files import digest
+
+_FRAMING = "crop_mode", "crop_pct", "interpolation"
+_AS_SAFETENSORS = {  # timm prefers these files
+    "pytorch_model.bin": "model.safetensors",
+    "open_clip_pytorch_model.bin": "open_clip_model.safetensors",
+}
 
 
 class TimmBackbone(Backbone):
     network: Any
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, departures: dict[str, Any] | None = None) -> None:
+        """`departures` is for a saved model that timm does not know by name. It becomes part of the digest."""
         super().__init__(network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+        self.departures = departures
         made_as, tag = (network.pretrained_cfg.get(key) or "" for key in ("architecture", "tag"))
         self.is_vision_language = bool(re.search("_(clip|siglip)", made_as)) and "_ft_" not in tag
         levels = getattr(network, "feature_info", [])
@@ -43,6 +55,9 @@ class TimmBackbone(Backbone):
         channels_last = getattr(self.network, "output_fmt", "NCHW") == "NHWC"
         return {**features, "maps": last if channels_last else last.permute(0, 2, 3, 1)}
 
+    def digest(self) -> str:
+        return digest(super().digest(), self.departures) if self.departures else super().digest()
+
     def recompute_blocks(self) -> None:
         try:
             self.network.set_grad_checkpointing()
@@ -53,22 +68,87 @@ class TimmBackbone(Backbone):
 def load_timm(name: str) -> Backbone:
     import timm
 
-    if not timm.is_model(name):
-        raise UserError(f"timm has no model '{name}'. {suggestion(name, timm.list_pretrained())}")
+    source, config = timm_source(name), _pretrained_config(name)
+    is_folder = source != name
+    options = {} if is_folder else _cached_weights(config)
     try:
-        network = timm.create_model(name, pretrained=True, num_classes=0)
-    except Exception as error:  # as above
+        network = timm.create_model(source, pretrained=True, num_classes=0, **options)
+    except Exception as error:  # a failed download and a damaged file raise many types
+        if is_folder:
+            fix = "Save the model into that folder with timm.models.save_for_hf."
+        else:
+            fix = (
+                f"Check the name. Without a network, run `hf download {config.hf_hub_id or f'timm/{name}'}` elsewhere "
+                "and copy the Hugging Face cache here, or give a folder."
+            )
+        raise UserError(f"Cannot get the weights of timm:{name} ({str(error).splitlines()[0]}). {fix}") from None
+    return TimmBackbone(network, _departures(name) if is_folder else None)
+
+
+def _departures(folder: str) -> dict[str, Any] | None:
+    """Returns what a saved config.json says about the model, or None if timm's own entry says the same."""
+    import timm
+
+    saved = json.loads(Path(folder, "config.json").read_bytes())
+    name = f"{saved['architecture']}.{saved['pretrained_cfg'].get('tag')}"
+    framing = _framing(_pretrained_config(folder))
+    arguments = saved.get("model_args")
+    if name in timm.list_pretrained() and framing == _framing(timm.get_pretrained_cfg(name)) and not arguments:
+        return None
+    return {"architecture": saved["architecture"], "framing": framing, "arguments": arguments}
+
+
+def _framing(config: Any) -> list[Any]:
+    return [getattr(config, key) for key in _FRAMING]
+
+
+def timm_source(name: str) -> str:
+    """Returns what `timm.create_model` takes for one of timm's names, or for the folder of a saved model."""
+    import timm
+
+    if timm.is_model(name):
+        return name
+    if folder := saved_folder("timm", name):
+        return f"local-dir:{folder}"
+    raise UserError(f"timm has no model '{name}', and it is no folder. {suggestion(name, timm.list_pretrained())}")
+
+
+def _pretrained_config(name: str) -> Any:
+    import timm
+
+    if timm_source(name) == name:
+        try:
+            return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+        except RuntimeError:  # it has no such tag
+            raise UserError(f"timm has no weights '{name}'. {suggestion(name, timm.list_pretrained())}") from None
+    try:
+        saved = json.loads(Path(name, "config.json").read_bytes())
+        architecture, values = saved["architecture"], saved["pretrained_cfg"]
+    except (ValueError, KeyError, TypeError):
         raise UserError(
-            f"Cannot get the weights of timm:{name} ({str(error).splitlines()[0]}). Check the name. Without a "
-            f"network, run `hf download timm/{name}` elsewhere and copy the Hugging Face cache here."
+            f"{name} does not hold a model that timm saved. If transformers saved it, give hf:{name}."
         ) from None
-    return TimmBackbone(network)
+    tagged = f"timm:{architecture}.{values.get('tag')}"
+    if (twin := as_it_was_trained(tagged)) != tagged:
+        needed = twin.removeprefix("timm:").partition(".")[0]
+        raise UserError(f'The weights in {name} need QuickGELU. In its config.json, set "architecture" to "{needed}".')
+    return timm.models.PretrainedCfg(**{key: values[key] for key in _FRAMING if key in values})
+
+
+def _cached_weights(config: Any) -> dict[str, Any]:
+    """Returns the options that make timm read a cached file, which it would first compare with the Hub's."""
+    if not config.hf_hub_id:
+        return {}
+    file = config.hf_hub_filename or "pytorch_model.bin"
+    for candidate in (_AS_SAFETENSORS.get(file, file.removesuffix(".bin") + ".safetensors"), file):
+        if path := cached_file(config.hf_hub_id, candidate):
+            # The Hub holds most models in timm's own format, whatever format their first address had.
+            return {"pretrained_cfg_overlay": {"file": str(path), "custom_load": config.custom_load == "hf"}}
+    return {}
 
 
 def timm_framing(name: str, size: int) -> Framing:
-    import timm
-
-    config = timm.get_pretrained_cfg(name)
+    config = _pretrained_config(name)
     if config.crop_mode == "border":
         raise UserError(f"timm:{name} pads its images, which is not offered. Set protocol.resize to 'imagenet'.")
     resample = Image.Resampling[config.interpolation.upper()]
