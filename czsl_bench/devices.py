@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -37,6 +37,19 @@ def standing_for(gpu_memory: int) -> Iterator[None]:
         yield
     finally:
         _stood_for.pop()
+
+
+@contextmanager
+def prebuilt_kernels_only() -> Iterator[None]:
+    """Keeps torch from compiling kernels in eager mode, which needs a C compiler and Python's headers.
+
+    For example, torch 2.14 sends a batched outer product on a GPU to Triton. `torch.compile` is not affected.
+    """
+    native = getattr(torch.backends, "python_native", None)  # older releases compile nothing in eager mode
+    with ExitStack() as stack:
+        for language in native.available_dsls if native else ():
+            stack.enter_context(getattr(native, language).disabled())
+        yield
 
 
 def scale(device: torch.device) -> int:

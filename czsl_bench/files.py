@@ -1,7 +1,8 @@
-"""Reading text, writing atomically, and naming things by their content."""
+"""Reading text, writing atomically, locking, and naming things by their content."""
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tomllib
@@ -11,7 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import AcquireReturnProxy, FileLock, Timeout
+
 from czsl_bench.errors import UserError, size
+from czsl_bench.system import supports_locks
+
+log = logging.getLogger(__name__)
+_SECONDS_OF_SILENT_WAITING = 0.5
 
 
 def read_text(path: Path) -> str:
@@ -59,6 +66,65 @@ def require_disk(folder: Path, needed: int, what: str, cure: str) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(f"{what} needs {size(needed)}, but the disk of {folder} has {size(free)} free. {cure}")
+
+
+def nearest_folder(path: Path) -> Path:
+    """Returns `path` if it is a folder, or else the nearest folder above it that exists."""
+    path = path.absolute()
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def require_locks(folder: Path, setting: str = "this folder") -> None:
+    """Refuses a file system without locks.
+
+    There, filelock would fall back to a marker file. A job that is killed leaves that file behind, and a job on
+    another host then waits for ever.
+    """
+    if not supports_locks(nearest_folder(folder)):
+        raise UserError(
+            f"The file system of {folder} does not support file locks, which keep two jobs from writing the same "
+            f"files. {how_to_get_locks(setting)}"
+        )
+
+
+def how_to_get_locks(setting: str) -> str:
+    return (
+        f"Move {setting} to another file system, or ask your administrator to enable locks (on Lustre, the mount "
+        "option `flock`; on NFS, the lock daemon)."
+    )
+
+
+class Lock:
+    """A lock between commands, which the system frees when its holder dies. Any wait for it is announced.
+
+    `activity` completes the sentence "Waiting for another command, which is ...".
+    """
+
+    def __init__(self, path: Path, activity: str) -> None:
+        self.path = path
+        self.activity = activity
+        self._lock = FileLock(path)
+
+    def acquire(self, timeout: float = -1) -> AcquireReturnProxy:
+        """Waits without a limit by default. Otherwise it raises filelock's Timeout after so many seconds."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        require_locks(self.path.parent)
+        if timeout >= 0:
+            return self._lock.acquire(timeout)
+        try:
+            return self._lock.acquire(_SECONDS_OF_SILENT_WAITING)
+        except Timeout:
+            log.info(f"Waiting for another command, which is {self.activity}.")
+        return self._lock.acquire()
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 def digest(*parts: Any) -> str:

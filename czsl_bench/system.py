@@ -1,14 +1,15 @@
 """All that is particular to Linux and glibc. On other systems each function falls back, or does nothing."""
 
 import ctypes
+import errno
 import fcntl
 import math
-import mmap
 import os
 import resource
 import select
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,8 @@ import psutil
 # Each step faults its large tensors in anew, which huge pages make cheap. glibc reads this as a process starts.
 HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+# Lustre without its flock option gives the first error, and NFS without a lock daemon the second.
+NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 _PROC_SELF = Path("/proc/self")
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
@@ -89,9 +92,37 @@ def reset_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def release_pages(mapping: mmap.mmap) -> None:
-    """The pages stay in the system's cache, but no longer count towards this process's memory."""
-    mapping.madvise(mmap.MADV_DONTNEED)
+def read_at(descriptor: int, offset: int, target: memoryview) -> bool:
+    """Fills `target` from a file that threads may share. Returns False if the file ends too early."""
+    while target.nbytes:
+        done = os.preadv(descriptor, [target], offset)
+        if not done:
+            return False
+        target = target[done:]
+        offset += done
+    return True
+
+
+def supports_locks(folder: Path) -> bool:
+    """Tries a lock on a temporary file. A folder that cannot be written to passes, as nothing is locked there."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in NO_LOCKS
+    return True
+
+
+def try_lock(descriptor: int, shared: bool) -> bool:
+    """Takes a lock that lasts until the file is closed, or returns False if another holder prevents that.
+
+    filelock has no shared lock on a plain file, and it cannot look at a lock without write access.
+    """
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _call_glibc(name: str, *arguments: int | None) -> None:

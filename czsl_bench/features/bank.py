@@ -1,31 +1,38 @@
 """The feature bank: a frozen backbone's output for every view of a list of images, stored once as float16."""
 
-import fcntl
+import functools
 import json
 import logging
 import math
-import mmap
 import os
 import shutil
+import time
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from czsl_bench.errors import UserError, count, some
-from czsl_bench.files import write_atomically
-from czsl_bench.system import release_pages
+from czsl_bench.features.bank_reader import BankReader, view_checksum
+from czsl_bench.files import Lock, write_atomically
+from czsl_bench.system import try_lock
 
 log = logging.getLogger(__name__)
 FORMAT = 1
 _VIEWS_IN_A_CHUNK = 16
-_MOST_BYTES_KEPT_MAPPED = 500_000_000
+_BYTES_WORTH_A_MESSAGE = 1_000_000_000
 _ABOUT = "bank.json"
+# The suffixes of one kind's files.
+_FEATURES = "f16"
+_CHUNK_SUMS = "sums"
+_VIEW_SUMS = "crc"
+_STAMP = "stamp"
 
 
 class _Use:
@@ -38,12 +45,16 @@ class _Use:
         return _Use, ()
 
     def hold(self, folder: Path) -> None:
-        if not self.held:
-            with suppress(OSError):  # where it cannot be locked, as on a read-only disk, a bank can still be read
-                descriptor = _open_use(folder)
-                weakref.finalize(self, os.close, descriptor)
-                self.held = True
-                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if self.held:
+            return
+        with suppress(OSError):  # where it cannot be locked, as on a read-only disk, a bank can still be read
+            descriptor = _open_use(folder)
+            weakref.finalize(self, os.close, descriptor)
+            self.held = True
+            if not try_lock(descriptor, shared=True):
+                log.info(f"Waiting for another command, which is removing the feature bank {folder}.")
+                while not try_lock(descriptor, shared=True):
+                    time.sleep(0.1)
 
 
 def _open_use(folder: Path) -> int:
@@ -53,9 +64,11 @@ def _open_use(folder: Path) -> int:
 
 @dataclass(frozen=True)
 class Bank:
-    """A kind ("pooled", "maps" and so on) is a file [images, views, ...] and a checksum for each chunk of its images.
+    """Each kind of features ("pooled", "maps" and so on) is one file of shape [images, views, ...].
 
-    A chunk counts as built only if it matches its checksum, which covers interruption and damage alike.
+    A kind is built in chunks of images, and a chunk counts as built only if it matches its checksum. That covers
+    interruption and damage alike. A finished kind gets a stamp with its files' sizes and times. While the stamp
+    matches, no command reads the kind ahead of training. Instead, each view is checked when it is first used.
     """
 
     folder: Path
@@ -86,9 +99,11 @@ class Bank:
         path = self._path(kind)
         return max(self.size(kind) - (path.stat().st_blocks * 512 if path.exists() else 0), 0)
 
-    def open(self, kind: str) -> "Mapped":
+    def open(self, kind: str) -> BankReader:
         self.hold()
-        return Mapped(self._path(kind), (self.images * self.views, *self.shapes[kind]))
+        shape = self.images * self.views, *self.shapes[kind]
+        checksums = np.fromfile(self._path(kind, _VIEW_SUMS), "<u4")
+        return BankReader(self._path(kind), shape, checksums, functools.partial(self._refuse_damage, kind))
 
     def describe(self, about: Mapping[str, object]) -> None:
         write_atomically(self.folder / _ABOUT, json.dumps({**about, "images": self.images}))
@@ -96,48 +111,70 @@ class Bank:
     def write(self, kind: str, chunk: int, features: np.ndarray) -> None:
         data = features.astype("<f2", copy=False).tobytes()
         _write_at(self._path(kind), self.rows(chunk).start * self._image_bytes(kind), data)
-        _write_at(self._path(kind, "sums"), chunk * 8, _checksum(data, chunk))
+        self._write_view_sums(kind, chunk, data)
+        _write_at(self._path(kind, _CHUNK_SUMS), chunk * 8, _checksum(data, chunk))
+
+    def is_finished(self, kind: str) -> bool:
+        """Says whether the kind was finished and its files have not changed since. This reads no features."""
+        try:
+            return self._path(kind, _STAMP).read_bytes() == self._stamp(kind)
+        except OSError:
+            return False
+
+    def mark_finished(self, kind: str) -> None:
+        """The caller holds the `build_lock`, and has built every chunk that `missing` named."""
+        if not self.is_finished(kind):
+            write_atomically(self._path(kind, _STAMP), self._stamp(kind))
 
     def missing(self, kind: str, chunks: range) -> set[int]:
-        """Those of these chunks that are not there or not right. It warns of any that were once written whole."""
-        if not (self._path(kind).exists() and self._path(kind, "sums").exists()):
+        """Returns those of these chunks that are absent or damaged. The caller holds the `build_lock`.
+
+        Unless the kind is finished, this reads the chunks, and renews the view checksums of those that are right.
+        """
+        if self.is_finished(kind):
+            return set()
+        if not (self._path(kind).exists() and self._path(kind, _CHUNK_SUMS).exists()):
             return set(chunks)
+        if self.size(kind) >= _BYTES_WORTH_A_MESSAGE:
+            log.info(f"Checking {self._path(kind)}, which is unfinished or has changed. This happens once.")
         missing, damaged, image_bytes = set(), 0, self._image_bytes(kind)
-        sums = self._path(kind, "sums").read_bytes()
+        sums = self._path(kind, _CHUNK_SUMS).read_bytes()
         with self._path(kind).open("rb") as features:
             for chunk in chunks:
                 rows, stored = self.rows(chunk), sums[8 * chunk : 8 * chunk + 8]
                 features.seek(rows.start * image_bytes)
-                if stored != _checksum(features.read((rows.stop - rows.start) * image_bytes), chunk):
+                data = features.read((rows.stop - rows.start) * image_bytes)
+                if stored == _checksum(data, chunk):
+                    self._write_view_sums(kind, chunk, data)
+                else:
                     missing.add(chunk)
                     damaged += any(stored)
         if damaged:
             log.warning(f"The bank {self.folder} is damaged in {count(damaged, 'chunk')}, which will be built again.")
         return missing
 
-    def _path(self, kind: str, suffix: str = "f16") -> Path:
+    def _write_view_sums(self, kind: str, chunk: int, data: bytes) -> None:
+        first_row = self.rows(chunk).start * self.views
+        views = np.frombuffer(data, "<f2").reshape(-1, math.prod(self.shapes[kind]))
+        sums = [view_checksum(view, row) for row, view in enumerate(views, first_row)]
+        _write_at(self._path(kind, _VIEW_SUMS), 4 * first_row, np.array(sums, "<u4").tobytes())
+
+    def _stamp(self, kind: str) -> bytes:
+        files = [self._path(kind, suffix).stat() for suffix in (_FEATURES, _VIEW_SUMS)]
+        return json.dumps([[file.st_size, file.st_mtime_ns] for file in files]).encode()
+
+    def _refuse_damage(self, kind: str) -> NoReturn:
+        self._path(kind, _STAMP).unlink(missing_ok=True)
+        raise UserError(
+            f"The feature bank's file {self._path(kind)} is damaged. The damaged views were not used. Run the same "
+            "command again: it repairs the bank, and continues each seed from its last checkpoint."
+        )
+
+    def _path(self, kind: str, suffix: str = _FEATURES) -> Path:
         return self.folder / f"{kind}.{suffix}"
 
     def _image_bytes(self, kind: str) -> int:
         return self.views * math.prod(self.shapes[kind]) * 2
-
-
-class Mapped:
-    """One kind of a bank as [images * views, ...], mapped from its file, so that processes share one copy."""
-
-    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
-        with path.open("rb") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._rows = np.frombuffer(self._mapping, "<f2", math.prod(shape)).reshape(shape)
-        self.shape = shape
-
-    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        if rows.size and not 0 <= rows.min() <= rows.max() < len(self._rows):
-            raise IndexError(f"The bank has {len(self._rows)} views, and not {rows.min()} to {rows.max()}.")
-        taken = self._rows.take(rows, axis=0, out=out, mode="clip")  # NumPy's own check would copy them twice
-        if self._rows.nbytes > _MOST_BYTES_KEPT_MAPPED:
-            release_pages(self._mapping)
-        return taken
 
 
 def _checksum(data: bytes, chunk: int) -> bytes:
@@ -155,25 +192,13 @@ def _write_at(path: Path, offset: int, data: bytes) -> None:
         raise
 
 
-def _lock_of(folder: Path) -> FileLock:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder.with_suffix(".lock"))
+def _lock_of(folder: Path, name: str) -> Lock:
+    return Lock(folder.with_suffix(".lock"), f"at work on the bank for {name}")
 
 
-@contextmanager
-def build_lock(folder: Path, name: str, take: bool = True) -> Iterator[None]:
+def build_lock(folder: Path, name: str, take: bool = True) -> AbstractContextManager[None]:
     """Lets one command at a time work on a bank. Of several ranks, one takes it for all."""
-    lock = _lock_of(folder)
-    if take:
-        try:
-            lock.acquire(timeout=0.5)
-        except Timeout:
-            log.info(f"Waiting for another command, which is at work on the bank for {name}.")
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return _lock_of(folder, name) if take else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -198,10 +223,12 @@ def remove_banks(folders: Iterable[Path]) -> None:
     kept = []
     for folder in folders:
         try:
-            with _lock_of(folder).acquire(timeout=0), open(_open_use(folder), "rb") as use:
-                fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
-        except (Timeout, BlockingIOError):
+            with _lock_of(folder, folder.name).acquire(timeout=0), open(_open_use(folder), "rb") as use:
+                if try_lock(use.fileno(), shared=False):
+                    shutil.rmtree(folder)
+                else:
+                    kept.append(folder.name)
+        except Timeout:
             kept.append(folder.name)
     if kept:
         raise UserError(

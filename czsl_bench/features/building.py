@@ -137,7 +137,10 @@ def exact_and_single_threaded() -> Iterator[None]:
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")
     try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        with (
+            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+            devices.prebuilt_kernels_only(),
+        ):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -78,20 +78,24 @@ class Extractor:
         With `share`, which is (index, count), it looks only at every count-th chunk, on this process's own threads,
         and another process holds the `build_lock`. It works `on` these devices, or else on the CPU.
         """
-        chunks = bank.chunks[share[0] :: share[1]] if share else bank.chunks
         bank.hold()
+        if all(map(bank.is_finished, kinds)):
+            return False
+        chunks = bank.chunks[share[0] :: share[1]] if share else bank.chunks
         with build_lock(bank.folder, images.name, take=share is None):
             missing = {kind: bank.missing(kind, chunks) for kind in kinds}
-            if not any(missing.values()):
-                return False
-            if "pooled" not in missing:  # it comes free with any other
-                missing["pooled"] = bank.missing("pooled", chunks)
-            about = {"dataset": images.name, "backbone": self.name, "image_size": self.image_size}
-            bank.describe({**about, "views": viewing.count})
-            Build(bank, images, viewing, missing, self.name, show).run(
-                self.backbone, on or [torch.device("cpu")], torch.get_num_threads() if share else usable_cores()
-            )
-        return True
+            if lacked := any(missing.values()):
+                if "pooled" not in missing:  # it comes free with any other
+                    missing["pooled"] = bank.missing("pooled", chunks)
+                about = {"dataset": images.name, "backbone": self.name, "image_size": self.image_size}
+                bank.describe({**about, "views": viewing.count})
+                Build(bank, images, viewing, missing, self.name, show).run(
+                    self.backbone, on or [torch.device("cpu")], torch.get_num_threads() if share else usable_cores()
+                )
+            if share in (None, (0, 1)):
+                for kind in missing:
+                    bank.mark_finished(kind)
+        return lacked
 
     def fill_together(
         self,
@@ -105,12 +109,16 @@ class Extractor:
         device: torch.device,
     ) -> None:
         """Every rank of a seed calls this. Those that see the same cache folder build its bank between them."""
+        bank.hold()
+        if all(gather(all(map(bank.is_finished, kinds)))):
+            return
         team = _ranks_that_see(bank.folder.parent, index, gather)
         arguments = bank, images, viewing, kinds, show
         with build_lock(bank.folder, images.name, take=index == team[0]):
             gather(None)
-            built = gather(self.fill(*arguments, (team.index(index), len(team)), [device]))
-            if index == team[0] and len(team) > 1 and any(built):
+            self.fill(*arguments, (team.index(index), len(team)), [device])
+            gather(None)
+            if index == team[0] and len(team) > 1:
                 self.fill(*arguments, (0, 1), [device])  # a network disk can lose writes that share a page
             gather(None)
 

@@ -14,7 +14,8 @@ from czsl_bench import devices
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.features import streaming, views
 from czsl_bench.features.backbones.base import Backbone
-from czsl_bench.features.bank import Bank, Mapped
+from czsl_bench.features.bank import Bank
+from czsl_bench.features.bank_reader import BankReader
 from czsl_bench.features.inputs import SECOND_VIEW, kind_of
 from czsl_bench.features.viewing import Viewing, ViewMaker
 
@@ -39,7 +40,7 @@ class Store(Protocol):
 
 
 class BankStore:
-    """A CPU reads the mapped file. A GPU streams it until a copy is there, which gives the very same values."""
+    """A CPU reads the file. A GPU streams it until a copy is there, which gives the very same values."""
 
     def __init__(
         self,
@@ -59,24 +60,24 @@ class BankStore:
     def read(self, wanted: Sequence[Wanted], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
         rows = [(each.images * self.bank.views + each.view_ids, each.kinds) for each in wanted]
         if not (memory := devices.memory(self.device)):
-            return self._mapped(rows, slices)
+            return self._on_host(rows, slices)
         # After one pass the model has taken its memory, and a part that is read only once is never copied whole.
         room = min(memory.free / 2, memory.total * self.gpu_share * SHARE_FOR_A_BANK)
         if self.read_before and not self.on_device and sum(map(self.bank.size, self.features)) <= room:
             with suppress(torch.OutOfMemoryError):  # it streams on
-                self.on_device = {kind: self._uploaded(mapped) for kind, mapped in self.features.items()}
+                self.on_device = {kind: self._uploaded(reader) for kind, reader in self.features.items()}
         self.read_before = True
         return self._resident(rows, slices) if self.on_device else self._streamed(rows, slices)
 
-    def _uploaded(self, mapped: Mapped) -> Tensor:
-        copy = torch.empty(mapped.shape, dtype=torch.float16, device=self.device)
+    def _uploaded(self, reader: BankReader) -> Tensor:
+        copy = torch.empty(reader.shape, dtype=torch.float16, device=self.device)
         step = max(_BYTES_IN_A_COPY // copy[0].nbytes, 1)
         for start in range(0, len(copy), step):
-            copy[start : start + step] = torch.from_numpy(mapped.take(np.arange(start, min(start + step, len(copy)))))
+            copy[start : start + step] = torch.from_numpy(reader.take(np.arange(start, min(start + step, len(copy)))))
             self.progress()
         return copy
 
-    def _mapped(self, rows: list[tuple[Tensor, Collection[str]]], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
+    def _on_host(self, rows: list[tuple[Tensor, Collection[str]]], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
         for places in slices:
             yield [
                 {kind: torch.from_numpy(self.features[kind].take(order.numpy()[places])).float() for kind in kinds}
@@ -96,9 +97,9 @@ class BankStore:
             staged = streaming.Staged([{} for _ in rows], [])
             for (order, kinds), buffers in zip(rows, staged.buffers, strict=True):
                 for kind in kinds:
-                    mapped, some = self.features[kind], order.numpy()[places]
-                    buffers[kind] = streaming.buffer((len(some), *mapped.shape[1:]), torch.float16, self.device)
-                    staged.tasks.append(functools.partial(mapped.take, some, buffers[kind].numpy()))
+                    reader, some = self.features[kind], order.numpy()[places]
+                    buffers[kind] = streaming.buffer((len(some), *reader.shape[1:]), torch.float16, self.device)
+                    staged.tasks.append(functools.partial(reader.take, some, buffers[kind].numpy()))
             return staged
 
         for halves in streaming.stream(map(stage, slices), self.pool, self.device):

@@ -8,8 +8,10 @@ from typing import Any
 
 from filelock import Timeout
 
+from czsl_bench.config.settings import Paths
 from czsl_bench.errors import UserError, explain_os_error
 from czsl_bench.experiments.spec import Experiment
+from czsl_bench.files import require_locks
 from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.ranks import Launcher, launch
 from czsl_bench.model import checkpoints
@@ -28,6 +30,12 @@ class SeedJob:
     folder: SeedFolder
     wait: bool = False  # for another command that holds the seed
     source: SeedFolder | None = None  # of a trained seed, which is only to be scored in this experiment's world
+
+
+def require_lockable(paths: Paths) -> None:
+    """Refuses a command at its start, before it has built a bank or started a trial."""
+    require_locks(paths.runs, "paths.runs")
+    require_locks(paths.cache, "paths.cache")
 
 
 @contextmanager

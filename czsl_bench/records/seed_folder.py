@@ -1,17 +1,16 @@
 """The folder of one seed: its files, its lock and its state."""
 
-import fcntl
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
-
 from czsl_bench.errors import UserError
+from czsl_bench.files import Lock
 from czsl_bench.records.formats import FAILURE, RESULT, Record
 from czsl_bench.records.io import read_run
+from czsl_bench.system import try_lock
 
 State = Literal["done", "outdated", "running", "failed", "interrupted", "missing"]
 
@@ -48,10 +47,9 @@ class SeedFolder:
     def summary(self, part: str) -> Path:
         return self.path / f"{part}.npz"
 
-    def lock(self) -> FileLock:
+    def lock(self) -> Lock:
         """Held while the seed trains. The system frees it when its holder dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.path / "lock")
+        return Lock(self.path / "lock", f"working on the seed in {self.path}")
 
     def is_done(self) -> bool:
         """A record that cannot be read is left for the sweep to set aside or refuse."""
@@ -62,13 +60,9 @@ class SeedFolder:
     def state(self) -> State:
         if self.result.exists():
             return "done" if self.is_done() else "outdated"
-        try:
-            with (self.path / "lock").open("rb") as file:  # FileLock would need to write
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return "running"
-        except OSError:
-            pass
+        with suppress(OSError), (self.path / "lock").open("rb") as file:
+            if not try_lock(file.fileno(), shared=True):
+                return "running"
         return "failed" if self.failure.exists() else "interrupted" if self.checkpoint.exists() else "missing"
 
     def write_progress(self, progress: SeedProgress) -> None:

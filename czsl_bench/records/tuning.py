@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tomli_w
-from filelock import FileLock
 from pydantic import Field
 
 from czsl_bench.config.settings import Settings
 from czsl_bench.config.validation import Strict, flatten, validated
-from czsl_bench.files import digest, read_toml, write_atomically
+from czsl_bench.files import Lock, digest, read_toml, write_atomically
 from czsl_bench.records.formats import Budget, Run
 from czsl_bench.records.layout import file_name
 
@@ -105,7 +104,7 @@ class Tuning(Strict):
         """It replaces only a search of the same split and protocol."""
         folder, name = runs / file_name(run.dataset), file_name(run.method)
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".tuned.lock"):
+        with Lock(folder / ".tuned.lock", f"saving tuned settings in {folder}"):
             stored = self._files(runs, run.method, run.dataset)
             fresh = folder / (f"{name}@{digest(self.conditions)[:8]}.tuned.toml" if stored else f"{name}.tuned.toml")
             path = next((path for path, other in stored.items() if other.conditions == self.conditions), fresh)

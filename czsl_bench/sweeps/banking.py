@@ -68,7 +68,7 @@ def fill_banks(
         work = bank, images, experiment.viewing.for_part(part), kinds, functools.partial(show, images.name)
         if rank:
             workspace.extractor(protocol).fill_together(*work, rank.index, rank.gather, rank.device)
-        elif apart and any(bank.missing(kind, bank.chunks) for kind in kinds):
+        elif apart and not all(map(bank.is_finished, kinds)):
             bank.hold()
             for_a_child.append(BankJob(protocol, images, experiment.viewing.for_part(part), kinds))
         else:

@@ -12,7 +12,7 @@ from czsl_bench.errors import UserError, some
 from czsl_bench.launch.external import ExternalLaunch
 from czsl_bench.launch.gpus import usable
 from czsl_bench.launch.isolation.imports import import_for_training
-from czsl_bench.launch.jobs import claimed, set_aside_if_damaged
+from czsl_bench.launch.jobs import claimed, require_lockable, set_aside_if_damaged
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.launch.resources import room_on_gpu, too_large
 from czsl_bench.model.module import Model
@@ -62,6 +62,8 @@ class InProcessSeed:
 
     def train(self, trackers: tuple[str, ...] = ()) -> SeedFolder:
         """A method's own error is raised as it is, for the debugger."""
+        if not self.folder.is_done():
+            require_lockable(self.plan.paths)
         if self.resources.gpus and self.planned.experiment.model_spec.loads_backbone and not self.folder.is_done():
             self._fit_the_gpu()
         with self.launch.joined(self.resources):
@@ -122,8 +124,6 @@ class InProcessSeed:
 
     def _lead(self) -> None:
         announce(self.plan, self.planned)
-        if self.folder.state() == "running":
-            log.info("Waiting for another command, which is training this seed.")
         with claimed(self.folder, wait=True) as unfinished:
             if unfinished and (warning := set_aside_if_damaged(self.folder)):
                 log.warning(warning)

@@ -17,7 +17,7 @@ from czsl_bench.experiments.spec import Experiment
 from czsl_bench.files import write_atomically
 from czsl_bench.launch import cluster, gpus, worker
 from czsl_bench.launch.isolation.imports import import_probed
-from czsl_bench.launch.jobs import SeedJob
+from czsl_bench.launch.jobs import SeedJob, require_lockable
 from czsl_bench.launch.resources import (
     Node,
     ResourceOptions,
@@ -119,6 +119,7 @@ def ready(
     plan: Plan, options: ResourceOptions, display: ProgressDisplay, trials: int | None = None
 ) -> Iterator[list[tuple[PlannedExperiment, ResourceRequest]]]:
     """Refuses what cannot run, fills the banks, and has Ray running."""
+    require_lockable(plan.paths)
     local = Node.local(not options.on_cpus)
     with ExitStack() as stack:
         if options.address:

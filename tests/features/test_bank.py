@@ -1,6 +1,7 @@
 """The feature bank."""
 
 import gc
+import os
 import pickle
 import shutil
 import threading
@@ -14,12 +15,12 @@ import torch
 from czsl_bench import devices
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features import views
+from czsl_bench.features import bank_reader, views
 from czsl_bench.features.backbones import load_backbone
-from czsl_bench.features.bank import Bank, remove_banks
+from czsl_bench.features.bank import Bank, build_lock, remove_banks
 from czsl_bench.features.extractor import Extractor
 from czsl_bench.sweeps.banking import fill_banks
-from support import NOISE, TWO_VIEWS, invoke, plan
+from support import NOISE, TWO_VIEWS, invoke, plan, train
 
 
 def fill(method, toy, settings=None, show=lambda *_: None):
@@ -65,6 +66,66 @@ def test_an_interrupted_or_damaged_bank_is_completed(toy, caplog):
     assert path.read_bytes() == whole and "damaged in 2 chunks" in caplog.text
 
 
+def test_a_finished_bank_is_neither_read_nor_locked_ahead_of_training(toy, monkeypatch):
+    bank = fill("oadis", toy).banks["train"]
+    monkeypatch.setattr(Bank, "missing", lambda *_: pytest.fail("the bank was read"))
+    planned = plan("oadis", toy)
+    with build_lock(bank.folder, "another task of the array"), ThreadPoolExecutor(1) as pool:
+        for apart in (False, True):  # the second is the way of `run` beside a GPU
+            experiments = [planned.experiments[0].experiment]
+            pool.submit(fill_banks, planned.workspace, experiments, lambda *_: None, apart=apart).result(30)
+
+
+def test_a_bank_from_an_earlier_release_is_checked_once_and_not_built_again(toy):
+    bank = fill("oadis", toy).banks["train"]
+    whole = files_of(bank.folder)
+    for path in [*bank.folder.glob("*.stamp"), *bank.folder.glob("*.crc")]:
+        path.unlink()
+    fill("oadis", toy, show=lambda *_: pytest.fail("it was built again"))
+    assert bank.is_finished("maps") and files_of(bank.folder) == whole
+
+
+def rot(path, offset):
+    """Flips a bit as a failing disk does, so that the file's size and time stay the same."""
+    before, content = path.stat(), bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_silent_damage_is_never_used_and_the_same_command_repairs_it(toy, split):
+    settings = {"protocol.views": 1}
+    ((_, clean),) = train("compcos", toy, settings | {"paths.runs": "clean"})
+    rot(fill("compcos", toy, settings).banks[split].folder / "pooled.f16", 1000)
+    ((_, failure),) = train("compcos", toy, settings)
+    assert "pooled.f16 is damaged" in failure["error"] and "Traceback" not in failure["error"]
+    ((_, repaired),) = train("compcos", toy, settings)
+    assert repaired["metrics"] == clean["metrics"] and repaired["val_curve"] == clean["val_curve"]
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+def test_a_reader_takes_and_checks_only_the_rows_that_are_asked_for(mapped, monkeypatch):
+    features = np.random.default_rng(0).normal(size=(40, 3, 5)).astype(np.float16)
+    bank = Bank(Path("bank"), 20, 2, {"maps": (3, 5)})
+    bank.folder.mkdir()
+    for chunk in bank.chunks:
+        bank.write("maps", chunk, features[16 * chunk : 16 * chunk + 16])
+    rot(bank.folder / "maps.f16", 7 * 30)
+    sizes, read_at = [], bank_reader.read_at
+    monkeypatch.setattr(bank_reader, "_MOST_BYTES_MAPPED", 10**9 if mapped else 0)
+    monkeypatch.setattr(bank_reader, "read_at", lambda *where: sizes.append(len(where[2])) or read_at(*where))
+    reader, rows = bank.open("maps"), np.array([39, 4, 5, 6, 6, 0])
+    np.testing.assert_equal(reader.take(rows), features[rows])
+    assert sizes == ([] if mapped else [30, 90, 30, 30])
+    for _ in range(2):
+        with pytest.raises(UserError, match="is damaged"):
+            reader.take(np.array([6, 7]))
+    os.truncate(bank.folder / "maps.f16", 100)
+    with pytest.raises(UserError, match="is damaged"):
+        bank.open("maps")
+
+
 def test_a_bank_that_will_not_fit_is_not_started(toy, monkeypatch):
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
@@ -74,7 +135,7 @@ def test_a_bank_that_will_not_fit_is_not_started(toy, monkeypatch):
 
 
 def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".stamp"}  # it holds times
 
 
 def test_an_image_that_changes_after_planning_never_reaches_the_bank(own_toy):

@@ -92,7 +92,7 @@ def test_it_waits_for_a_seed_that_another_command_holds(toy):
 
     threading.Thread(target=hold).start()
     taken.wait()
-    logging.getLogger("czsl_bench.sweeps.in_process").addFilter(notice)
+    logging.getLogger("czsl_bench.files").addFilter(notice)
     invoke(*arguments("compcos", toy))
     assert waiting.is_set() and ("compcos", 0) in records()
 
