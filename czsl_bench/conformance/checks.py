@@ -1,5 +1,6 @@
 """`check`: tries a method on a small made-up task, and says what to fix."""
 
+import functools
 import tempfile
 import textwrap
 from collections.abc import Callable, Collection, Iterator
@@ -29,6 +30,7 @@ from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.scoring import adapting, blockwise, rules
 from czsl_bench.scoring.blockwise import Block, option_scores
+from czsl_bench.scoring.rounding import uses_half_precision
 from czsl_bench.training.optimizers import make_optimizers, parameters_of
 
 ENDS_IN_ORDER = "does not hang, crash or exit"
@@ -101,8 +103,10 @@ def _overfits(task: ToyTask) -> str | None:
     )
 
 
-def _close(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).abs().max() <= 1e-3 * (first.max() - first.min()) + 1e-5 * first.abs().max())
+def _close(first: Tensor, second: Tensor, in_half_precision: bool) -> bool:
+    of_range, of_size = (0.03, 0.03) if in_half_precision else (1e-3, 1e-5)
+    allowed = of_range * (first.max() - first.min()) + of_size * first.abs().max()
+    return bool((first - second).abs().max() <= allowed)
 
 
 def _scoring_changes(task: ToyTask, model: Model) -> str | None:
@@ -126,13 +130,14 @@ def _independent(task: ToyTask) -> str | None:
     whole, images, pairs = task.scores(model), torch.arange(len(task.pair)), task.all_pairs
     if not torch.equal(whole, task.scores(model)):
         return "Two calls give different scores. Apply dropout and other draws only while self.training is true."
-    if not _close(whole, torch.cat([task.scores(model, part) for part in images.tensor_split([1, 8])])):
+    close = functools.partial(_close, whole, in_half_precision=uses_half_precision(lambda: task.scores(model)))
+    if not close(torch.cat([task.scores(model, part) for part in images.tensor_split([1, 8])])):
         return "An image's scores depend on the other images of its batch. Use no batch statistics at test time."
-    if not _close(whole, torch.cat([task.scores(model, pairs=part) for part in pairs.tensor_split([1, 8])], dim=1)):
+    if not close(torch.cat([task.scores(model, pairs=part) for part in pairs.tensor_split([1, 8])], dim=1)):
         return (
             "A pair's score depends on the other pairs of its block. Use no softmax or statistics over the candidates."
         )
-    if not _close(whole, task.scores(model, images.flip(0), pairs.flip(0)).flip(0, 1)):
+    if not close(task.scores(model, images.flip(0), pairs.flip(0)).flip(0, 1)):
         return "Scores depend on the order of the candidates. Embed the pairs that you are given, in their order."
     return None
 

@@ -18,6 +18,7 @@ from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.layers import image_id
 from czsl_bench.model.module import Model
 from czsl_bench.scoring import blockwise
+from czsl_bench.scoring.pair_cache import PairCache
 from czsl_bench.system import usable_cores
 
 
@@ -49,13 +50,20 @@ def predict(
     blockwise.start(model)
     unseen = trained.model_spec.vocabulary.unseen_in(trained.record.settings.protocol.world)
     with reader_of(trained, files, model.method.seen.device) as reader:
-        return top_pairs(
-            trained, model, blockwise.embed_images(model, reader, torch.arange(len(files))), unseen, top, bias
-        )
+        found = []
+        for group in blockwise.embed_in_groups(model, reader, torch.arange(len(files))):
+            found += top_pairs(trained, model, group.embeddings, unseen, top, bias, group.pair_cache)
+        return found
 
 
 def top_pairs(
-    trained: TrainedRun, model: Model, embedded: blockwise.Embeddings, unseen: np.ndarray, top: int, bias: float | None
+    trained: TrainedRun,
+    model: Model,
+    embedded: blockwise.Embeddings,
+    unseen: np.ndarray,
+    top: int,
+    bias: float | None,
+    pair_cache: PairCache | None = None,
 ) -> list[list[Prediction]]:
     """Among the seen pairs and these. Without a bias, the one that balanced seen and unseen on val is used."""
     record, vocabulary = trained.record, trained.model_spec.vocabulary
@@ -66,7 +74,7 @@ def top_pairs(
     top, seen_count = min(top, len(candidates)), len(vocabulary.seen)
     best = torch.full((len(tree_leaves(embedded)[0]), top), -torch.inf, dtype=torch.float64)
     where = torch.zeros_like(best, dtype=torch.long)
-    for block in blockwise.score_blocks(model.method, embedded, candidates):
+    for block in blockwise.score_blocks(model.method, embedded, candidates, pair_cache):
         columns = torch.arange(block.columns.start, block.columns.stop)
         scores = blockwise.under_option(model.method, block, record.option).cpu().double()
         scores[:, columns >= seen_count] += bias

@@ -20,6 +20,7 @@ from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT, ProcessLost, S
 from czsl_bench.launch.tensor_tracker import TensorTracker, untouched_zeros
 from czsl_bench.model.building import ModelSpec
 from czsl_bench.model.made_up import made_up_batch
+from czsl_bench.scoring import blockwise, pair_cache
 from czsl_bench.system import usable_memory
 
 PROCESS_BYTES = 700_000_000  # Python, torch and Ray, before any model
@@ -43,13 +44,17 @@ class MemoryEstimate:
     trains: bool = True
     memory: int = 0  # of one rank's model, on its device; 0 if it could not be measured
     savings: Mapping[str, Any] = field(default_factory=dict)  # the train settings that it takes to get that low
+    embeddings: int = 0  # what scoring holds at once. It is part of `memory`, and beside a GPU it may be on the host
     cure: str = "Lower the method's widths, or train in the closed world and use `czsl-bench rescore`."
 
 
 def estimate_memory(
-    model_spec: ModelSpec, processes: int, room: Room, timeout: float = STALL_TIMEOUT
+    model_spec: ModelSpec, processes: int, room: Room, timeout: float = STALL_TIMEOUT, scored_images: int = 0
 ) -> MemoryEstimate:
-    """Runs in a child, so that no plugin can take the driver down. A plugin's bugs are left for its trials to show."""
+    """Runs in a child, so that no plugin can take the driver down. A plugin's bugs are left for its trials to show.
+
+    `scored_images` is the size of the larger of val and test.
+    """
     estimates = [MemoryEstimate()]
 
     def note(estimate: MemoryEstimate | None) -> None:
@@ -59,7 +64,7 @@ def estimate_memory(
 
     supervisor = Supervisor(str, timeout, Path(os.devnull), note)
     with suppress(ProcessLost), gpus.hidden():
-        supervisor.run(functools.partial(_measure, model_spec, processes, room))
+        supervisor.run(functools.partial(_measure, model_spec, processes, room, scored_images))
     return estimates[-1]
 
 
@@ -82,18 +87,19 @@ def _savings(model_spec: ModelSpec) -> Iterator[dict[str, Any]]:
         yield {**recomputing, "text_chunk": _SMALL_CHUNK}
 
 
-def _measure(model_spec: ModelSpec, processes: int, room: Room, child: Child) -> None:
+def _measure(model_spec: ModelSpec, processes: int, room: Room, scored_images: int, child: Child) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     train = model_spec.settings.train
     images = math.ceil(min(train.batch_size, int(model_spec.vocabulary.seen_counts.sum())) / processes)
     images = min(images, train.micro_batch or images)
-    estimate, step = MemoryEstimate(), _Step()
+    estimate, step = MemoryEstimate(), _Step(math.ceil(scored_images / processes))
     with devices.standing_for(room.gpu) if room.gpu else nullcontext():
         for savings in _savings(model_spec):
             child.send(None)
             step.build(with_savings(model_spec, savings))
             child.send(replace(estimate, trains=step.trains))
-            child.send(estimate := MemoryEstimate(step.trains, step.memory(images), savings))
+            memory = step.memory(images)
+            child.send(estimate := MemoryEstimate(step.trains, memory, savings, step.embeddings or 0))
             if estimate.memory <= room.size or not step.trains:
                 return
         while step.model and (images := images // 2) >= 2:
@@ -107,6 +113,10 @@ def _measure(model_spec: ModelSpec, processes: int, room: Room, child: Child) ->
 
 class _Step:
     """A training step of one model. Whatever this machine cannot even hold counts as a byte more than it has."""
+
+    def __init__(self, scored_images: int) -> None:
+        self.scored_images = scored_images
+        self.embeddings: int | None = None
 
     def build(self, spec: ModelSpec) -> None:
         self.spec, self.model, self.trains = spec, None, True
@@ -130,8 +140,10 @@ class _Step:
         except (MemoryError, OSError, RuntimeError) as error:
             _require_lack_of_memory(error)
             return self.tracker.ceiling + 1
+        if self.embeddings is None:
+            self.embeddings = self._embeddings()
         copies = _COPIES_OF_TRAINED * sum(parameter.nbytes for parameter in self.trained)
-        return int(self.tracker.held + copies + _ROOM_FOR_THE_ALLOCATOR * max(step, self.frozen_pass))
+        return int(self.tracker.held + copies + _ROOM_FOR_THE_ALLOCATOR * max(step, self.frozen_pass, self.embeddings))
 
     def _descend(self, images: int) -> None:
         assert self.model is not None
@@ -141,6 +153,28 @@ class _Step:
             total = functools.reduce(torch.add, self.model(made_up_batch(self.spec, images)).values())
         if total.requires_grad:
             total.backward()
+
+    @torch.no_grad()
+    def _embeddings(self) -> int:
+        """Counts a group of images, the copy of one block that `score` gets, and the pairs kept between groups."""
+        model, images, cpu = self.model, self.scored_images, torch.device("cpu")
+        assert model is not None
+        if not images:
+            return 0
+        try:
+            with self.tracker:
+                blockwise.start(model)
+                x = model.features(made_up_batch(self.spec, 2).x)
+                per_image = blockwise.bytes_per_row(model.method.embed_images(x))
+                per_pair = blockwise.bytes_per_row(model.method.embed_pairs(model.method.seen[:2].clone()))
+        except Exception:  # the step's estimate still stands
+            return 0
+        group = min(blockwise.group_size(per_image, cpu), images)
+        block = min(blockwise.IMAGE_BLOCK * devices.scale(cpu), images)
+        vocabulary = self.spec.vocabulary
+        pairs = len(vocabulary.seen) + len(vocabulary.unseen_in(self.spec.settings.protocol.world))
+        kept_pairs = min(pairs * per_pair, pair_cache.MOST_BYTES) if group < images else 0
+        return (group + block) * per_image + kept_pairs
 
     def _frozen_pass(self) -> int:
         """Features that no bank holds come from a frozen backbone in the trial."""

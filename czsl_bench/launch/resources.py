@@ -115,7 +115,7 @@ def with_memory(
     request: ResourceRequest, estimate: MemoryEstimate, nodes: Sequence[Node], title: str
 ) -> ResourceRequest:
     able = [node for node in nodes if request.fits(node)]
-    needed = request.processes * (PROCESS_BYTES + (0 if request.gpus else estimate.memory))
+    needed = request.processes * (PROCESS_BYTES + (estimate.embeddings if request.gpus else estimate.memory))
     if needed > (most := max(node.memory for node in able)):
         raise UserError(too_large(title, needed, most, "memory", estimate.cure))
     if request.gpus and estimate.memory > max(on_gpu := room_for(request, nodes).size, 0):

@@ -5,7 +5,7 @@ reach another call.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,13 @@ from czsl_bench.errors import UserError
 from czsl_bench.features.stores import InputReader
 from czsl_bench.model.module import Model
 from czsl_bench.runtime import heartbeat
+from czsl_bench.scoring.pair_cache import PairCache
 
 # On a CPU. A GPU multiplies each by its `devices.scale`, and comes back to them if it runs out of memory.
 EMBEDDED_AT_ONCE = 64
 IMAGE_BLOCK = 256
 PAIR_BLOCK = 1024
+GROUP_BYTES = 500_000_000  # of the image embeddings that are held at once, unless one block needs more
 _MOST_EMBEDDED_AT_ONCE = 256  # a whole backbone may run on them
 _SHARE_OF_FREE_MEMORY = 0.25  # larger embeddings wait on the host
 Embeddings = Any  # a tensor, or a tuple or dict of tensors, with a row for each image or pair
@@ -42,21 +44,72 @@ def start(model: Model) -> None:
     model.eval().method.start_scoring()
 
 
-@torch.no_grad()
+class ImageGroup(NamedTuple):
+    rows: slice  # its places among all the images
+    embeddings: Embeddings
+    pair_cache: PairCache | None  # for `score_blocks`, where there are several groups
+
+
 def embed_images(model: Model, reader: InputReader, rows: Tensor, first_only: bool = False) -> Embeddings:
-    """With `first_only`, just the first tensor of a tuple or dict."""
+    """Embeds all these images. With `first_only`, it keeps just the first tensor of a tuple or dict.
+
+    A whole split's embeddings may not fit in memory. To score one, use `embed_in_groups`.
+    """
+    return _embed(model, reader, rows, functools.partial(tree_map, functools.partial(_room_for, len(rows))), first_only)
+
+
+def embed_in_groups(model: Model, reader: InputReader, rows: Tensor) -> Iterator[ImageGroup]:
+    """Embeds as many images at a time as `group_size` allows. Each group overwrites the embeddings of the last."""
+
+    def room_for_a_group(embedded: Embeddings) -> Embeddings:
+        size = min(group_size(bytes_per_row(embedded), reader.device), len(rows))
+        return tree_map(functools.partial(_room_for, size), embedded)
+
+    room = _embed(model, reader, rows, room_for_a_group)
+    size = _count(room)
+    pair_cache = PairCache() if size < len(rows) else None
+    yield ImageGroup(slice(0, size), room, pair_cache)
+    for first in range(size, len(rows), size):
+        places = slice(first, min(first + size, len(rows)))
+        _embed(model, reader, rows[places], lambda _: room)
+        yield ImageGroup(places, _rows(room, slice(places.stop - first)), pair_cache)
+
+
+def group_size(bytes_per_image: int, device: torch.device) -> int:
+    """Returns a whole number of blocks, so that the groups change neither the blocks nor their rounding."""
+    block = IMAGE_BLOCK * devices.scale(device)
+    return block * max(GROUP_BYTES // max(block * bytes_per_image, 1), 1)
+
+
+def bytes_per_row(embeddings: Embeddings) -> int:
+    return sum(tensor[0].nbytes for tensor in tree_leaves(embeddings))
+
+
+@torch.no_grad()
+def _embed(
+    model: Model,
+    reader: InputReader,
+    rows: Tensor,
+    make_room: Callable[[Embeddings], Embeddings],
+    first_only: bool = False,
+) -> Embeddings:
+    """Embeds images until the room is full. `make_room` gets the first batch's embeddings, to see their form."""
 
     def in_batches(size: int) -> Embeddings:
         slices = [slice(first, first + size) for first in range(0, len(rows), size)]
-        centre, embeddings = torch.zeros_like(rows), None
+        centre, room = torch.zeros_like(rows), None
         for places, (inputs,) in zip(slices, reader.read([(rows, centre, centre)], slices), strict=True):
             embedded = checked(model.method.embed_images(model.features(inputs)), "embed_images", len(rows[places]))
             embedded = tree_leaves(embedded)[0] if first_only else embedded
-            if embeddings is None:
-                embeddings = tree_map(functools.partial(_room_for, len(rows)), embedded)
-            tree_map(Tensor.copy_, _rows(embeddings, places), embedded)
+            if room is None:
+                room = make_room(embedded)
+            filled = min(places.stop, len(rows), _count(room))
+            target = _rows(room, slice(places.start, filled))
+            tree_map(Tensor.copy_, target, _rows(embedded, slice(filled - places.start)))
             heartbeat.beat()
-        return embeddings
+            if filled == _count(room):
+                break
+        return room
 
     size = min(EMBEDDED_AT_ONCE * devices.scale(reader.device), _MOST_EMBEDDED_AT_ONCE)
     return devices.within_memory(in_batches, size, EMBEDDED_AT_ONCE)[0]
@@ -89,16 +142,24 @@ def _room_for(count: int, like: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def score_blocks(method: Method, images: Embeddings, candidates: Tensor) -> Iterator[Block]:
+def score_blocks(
+    method: Method, images: Embeddings, candidates: Tensor, pair_cache: PairCache | None = None
+) -> Iterator[Block]:
     """A block's scores are the method's own tensor, which holds only until the method is next called."""
     method.eval()
     device = method.seen.device
-    candidates, scale, image_count = candidates.to(device), devices.scale(device), _count(images)
+    given, candidates = candidates, candidates.to(device)
+    scale, image_count = devices.scale(device), _count(images)
+
+    def embed_anew(columns: slice) -> Embeddings:
+        pairs = copies(candidates[columns])
+        return copies(checked(method.embed_pairs(pairs), "embed_pairs", len(pairs)))
 
     def embed(start: int, width: int) -> tuple[slice, Embeddings]:
         columns = slice(start, min(start + width, len(candidates)))
-        pairs = copies(candidates[columns])
-        return columns, copies(checked(method.embed_pairs(pairs), "embed_pairs", len(pairs)))
+        if pair_cache is None:
+            return columns, embed_anew(columns)
+        return columns, pair_cache.embeddings(given[columns].cpu(), functools.partial(embed_anew, columns), device)
 
     def score(start: int, columns: slice, embedded: Embeddings, height: int) -> Block:
         rows = slice(start, min(start + height, image_count))
@@ -128,7 +189,7 @@ def copies(tensors: Any) -> Any:
 
 
 def overrides(method: Method, name: str) -> bool:
-    """Method's own edit nothing, so they need no copies."""
+    """The base class's hooks do not modify their arguments, so callers skip the copy for them."""
     return getattr(getattr(method, name), "__func__", None) is not getattr(Method, name)
 
 

@@ -44,9 +44,8 @@ class Evaluator:
 
     def summaries(self, part: str, options: Sequence[float | None] = (None,)) -> list[Summary]:
         """Raises BrokenRule if scoring changes the model, or if the first option's scores depend on their block."""
-        split, protocol, rank = self.experiment.dataset.split, self.experiment.settings.protocol, self.rank
-        labels, reader = split.labels[split.rows(part)], self.reader(part)
-        rows = torch.arange(len(labels)).tensor_split(rank.count)[rank.index]
+        rank, reader = self.rank, self.reader(part)
+        rows = torch.arange(len(self.experiment.dataset.split.rows(part))).tensor_split(rank.count)[rank.index]
 
         def score_again(some: Tensor, pairs: Tensor) -> Tensor:
             embedded = blockwise.embed_images(self.model, reader, rows[some])
@@ -55,18 +54,30 @@ class Evaluator:
         blockwise.start(self.model)
         before, mine, fault = checkpoints.snapshot(self.model.state_dict()), None, None
         if len(rows):
-            images, unseen = blockwise.embed_images(self.model, reader, rows), split.unseen(protocol.world, part)
-            mine = summarize(
-                self.model.method, images, labels[rows.numpy()], split, unseen, options, self.others(part, rows)
-            )
+            mine = self._summarize(part, rows, options)
             if fault := rules.changed_state(self.model, before):
                 with suppress(RuntimeError):  # it may have changed a tensor's shape
                     self.model.load_state_dict(before)
             else:
-                fault = rules.dependent_scores(score_again, mine[0], protocol.backbone_precision)
+                fault = rules.dependent_scores(score_again, mine[0])
         self.require_no(fault)
         shards = [shard for shard in rank.gather(mine) if shard]
         return [Summary.joined(parts) for parts in zip(*shards, strict=True)]
+
+    def _summarize(self, part: str, rows: Tensor, options: Sequence[float | None]) -> list[Summary]:
+        split, method = self.experiment.dataset.split, self.model.method
+        labels = split.labels[split.rows(part)][rows.numpy()]
+        unseen = split.unseen(self.experiment.settings.protocol.world, part)
+        others = self.others(part, rows)
+        by_group = []
+        for group in blockwise.embed_in_groups(self.model, self.reader(part), rows):
+            own_others = None if others is None else others[group.rows]
+            by_group.append(
+                summarize(
+                    method, group.embeddings, labels[group.rows], split, unseen, options, own_others, group.pair_cache
+                )
+            )
+        return [Summary.joined(groups) for groups in zip(*by_group, strict=True)]
 
     def require_no(self, fault: str | None) -> None:
         """On any rank."""

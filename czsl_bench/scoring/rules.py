@@ -12,11 +12,10 @@ from czsl_bench.evaluation.summary import Summary
 from czsl_bench.features.backbones.pretrained import own_tensors
 from czsl_bench.model.checkpoints import checksum
 from czsl_bench.model.module import Model
+from czsl_bench.scoring.rounding import FULL_PRECISION, HALF_PRECISION, Tolerance, uses_half_precision
 
 IMAGES_SCORED_AGAIN = 8
 _SHARE_OF_IMAGES_EXCUSED = 0.25  # rounding can tip a choice within a method, such as an argmax
-_SHARE_OF_SPREAD = 0.01
-_SHARE_OF_SIZE = {"fp32": 1e-3, "bf16": 3e-2}
 Scorer = Callable[[Tensor, Tensor], Tensor]  # from some of the images and [P, 2] pairs to their scores
 
 
@@ -63,7 +62,7 @@ def changed_towers(model: Model, at_first: Mapping[str, str]) -> str | None:
     )
 
 
-def dependent_scores(score: Scorer, summary: Summary, precision: str) -> str | None:
+def dependent_scores(score: Scorer, summary: Summary) -> str | None:
     """Scores a few images again, in another batch and another block, against the pairs that `summary` names."""
     assert summary.best_seen_rival is not None and summary.best_unseen_rival is not None
     rows = np.arange(min(IMAGES_SCORED_AGAIN, (len(summary.true) + 1) // 2))[::-1].copy()
@@ -73,26 +72,31 @@ def dependent_scores(score: Scorer, summary: Summary, precision: str) -> str | N
     first = np.where(np.isfinite(first), first, first[:, :1])
     pairs, columns = np.unique(named.reshape(-1, 2), axis=0, return_inverse=True)
 
-    def scored(some_pairs: np.ndarray) -> tuple[np.ndarray, float]:
-        """The scores, and by what share of its size a score may be off from rounding."""
-        scores = score(torch.tensor(rows), torch.tensor(some_pairs))
-        rounding = 4 * torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0
-        return scores.double().cpu().numpy().copy(), max(rounding, _SHARE_OF_SIZE[precision])
+    def raw_scores(some_pairs: np.ndarray) -> Tensor:
+        return score(torch.tensor(rows), torch.tensor(some_pairs))
 
-    again, share = scored(pairs)
-    slack = _SHARE_OF_SPREAD * np.ptp(np.quantile(again, [0.25, 0.75])) + share * np.median(abs(again))
+    def scored(some_pairs: np.ndarray) -> np.ndarray:
+        return raw_scores(some_pairs).double().cpu().numpy().copy()
 
-    def differ(one: np.ndarray, other: np.ndarray) -> bool:
-        return bool((abs(one - other) > slack + share * abs(one)).any(axis=1).mean() > _SHARE_OF_IMAGES_EXCUSED)
+    again = scored(pairs)
+    second = np.take_along_axis(again, columns.reshape(-1, 3), axis=1)
+    spread, size = np.ptp(np.quantile(again, [0.25, 0.75])), np.median(abs(again))
 
-    if not differ(first, np.take_along_axis(again, columns.reshape(-1, 3), axis=1)):
+    def differ(one: np.ndarray, other: np.ndarray, tolerance: Tolerance) -> bool:
+        allowed = tolerance.of_spread * spread + tolerance.of_size * (size + abs(one))
+        return bool((abs(one - other) > allowed).any(axis=1).mean() > _SHARE_OF_IMAGES_EXCUSED)
+
+    if not differ(first, second, FULL_PRECISION):
         return None
-    if differ(again, scored(pairs)[0]):
+    tolerance = HALF_PRECISION if uses_half_precision(lambda: raw_scores(pairs)) else FULL_PRECISION
+    if not differ(first, second, tolerance):
+        return None
+    if differ(again, scored(pairs), tolerance):
         return (
             "Two calls give different scores. Apply dropout and other draws only while self.training is true, and "
             "let no score depend on the images that were scored before."
         )
-    if differ(again[:, ::-2], scored(pairs[::-2].copy())[0]):
+    if differ(again[:, ::-2], scored(pairs[::-2].copy()), tolerance):
         return (
             "A pair's score depends on the other pairs of its block, and candidates come in blocks. Use no softmax or "
             "statistics over them: a score need not be a probability."

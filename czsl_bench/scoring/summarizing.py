@@ -13,6 +13,7 @@ from czsl_bench.evaluation.reduction import Reducer
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.scoring import blockwise
 from czsl_bench.scoring.blockwise import Block, Embeddings
+from czsl_bench.scoring.pair_cache import PairCache
 
 
 @torch.no_grad()
@@ -24,12 +25,13 @@ def summarize(
     unseen: np.ndarray,
     options: Sequence[float | None],
     others: Tensor | None = None,
+    pair_cache: PairCache | None = None,
 ) -> list[Summary]:
     """One summary for each option. `labels` and `unseen` are pair codes, and `others` is as a Reducer takes it.
 
     Off the CPU, nothing is read from the device while blocks are scored.
     """
-    work = _Pass(method, images, labels, split, others)
+    work = _Pass(method, images, labels, split, others, pair_cache)
     thresholds = sorted({option for option in options if option is not None}, reverse=True)
     if len(thresholds) > 1 and (rule := _nested_rule(method, thresholds[0])):
         by_option = work.under_thresholds(unseen, rule, thresholds)
@@ -49,17 +51,23 @@ def _nested_rule(method: Method, highest: float) -> Dropping | None:
 
 class _Pass:
     def __init__(
-        self, method: Method, images: Embeddings, labels: np.ndarray, split: Split, others: Tensor | None
+        self,
+        method: Method,
+        images: Embeddings,
+        labels: np.ndarray,
+        split: Split,
+        others: Tensor | None,
+        pair_cache: PairCache | None,
     ) -> None:
-        self.others = None if others is None else others.to(method.seen.device)
-        self.method, self.images, self.labels, self.split, self.device = (
-            method,
-            images,
-            labels,
-            split,
-            method.seen.device,
-        )
-        self.finite, self.dtype = torch.ones((), dtype=torch.bool, device=self.device), torch.float32
+        self.method = method
+        self.images = images
+        self.labels = labels
+        self.split = split
+        self.pair_cache = pair_cache
+        self.device = method.seen.device
+        self.others = None if others is None else others.to(self.device)
+        self.finite = torch.ones((), dtype=torch.bool, device=self.device)
+        self.dtype = torch.float32
 
     def under_each(self, unseen: np.ndarray, options: Sequence[float | None]) -> list[Reducer]:
         reducers = [self._reducer() for _ in options]
@@ -95,7 +103,8 @@ class _Pass:
     def _blocks(self, codes: np.ndarray) -> Iterator[tuple[Block, Tensor]]:
         """For sorted `codes`. Each comes with the columns of its images' true pairs, which may lie outside it."""
         columns = torch.tensor(np.where(np.isin(self.labels, codes), np.searchsorted(codes, self.labels), -1))
-        for block in blockwise.score_blocks(self.method, self.images, torch.tensor(self.split.decode(codes))):
+        pairs = torch.tensor(self.split.decode(codes))
+        for block in blockwise.score_blocks(self.method, self.images, pairs, self.pair_cache):
             yield block, columns[block.rows] - block.columns.start
 
     def _add(self, reducer: Reducer, block: Block, scores: Tensor, seen: bool, columns: Tensor) -> None:

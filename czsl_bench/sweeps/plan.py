@@ -68,7 +68,9 @@ class PlannedExperiment:
     def fit_into(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
         """Measures a step, and takes the savings that it needs. They are outside the id, so the row stays the same."""
         experiment = self.experiment
-        self.memory_estimate = found = estimate_memory(experiment.model_spec, experiment.run.processes, room, timeout)
+        scored = max(len(experiment.dataset.split.rows(split)) for split in ("val", "test"))
+        found = estimate_memory(experiment.model_spec, experiment.run.processes, room, timeout, scored)
+        self.memory_estimate = found
         if found.savings:
             model_spec = with_savings(experiment.model_spec, found.savings)
             train = {**experiment.run.settings.train, **found.savings}
