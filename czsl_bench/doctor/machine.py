@@ -1,16 +1,18 @@
-"""The build of torch, the GPUs, the cores, the memory and the disk."""
+"""The build of torch, the GPUs, the cores, the memory, the disk and its locks."""
 
 import platform
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from czsl_bench.config.settings import Paths
 from czsl_bench.doctor import Finding
 from czsl_bench.errors import count, size
+from czsl_bench.files import how_to_get_locks, nearest_folder
 from czsl_bench.launch.gpus import survey
-from czsl_bench.system import usable_cores, usable_memory
+from czsl_bench.system import supports_locks, usable_cores, usable_memory
 from czsl_bench.version import __version__
 
 _LITTLE_MEMORY = 3_000_000_000  # Ray and one trial
@@ -35,6 +37,16 @@ def machine_findings(paths: Paths) -> Iterator[Finding]:
     cure = "Close other programs, or ask for a larger job." if memory < _LITTLE_MEMORY else None
     yield Finding("memory", f"{size(memory)} usable", cure)
     cache = paths.cache.absolute()
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    free = shutil.disk_usage(nearest_folder(cache)).free
     cure = "Set paths.cache to a larger disk, or see `czsl-bench cache`." if free < _LITTLE_DISK else None
     yield Finding("cache disk", f"{size(free)} free for {cache}", cure)
+    yield _locks(paths.runs, "paths.runs")
+    yield _locks(paths.cache, "paths.cache")
+
+
+def _locks(folder: Path, setting: str) -> Finding:
+    subject = f"locks in {setting}"
+    if supports_locks(nearest_folder(folder)):
+        return Finding(subject, f"they work in {folder.absolute()}")
+    found = f"the file system of {folder.absolute()} has none, so nothing can be trained"
+    return Finding(subject, found, how_to_get_locks(setting), fault=True)

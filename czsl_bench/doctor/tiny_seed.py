@@ -58,8 +58,7 @@ def _compared(subject: str, outcome: _Outcome, on_cpu: _Outcome | None) -> Findi
     gap = max(abs(ours / theirs - 1) for ours, theirs in zip(outcome.losses, on_cpu.losses, strict=True))
     if gap <= _TOLERANCE:
         return Finding(subject, f"{found}; its losses are the CPU's, within {gap:.0e}")
-    cure = f"Unset NVIDIA_TF32_OVERRIDE and TORCH_ALLOW_TF32_CUBLAS_OVERRIDE. If that is not it: {_REPORT}"
-    return Finding(subject, f"{found}, but its losses are {gap:.1%} from the CPU's", cure, True)
+    return Finding(subject, f"{found}, but its losses are {gap:.1%} from the CPU's", _REPORT, True)
 
 
 def _train(scratch: Path, child: Child) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from czsl_bench.errors import UserError
-from czsl_bench.launch import gpus, reaper
+from czsl_bench.launch import gpus, reaper, slow_start
 from czsl_bench.launch.resources import Node
 from czsl_bench.system import HUGE_PAGES
 from czsl_bench.version import __version__
@@ -45,6 +45,8 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # else Ray writes one into the user's home
         os.environ.setdefault(*HUGE_PAGES)
+        for name, value in slow_start.VARIABLES.items():
+            os.environ.setdefault(name, value)
         os.environ.setdefault("RAY_worker_niceness", "0")  # added to ours. Ray's 15 starves a trial on a busy machine
     import ray
     from ray._private import worker
@@ -71,7 +73,6 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
 
 
 def _start(local: Node, scratch: str) -> None:
-    import ray
     from ray._private import node, ray_constants
 
     # The API server asks cloud metadata addresses what machine this is, even with the dashboard and usage
@@ -79,17 +80,53 @@ def _start(local: Node, scratch: str) -> None:
     if ray_constants.ENABLE_RAY_CLUSTER or not hasattr(node.Node, "start_api_server"):
         raise RuntimeError("This Ray cannot be kept off the network: it was imported too early, or is another release.")
     node.Node.start_api_server = lambda *_, **__: None
-    ray.init(
-        address="local",
-        num_cpus=int(local.cores),
-        num_gpus=int(local.gpus),
-        _memory=int(local.memory),
-        object_store_memory=_OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        log_to_driver=False,
-        logging_level=logging.CRITICAL,
-        _temp_dir=scratch,
-    )
+    try:
+        try:
+            _init(local, scratch, choose_port=False)
+        except slow_start.ProcessEnded:
+            # Only the second try chooses a port, as another program could take it before Ray has opened it.
+            log.info("Ray was slow to start, so it is started again with more time.")
+            _init(local, scratch, choose_port=True)
+    except Exception as error:  # Ray raises a plain Exception, among others
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+        raise UserError(
+            f"Ray did not start on this machine: {cause}. The machine may be overloaded, or short of memory or "
+            "processes. Run the command again, or train one seed without Ray with `czsl-bench train`."
+        ) from None
+
+
+def _init(local: Node, scratch: str, choose_port: bool) -> None:
+    import ray
+    from ray._private import node
+
+    raylet: Any = ray._raylet  # its type stubs lack what is used here
+    start_processes = node.Node.start_ray_processes
+
+    def start(new_node: Any) -> None:
+        # The raylet would wait for the dashboard's helper too, and end after 15 seconds. Ray's -1 means "not offered".
+        for name in (
+            raylet.METRICS_AGENT_PORT_NAME,
+            raylet.METRICS_EXPORT_PORT_NAME,
+            raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+        ):
+            raylet.persist_port(new_node.get_session_dir_path(), new_node.node_id, name, -1)
+        slow_start.start_and_wait(new_node, start_processes, choose_port)
+
+    node.Node.start_ray_processes = start
+    try:
+        ray.init(
+            address="local",
+            num_cpus=int(local.cores),
+            num_gpus=int(local.gpus),
+            _memory=int(local.memory),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            _temp_dir=scratch,
+        )
+    finally:
+        node.Node.start_ray_processes = start_processes
 
 
 def _join(address: str) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from czsl_bench.errors import UserError
-from czsl_bench.launch.gpus import usable
+from czsl_bench.launch.gpus import configure_nccl, usable
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.system import usable_cores
 
@@ -86,6 +86,7 @@ class ExternalLaunch:
         try:
             if self.processes > 1:
                 if resources.uses_gpu:
+                    configure_nccl()
                     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
                 distributed.init_process_group("nccl" if resources.uses_gpu else "gloo", timeout=_LONGEST_WAIT)
             yield

@@ -83,6 +83,15 @@ def hidden(hide: bool = True) -> Iterator[None]:
             os.environ[_VISIBLE] = before
 
 
+def configure_nccl() -> None:
+    """Sets what `accelerate launch` sets for several RTX 40 GPUs with an old driver. Call it before NCCL starts."""
+    from accelerate.utils import check_cuda_p2p_ib_support  # slow to import, and only ranks need it
+
+    if not check_cuda_p2p_ib_support():
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
 def _look() -> Survey:
     listed = _listed_by_the_driver()
     driver = listed[0][1] if listed else None

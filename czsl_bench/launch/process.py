@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from czsl_bench import devices
 from czsl_bench.errors import UserError
 from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.global_state import FOR_TRAINING, restoring_globals, set_globals
@@ -24,15 +25,19 @@ _INHERITED = (
     "MV2_COMM_",
     "MPI_LOCAL",
 )
+# NVIDIA's containers set the first. Only train.precision may turn TF32 on or off.
+_TF32_OVERRIDES = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"
 
 
 @contextmanager
 def prepared_process(resources: TrialResources, keep_launcher: bool = False) -> Iterator[None]:
     """With `keep_launcher`, Accelerate obeys the launcher that started this process."""
-    with restoring_globals(), gpus.hidden(not resources.gpus):
+    with restoring_globals(), gpus.hidden(not resources.gpus), devices.prebuilt_kernels_only():
         for name in list(os.environ):
             if name.startswith(_INHERITED) and not keep_launcher:
                 del os.environ[name]
+        for name in _TF32_OVERRIDES:
+            os.environ.pop(name, None)
         os.environ["OMP_NUM_THREADS"] = str(resources.threads)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         keep_freed_memory()

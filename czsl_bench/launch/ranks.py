@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from czsl_bench.launch.gpus import configure_nccl
 from czsl_bench.launch.isolation.child import Child, Explain
 from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.launch.process import prepared_process
@@ -57,6 +58,7 @@ def _join(index: int, resources: TrialResources, scratch: Path) -> None:
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE)
     if resources.uses_gpu:
+        configure_nccl()
         torch.cuda.set_device(index)
     # A file, because torch's TCP store listens on every interface.
     store = distributed.FileStore(str(scratch / "store"), resources.processes)

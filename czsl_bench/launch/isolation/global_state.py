@@ -15,6 +15,7 @@ FOR_TRAINING = {
     "torch.set_flush_denormal": True,  # weight decay drives dead weights there, where CPUs are slow
     "torch.use_deterministic_algorithms": (True, True),  # with a warning only, where there is none
     "torch.utils.deterministic.fill_uninitialized_memory": False,
+    "torch.set_float32_matmul_precision": "highest",  # a variable can make torch start with TF32
     "torch.backends.cudnn.allow_tf32": False,
     "torch.backends.cuda.enable_cudnn_sdp": False,  # its backward pass cannot be made to repeat
 }

@@ -73,8 +73,10 @@ def train_step(optimization: Optimization, shards: list[Shard], batches: Iterabl
     """Updates the model on one global batch, of which this rank has a batch for each of `shards`."""
     model, accelerator = optimization.model, optimization.rank.accelerator
     images = sum(shard.batch_size for shard in shards)
-    with _tensor_float_32() if optimization.train.precision == "tf32" else nullcontext():
-        for shard, batch in zip(shards, batches, strict=False):  # `batches` may go on, into the next step
+    step_precision = _tensor_float_32 if optimization.train.precision == "tf32" else nullcontext
+    # Taking a batch may run the frozen backbone, so it happens outside the step's precision.
+    for shard, batch in zip(shards, batches, strict=False):  # `batches` may go on, into the next step
+        with step_precision():
             if model.owns_step:
                 _own_step(optimization, shard, batch)
             else:
@@ -84,9 +86,10 @@ def train_step(optimization: Optimization, shards: list[Shard], batches: Iterabl
                     total, losses = optimization.wrapped(batch)
                     optimization.backward(shard.weight * (shard.batch_size / images) * total)
                 optimization.losses.add(losses, shard.weight * shard.batch_size)
-            optimization.logged.add(model.take_logged(), shard.weight * shard.batch_size)
-            beat()
-        if not model.owns_step:
+        optimization.logged.add(model.take_logged(), shard.weight * shard.batch_size)
+        beat()
+    if not model.owns_step:
+        with step_precision():
             optimization.descend(optimization.optimizers[MAIN])
     with torch.no_grad():
         model.method.after_step()
