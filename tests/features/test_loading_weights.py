@@ -66,7 +66,9 @@ def saved_timm_model(name, folder):
     Path(folder).mkdir()
     timm.models._hub.save_for_hf(network, folder, safe_serialization=True)
     config = json.loads(Path(folder, "config.json").read_text())
-    config.pop("model_args", None)  # as in timm's models on the Hub
+    # timm's models on the Hub have no arguments, so their size follows from the pretrained configuration.
+    config.pop("model_args", None)
+    config["pretrained_cfg"]["fixed_input_size"] = timm.get_pretrained_cfg(name).fixed_input_size
     write(Path(folder, "config.json"), json.dumps(config))
     return network
 
