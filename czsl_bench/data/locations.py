@@ -6,8 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.settings import Paths
 from czsl_bench.data.csv_files import SPREADSHEETS, tidy
@@ -17,6 +15,7 @@ from czsl_bench.data.labels import is_labels_file, read_aliases, read_labels
 from czsl_bench.data.split import MissingFiles, Split
 from czsl_bench.data.standard import LISTS, METADATA, folders_under, is_standard, read_standard
 from czsl_bench.errors import UserError, some, suggestion
+from czsl_bench.files import Lock
 from czsl_bench.plugins import registry
 
 LABELS = "labels.csv"
@@ -109,7 +108,7 @@ def _readable(path: Path, names: Collection[str] = ()) -> Path:
 
 def _drawn(generator: str, folder: Path) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    with Lock(Path(f"{folder}.lock"), f"drawing the dataset in {folder}"):
         if not folder.exists():
             scratch = Path(f"{folder}.partial")
             shutil.rmtree(scratch, ignore_errors=True)

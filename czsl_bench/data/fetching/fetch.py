@@ -4,14 +4,13 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.data.fetching import vectors
 from czsl_bench.data.fetching.archive_source import ArchiveSource, Show
 from czsl_bench.data.fetching.assembly import fetch_dataset
 from czsl_bench.data.fetching.open_vocabulary import fetch_open_vocabulary
 from czsl_bench.errors import UserError, suggestion
+from czsl_bench.files import Lock
 from czsl_bench.plugins import registry
 
 
@@ -31,7 +30,7 @@ def fetch(name: str, data: Path, brought: Sequence[Path], addresses: Sequence[st
         raise UserError(f"{name} has nothing to fetch: its card names no archive. Use it as it is.")
     archive_source = ArchiveSource(name, card, data, brought, _overrides(card, addresses), show)
     data.mkdir(parents=True, exist_ok=True)
-    with FileLock(data / f".{name}.lock"):
+    with Lock(data / f".{name}.lock", f"fetching {name}"):
         shutil.rmtree(archive_source.staging, ignore_errors=True)
         try:
             return get(archive_source)
