@@ -74,7 +74,9 @@ def nearest_folder(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
-def require_locks(folder: Path, setting: str = "this folder") -> None:
+def require_locks(
+    folder: Path, setting: str = "the folder that contains it (paths.runs, paths.cache or paths.data)"
+) -> None:
     """Refuses a file system without locks.
 
     There, filelock would fall back to a marker file. A job that is killed leaves that file behind, and a job on
