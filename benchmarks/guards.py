@@ -8,6 +8,7 @@ from unittest import mock
 
 from benchmarks.common import PHOTO_SETTINGS, report
 from czsl_bench.data import images
+from czsl_bench.experiments.job import Job
 from czsl_bench.features.bank import Bank
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.model import checkpoints
@@ -19,6 +20,7 @@ from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.training import loader
+from czsl_bench.training.method_state import MethodState
 from czsl_bench.training.seed import train_seed
 
 # The cheaper the rest of a trial, the more the guards weigh: so the tiny backbone, and val after every epoch.
@@ -34,8 +36,8 @@ _GUARDS = [(loader, "_part"), (blockwise, "copies"), (images, "content_key"), (B
 
 
 # An upper bound: the seed would build its model once, and copy its best weights, without any check.
-_CHECKS = [(rules, name) for name in ("changed_state", "dependent_scores", "frozen_checksums", "unsaved_state")]
-_CHECKS += [(checkpoints, "snapshot"), (checkpoints, "load_model"), (ModelSpec, "build")]
+_CHECKS = [(rules, name) for name in ("changed_state", "dependent_scores", "frozen_checksums")]
+_CHECKS += [(checkpoints, "snapshot"), (checkpoints, "load_model"), (ModelSpec, "build"), (MethodState, "changes")]
 
 
 def _seconds(guards, work):
@@ -66,7 +68,7 @@ def _warm_seed(method, photos, settings, guards):
 
     def seed():
         with tempfile.TemporaryDirectory() as folder:
-            train_seed(experiment, 0, SeedFolder(Path(folder)), TrialResources())
+            train_seed(Job(experiment, 0, SeedFolder(Path(folder))), TrialResources())
 
     with prepared_process(TrialResources()):
         seed()

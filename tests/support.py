@@ -23,7 +23,7 @@ from czsl_bench.conformance import checks
 from czsl_bench.conformance.toy_task import ToyTask
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.features.views import Framing
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.memory import Room
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
@@ -156,7 +156,7 @@ def train(methods, dataset, settings=None, **order):
     for item in planned.experiments:
         announce(planned, item)
         for seed, folder in enumerate(item.folders):
-            run_seed(item.experiment, SeedJob(seed, folder), TrialResources(order.get("processes", 1)))
+            run_seed(item.job(seed), TrialResources(order.get("processes", 1)))
             results.append(
                 (folder, json.loads((folder.result if folder.result.exists() else folder.failure).read_text()))
             )
@@ -250,8 +250,8 @@ def without_ray(monkeypatch):
     from czsl_bench.sweeps import runner
 
     def run_jobs(jobs, _):
-        for experiment, job, _ in jobs:
-            assert not run_seed(experiment, job, TrialResources()).get("error")
+        for job, _ in jobs:
+            assert not run_seed(job, TrialResources()).get("error")
         return []
 
     monkeypatch.setattr(runner.cluster, "connected", lambda *_: nullcontext())

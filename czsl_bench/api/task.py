@@ -95,8 +95,13 @@ class TrainingSet(Protocol):
     pair: Tensor  # a row of Task.seen
     id: Tensor  # as layers.image_id gives it
 
-    def batches(self, rows: Tensor | None = None) -> Iterator[Batch]:
-        """Of these images in this order, or of all. Each is in this epoch's training view, and has no partners."""
+    def batches(self, rows: Tensor | None = None, own_views: bool = False) -> Iterator[Batch]:
+        """Yields batches of training images, without partners.
+
+        Args:
+            rows: [R] indices of the images, in the order that you want. By default, all N images.
+            own_views: False gives each image in the view that this epoch trains on. True draws its view separately.
+        """
 
 
 class Update(Protocol):

@@ -28,7 +28,7 @@ class SelectedRun:
     def first(self) -> "TrainedRun":
         from czsl_bench.inference.restore import TrainedRun
 
-        return TrainedRun(*self.seeds[0], self.moved)
+        return TrainedRun(*self.seeds[0], self.moved, self.workspace)
 
 
 def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
@@ -134,7 +134,7 @@ def inspect(chosen: SelectedRun, output: Path, count: int, show: str, draw: int,
 
     outputs.require_replaceable(output, "picture", force)
     trained = chosen.first()
-    with ProgressDisplay() as display, trained.evaluator(chosen.workspace, display.bank) as evaluator, plain_text():
+    with ProgressDisplay() as display, trained.evaluator(display.bank) as evaluator, plain_text():
         if show == "pictures":
             save_figure(draw_pictures(evaluator, count, draw), output)
         else:
@@ -154,7 +154,7 @@ def export(chosen: SelectedRun, part: str, output: Path, force: bool) -> None:
 
     outputs.require_replaceable(output, "score file", force)
     with ProgressDisplay() as display:
-        export_scores(chosen.first(), part, output, chosen.workspace, display.bank)
+        export_scores(chosen.first(), part, output, display.bank)
     click.echo(output)
 
 

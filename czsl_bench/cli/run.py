@@ -89,7 +89,11 @@ def _needs(plan: "Plan", resource_options: "ResourceOptions") -> tuple[list[tupl
     requests, rows = dry_run_requests(plan, resource_options), list[tuple[object, ...]]()
     for planned in plan.experiments:
         experiment, pending = planned.experiment, planned.pending()
-        epochs = experiment.settings.train.epochs if experiment.run.marks.trained and not planned.source else 0
+        epochs = (
+            experiment.settings.train.epochs
+            if experiment.run.marks.trained and not planned.experiment.is_rescored
+            else 0
+        )
         memory = size(resource_options.processes * (PROCESS_BYTES + planned.memory_estimate.memory)) if pending else ""
         rows.append((experiment.title, experiment.settings.preset or "", epochs, some(pending) or "none", memory))
     if not requests:
@@ -108,7 +112,9 @@ def _needs(plan: "Plan", resource_options: "ResourceOptions") -> tuple[list[tupl
 def _on_blocks(plan: "Plan") -> Iterator[str]:
     from czsl_bench.features.inputs import first_block
 
-    for experiment in (planned.experiment for planned in plan.experiments if planned.pending() and not planned.source):
+    for experiment in (
+        planned.experiment for planned in plan.experiments if planned.pending() and not planned.experiment.is_rescored
+    ):
         protocol, needs = experiment.settings.protocol, experiment.model_spec.needs
         extractor, parts = plan.workspace.extractor(protocol), experiment.dataset.split.rows
         if (first := first_block(needs, extractor.depth)) and not experiment.model_spec.banked_block:

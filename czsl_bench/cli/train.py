@@ -43,12 +43,14 @@ def train(
     if launch.index:
         logging.getLogger("czsl_bench").setLevel(logging.ERROR)  # the first rank says it all
     spec = make_sweep_spec(seeds=seed + 1, processes=launch.processes, rescore=False, **arguments)
-    spec = replace(spec, config=spec.config.including(Source("The launcher's options", launch.settings)))
+    spec = replace(
+        spec, config=spec.config.including(Source("The launcher's options", launch.settings)), only_seeds=[seed]
+    )
     if variant is not None:
         if variant not in spec.variants:
             hint = suggestion(variant, spec.variants) if spec.variants else "Give a --suite that has variants."
             raise UserError(f"There is no variant '{variant}'. {hint}")
-        spec = replace(spec, variants={variant: spec.variants[variant]})
+        spec = replace(spec, only_variant=variant)
     resources = launch.resources(threads, cpu)
     try:
         with gpus.hidden(not resources.gpus):

@@ -41,7 +41,7 @@ def tune(
     overrides |= {"train.epochs": epochs} if epochs else {}
     resources, found = ResourceOptions(**resource_options), []
     with (
-        sweep_plan(resources, methods=methods, datasets=datasets, overrides=overrides) as plan,
+        sweep_plan(resources, methods=methods, datasets=datasets, overrides=overrides, trains_parents=False) as plan,
         ProgressDisplay() as display,
     ):
         for planned, tuning, path in run_searches(plan, resources, trials, display, trackers):

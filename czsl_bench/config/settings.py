@@ -1,10 +1,14 @@
 """The settings of a run, and the values that each may take.
 
-A new setting needs AddedLater or SpeedOnly, or it would change the id of every stored run.
+A new setting needs AddedLater or SpeedOnly, or it would change the id of every stored experiment. The markers of
+setting_markers.py say when it has an effect, and whether it scales with the epochs.
 """
 
+import math
 import os
+import random
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,7 +23,8 @@ from pydantic import (
     model_validator,
 )
 
-from czsl_bench.config.validation import Strict
+from czsl_bench.config.setting_markers import EffectiveValue, HasEffectIf, InIdIf, ScalesWithEpochs
+from czsl_bench.config.validation import Strict, nest, validated
 from czsl_bench.errors import suggestion
 from czsl_bench.markers import AddedLater, SpeedOnly
 
@@ -52,7 +57,7 @@ class Protocol(Strict):
     finetune: bool = False
     # CLIP and SigLIP start from VISION_LANGUAGE_VIEWS instead.
     resize: Annotated[Literal["imagenet", "backbone"], _any_case, AddedLater()] = "imagenet"
-    augment: Annotated[str, AddedLater()] = "crop"
+    augment: Annotated[str, AddedLater(), HasEffectIf(lambda settings: settings.protocol.views)] = "crop"
     normalize: Annotated[Literal["backbone", "imagenet"], _any_case, AddedLater()] = "backbone"
     shots: Annotated[int | Literal["all"], AddedLater()] = "all"  # the most training images of a pair
 
@@ -110,34 +115,49 @@ class Protocol(Strict):
         return self
 
 
+def _reached_milestones(settings: "Settings") -> tuple[int, ...]:
+    train = settings.train
+    return tuple(sorted(epoch for epoch in train.lr_milestones if epoch < train.epochs and train.schedule == "step"))
+
+
+def _at_most_the_epochs(name: str) -> EffectiveValue:
+    return EffectiveValue(lambda settings: min(getattr(settings.train, name), settings.train.epochs))
+
+
 class Train(Strict):
     epochs: PositiveInt = 30
     batch_size: int = Field(default=128, ge=2)
     optimizer: Annotated[Literal["adam", "adamw", "sgd"], _any_case] = "adam"
     lr: PositiveFloat = 1e-3
-    backbone_lr: PositiveFloat = 5e-6
+    backbone_lr: Annotated[PositiveFloat, HasEffectIf(lambda settings: settings.protocol.finetune)] = 5e-6
     weight_decay: float = Field(default=5e-5, ge=0)
     momentum: Annotated[float, AddedLater()] = Field(default=0.0, ge=0, lt=1)
     schedule: Annotated[Literal["step", "cosine"], _any_case, AddedLater()] = "step"
-    warmup_epochs: Annotated[float, AddedLater()] = Field(default=0.0, ge=0)
-    lr_milestones: tuple[PositiveInt, ...] = ()
-    lr_factor: PositiveFloat = 0.1
+    warmup_epochs: Annotated[float, AddedLater(), ScalesWithEpochs(whole_epochs=False)] = Field(default=0.0, ge=0)
+    lr_milestones: Annotated[tuple[PositiveInt, ...], EffectiveValue(_reached_milestones), ScalesWithEpochs()] = ()
+    lr_factor: Annotated[PositiveFloat, HasEffectIf(_reached_milestones)] = 0.1
     clip_norm: Annotated[float, AddedLater()] = Field(default=0.0, ge=0)
     ema: Annotated[float, AddedLater()] = Field(default=0.0, ge=0, lt=1)
-    ema_warmup: bool = True  # in the id only where it acts
+    ema_warmup: Annotated[bool, InIdIf(lambda settings: settings.train.ema and settings.train.ema_warmup)] = True
     # These two are not SpeedOnly: they change what BatchNorm and dropout do.
     micro_batch: Annotated[int, AddedLater()] = Field(default=0, ge=0)
     compile: Annotated[bool, AddedLater()] = False
-    compile_backend: Annotated[Literal["inductor", "cudagraphs", "aot_eager", "eager"], _any_case, AddedLater()] = (
-        "inductor"
-    )
+    compile_backend: Annotated[
+        Literal["inductor", "cudagraphs", "aot_eager", "eager"],
+        _any_case,
+        AddedLater(),
+        HasEffectIf(lambda settings: settings.train.compile),
+    ] = "inductor"
     precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], _any_case] = "fp32"
     gradient_checkpointing: Annotated[bool, SpeedOnly()] = False  # in the towers that a method owns
     text_chunk: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # tokens at once; 0: by the device
     bank_blocks: Annotated[bool, AddedLater()] = False  # not SpeedOnly, as a bank rounds to float16
     init_from: Annotated[str, AddedLater()] = ""
-    eval_every: PositiveInt = 1
-    eval_from: Annotated[int, AddedLater()] = Field(default=0, ge=0)  # the first epoch with val; 0: eval_every
+    eval_every: Annotated[PositiveInt, _at_most_the_epochs("eval_every"), ScalesWithEpochs()] = 1
+    # The first epoch with an evaluation on val; 0 means eval_every.
+    eval_from: Annotated[int, AddedLater(), _at_most_the_epochs("eval_from"), ScalesWithEpochs()] = Field(
+        default=0, ge=0
+    )
     checkpoint_every: Annotated[int, SpeedOnly()] = Field(default=0, ge=0)  # 0: saving takes up to 5% of the time
     workers: Annotated[int, SpeedOnly()] = Field(default=0, ge=0, le=256)  # 0: one for each of the rank's cores
 
@@ -163,6 +183,10 @@ class Settings(Strict):
     train: Train = Train()
     method: dict[str, Any] = Field(default_factory=dict)
 
+    def updated(self, values: Mapping[str, Any]) -> "Settings":
+        """Returns these settings with other values for some dotted keys of `protocol` and `train`, validated."""
+        return validated(type(self), nest({**self.model_dump(), **values}), "Settings")
+
 
 class Range(Strict):
     """One dimension of a search space."""
@@ -178,6 +202,12 @@ class Range(Strict):
         if (ends := self.log or self.uniform) and ends[0] >= ends[1]:
             raise ValueError("Put the low end first")
         return self
+
+    def draw(self, generator: random.Random) -> Any:
+        if self.choice:
+            return generator.choice(self.choice)
+        low, high = self.extremes()
+        return math.exp(generator.uniform(math.log(low), math.log(high))) if self.log else generator.uniform(low, high)
 
     def extremes(self) -> list[Any]:
         return list(self.log or self.uniform or self.choice or ())

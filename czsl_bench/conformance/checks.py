@@ -192,7 +192,7 @@ def toy_settings(entry: registry.Entry, plugin: Plugin, config: UserSettings, pr
     method = plugin.load()
     card, given = starting_card(entry, method), config.user_values(entry.name, preset)
     settings = config.resolve(entry.name, card, method.Config, preset, DatasetCard(), registry.datasets())
-    return with_own_settings(settings, given, entry.name, method, card, FEATURE_DIM, SEEN_PAIRS)
+    return with_own_settings(settings, given, plugin, card, FEATURE_DIM, SEEN_PAIRS)
 
 
 def _in_both_worlds(plugin: Plugin, settings: Settings, dataset: Dataset | None = None) -> list[ToyTask]:

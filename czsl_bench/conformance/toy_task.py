@@ -10,15 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from czsl_bench.api import Batch, Partner, TextEncoder
+from czsl_bench.api import Batch, Needs, Partner, TextEncoder
 from czsl_bench.config.settings import Settings
 from czsl_bench.data.dataset import Dataset
+from czsl_bench.experiments.resolve import resolve
+from czsl_bench.experiments.spec import DatasetFacts, Inputs
 from czsl_bench.features.backbones.stand_ins import stand_in
 from czsl_bench.features.inputs import STAGES, feature_kinds, input_shapes, kind_of
-from czsl_bench.model.building import ModelSpec
 from czsl_bench.model.module import Model
 from czsl_bench.model.vocabulary import Vocabulary
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.records.formats import Content
+from czsl_bench.records.layout import Origin
 from czsl_bench.training.sampler import Sampler
 from czsl_bench.training.starting import study
 
@@ -103,7 +106,7 @@ class _ToyTrainingSet:
         (self.attr, self.obj), self.pair, self.id = task.seen[task.pair].T, task.pair.clone(), task.id.clone()
         self._task, self._model = task, model
 
-    def batches(self, rows: Tensor | None = None) -> Iterator[Batch]:
+    def batches(self, rows: Tensor | None = None, own_views: bool = False) -> Iterator[Batch]:
         for some in torch.arange(len(self.pair))[slice(None) if rows is None else rows].split(16):
             batch = Batch(self._task.take(some), self.attr[some], self.obj[some], self.pair[some], some)
             yield self._model.featured(batch)
@@ -113,20 +116,22 @@ class ToyTask:
     def __init__(
         self, plugin: Plugin, settings: Settings, world: Literal["closed", "open"], dataset: Dataset | None = None
     ) -> None:
-        generator = np.random.default_rng(0)
-        vocabulary, self.all_pairs, self.pair, self.id = (
-            _named_as(dataset, generator) if dataset else _made_up(generator)
-        )
-        self.seen, attrs = torch.tensor(vocabulary.seen), len(vocabulary.attrs)
-        needs = ModelSpec(plugin, settings, vocabulary).needs
+        self._dataset = dataset
+        toy_values = {"protocol.world": world, "protocol.finetune": False, "train.optimizer": "adam", "train.lr": _RATE}
+        toy_values |= {"train.weight_decay": 0.0, "train.momentum": 0.0, "train.init_from": ""}
+        method = plugin.load()
+        needs = method.needs_for(method.Config.model_validate(settings.method))
         owns_a_tower = needs.image_tower or needs.text_tower
         self.stand_in = stand_in(settings.protocol.backbone, needs.text, FEATURE_DIM) if owns_a_tower else None
-        side = self.stand_in.image_size if self.stand_in else IMAGE_SIZE
-        protocol = settings.protocol.model_copy(update={"world": world, "finetune": False, "image_size": side})
-        train = settings.train.model_copy(update={"optimizer": "adam", "lr": _RATE, "weight_decay": 0.0})
-        self.model_spec = ModelSpec(
-            plugin, settings.model_copy(update={"protocol": protocol, "train": train}), vocabulary
-        )
+        toy_values["protocol.image_size"] = self.stand_in.image_size if self.stand_in else IMAGE_SIZE
+        self.model_spec = resolve(plugin, self._make_inputs, settings.model_dump() | toy_values).model_spec
+
+    def _make_inputs(self, plugin: Plugin, settings: Settings, needs: Needs) -> Inputs:
+        """Makes up the labels and the features of a few images."""
+        generator, side = np.random.default_rng(0), settings.protocol.image_size
+        examples = _named_as(self._dataset, generator) if self._dataset else _made_up(generator)
+        vocabulary, self.all_pairs, self.pair, self.id = examples
+        self.seen, attrs = torch.tensor(vocabulary.seen), len(vocabulary.attrs)
         attr, obj = self.seen[self.pair].T
         signs = torch.tensor(generator.normal(size=(len(vocabulary.vectors), FEATURE_DIM)), dtype=torch.float32)
         noise = torch.tensor(generator.normal(0, 0.3, (len(attr), 3, 3, FEATURE_DIM)), dtype=torch.float32)
@@ -143,10 +148,11 @@ class ToyTask:
             features = self.stand_in.backbone(pixels, {"pooled", *feature_kinds(needs)})
         shapes = input_shapes(needs, {kind: tuple(x.shape[1:]) for kind, x in features.items()}, side)
         vocabulary = replace(vocabulary, feature_dim=features["pooled"].shape[1], input_shapes=shapes)
-        self.model_spec = replace(self.model_spec, vocabulary=vocabulary)
         features |= {"pixels": pixels, "id": self.id}
         self.inputs = {name: features[kind_of(name)] for name in shapes}
         self.sampler = Sampler(self.seen[self.pair], 0, 0, needs)
+        no_digests = Content(split="", backbone="", words="", source="")
+        return Inputs(DatasetFacts("made up"), vocabulary, no_digests, Origin("", plugin.name, ""))
 
     def take(self, images: Tensor | slice = slice(None)) -> dict[str, Tensor]:
         return {name: x[images] for name, x in self.inputs.items()}
@@ -171,7 +177,8 @@ class ToyTask:
             obj[main.images],
             pair,
             plan.keys[:size],
-            *[None, None, *partners][-2:],
+            same_attr=partners[0] if len(partners) == 2 else None,
+            same_obj=partners[-1] if partners else None,
         )
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from czsl_bench.data.images import is_dim
+from czsl_bench.data.images import DIM_IS_AMBIGUOUS, is_dim
 from czsl_bench.data.labels import MOST_ATTRIBUTES
 from czsl_bench.data.split import PARTS, MissingFiles, Split, padded
 from czsl_bench.errors import UserError, count, some
@@ -22,7 +22,6 @@ class ImageSet:
     name: str
     paths: list[Path]
     keys: np.ndarray  # int64, from each file's content
-    reading: tuple[str, ...] = ()  # as Dataset's
 
 
 @dataclass(frozen=True)
@@ -34,26 +33,27 @@ class Dataset:
     keys: np.ndarray
     k: Literal[1, 3, 5]  # checkpoints are chosen, and HM, Seen and so on are reported, at this k
     aliases: Mapping[str, str]
-    dim: tuple[str, ...] = ()  # the 16-bit images that come out black
     keeps_standard: bool = False  # a published dataset goes by the standard figures, whatever its images' attributes
 
     @classmethod
     def from_split(cls, name: str, split: Split, k: Literal[1, 3, 5], aliases: Mapping[str, str]) -> "Dataset":
-        keys, dim = _read_files(split)
+        keys = _read_files(split)
         order = np.lexsort((split.labels, keys, split.parts))
-        return cls(name, split.take(order), keys[order], k, aliases, dim)
+        return cls(name, split.take(order), keys[order], k, aliases)
 
-    @property
-    def reading(self) -> tuple[str, ...]:
-        """Enters fingerprints and banks' keys, as those without it have dim images brightened."""
-        return ("white is 65535",) if self.dim else ()
+    @cached_property
+    def unseen_in_training(self) -> int:
+        """The number of training images that also show an unseen pair of val or test."""
+        others = self.other_pairs("train")
+        unseen = self.split.unseen("closed", "val", "test")
+        return 0 if others is None else int(np.isin(others, unseen).any(axis=1).sum())
 
     @cached_property
     def fingerprint(self) -> str:
         split = self.split
         lists = [split.pairs[part].tobytes() for part in PARTS]
         columns = [column.tobytes() for column in (self.keys, split.labels, split.parts)]
-        return digest(split.attrs, split.objs, *lists, *columns, *self.reading, *self._also)
+        return digest(split.attrs, split.objs, *lists, *columns, *self._also)
 
     @property
     def _also(self) -> list[bytes]:
@@ -117,11 +117,11 @@ class Dataset:
     def images(self, part: str) -> ImageSet:
         rows = self.split.rows(part)
         paths = [self.split.folder / image for image in self.split.images[rows]]
-        return ImageSet(f"{self.name} {part}", paths, self.keys[rows], self.reading)
+        return ImageSet(f"{self.name} {part}", paths, self.keys[rows])
 
 
-def _read_files(split: Split) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each image's content key, and the names of the dim ones."""
+def _read_files(split: Split) -> np.ndarray:
+    """Returns each image's content key."""
 
     def read(image: str) -> tuple[int, bool] | None:
         path = split.folder / image
@@ -139,4 +139,8 @@ def _read_files(split: Split) -> tuple[np.ndarray, tuple[str, ...]]:
             "Restore the files, or correct their rows."
         )
     keys, dim = np.array(found, dtype=np.int64).reshape(-1, 2).T
-    return keys, tuple(sorted(set(split.images[dim > 0])))
+    if names := sorted(set(split.images[dim > 0])):
+        raise UserError(
+            f"In {split.folder}, each of these images has {DIM_IS_AMBIGUOUS.format('them')} They are: {some(names)}."
+        )
+    return keys

@@ -5,7 +5,9 @@ import logging
 import os
 import re
 import struct
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +34,26 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_BRIGHTEST_OF_THE_DIM = 267  # of 65,535, which rounds to 1 of 255. Fingerprints depend on it
-# Pillow's own limit is below a phone camera's 200 million pixels; ours is checked before any decoding.
-Image.MAX_IMAGE_PIXELS = None
+_BRIGHTEST_OF_THE_DIM = 267  # of 65,535, which rounds to 1 of 255
+DIM_IS_AMBIGUOUS = (
+    "16 bits but only 8-bit values, so it is unclear whether 255 or 65,535 is white. Save {} with 8 bits."
+)
 log = logging.getLogger(__name__)
+_limit_lock = threading.Lock()
+_pillow_limits: list[int | None] = []  # one for each thread that is inside `own_size_limit`; the first is the caller's
+
+
+@contextmanager
+def own_size_limit() -> Iterator[None]:
+    """Lifts Pillow's limit while we read an image. It is below a phone's 200 million pixels, and we check our own."""
+    with _limit_lock:
+        _pillow_limits.append(Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = None
+    try:
+        yield
+    finally:
+        with _limit_lock:
+            Image.MAX_IMAGE_PIXELS = _pillow_limits.pop()
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -54,6 +72,7 @@ def images_in(folder: Path) -> list[Path]:
     return images
 
 
+@own_size_limit()
 def read_image(path: Path, key: int | None = None) -> Image.Image:
     """With the `content_key` that the file had earlier, the bytes decoded are sure to be the bytes digested."""
     content = b""
@@ -104,15 +123,21 @@ def _to_rgb(image: Image.Image, path: Path) -> Image.Image:
     return image.convert("RGB")
 
 
+def _has_16_bits(image: Image.Image) -> bool:
+    # Pillow gives a PGM of over 8 bits as 32-bit integers, which it has scaled to 16.
+    return image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
+
+
 def _grey_to_8_bits(image: Image.Image, path: Path) -> Image.Image:
     """Pillow would clip at 255, not scale."""
-    # Pillow gives a PGM of over 8 bits as 32-bit integers, which it has scaled to 16.
-    if not (image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")):
+    if not _has_16_bits(image):
         raise UserError(
             f"Cannot read the image {path}: floats, and signed or 32-bit integers, do not say which value is white. "
             "Save it with 8 or 16 bits."
         )
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if 0 < values.max() <= _BRIGHTEST_OF_THE_DIM:
+        raise UserError(f"The image {path} has {DIM_IS_AMBIGUOUS.format('it')}")
     white = 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
     grey = np.rint(values / (white / 255)).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
@@ -122,10 +147,11 @@ def _grey_to_8_bits(image: Image.Image, path: Path) -> Image.Image:
     return Image.fromarray(grey)
 
 
+@own_size_limit()
 def is_dim(content: bytes) -> bool:
-    """Whether it is 16-bit grey that comes out black, as 8-bit values saved in 16 bits do."""
-    with suppress(*_PILLOW_ERRORS), Image.open(io.BytesIO(content), formats=("PNG", "TIFF")) as image:
-        if image.mode.startswith("I;16") and image.width * image.height <= MAX_PIXELS:
+    """Whether it is 16-bit grey whose values all fit 8 bits. It may be nearly black, or have been saved wrongly."""
+    with suppress(*_PILLOW_ERRORS), Image.open(io.BytesIO(content), formats=("PNG", "TIFF", "PPM")) as image:
+        if _has_16_bits(image) and image.width * image.height <= MAX_PIXELS:
             return bool(0 < np.asarray(image).max() <= _BRIGHTEST_OF_THE_DIM)
     return False
 

@@ -73,11 +73,6 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
     keys, content = (decoded_keys(dataset), "pixels") if decode else (dataset.keys, "bytes")
     if copies := sorted(set(split.images[_in_two_parts(keys, split.parts) & ~shared])):
         warnings.append(f"{count(len(copies), 'file')} with identical {content} in two splits: {some(copies)}.")
-    if dataset.dim:
-        warnings.append(
-            f"{count(len(dataset.dim), 'image')} black on the scale of 16 bits, where white is 65,535: "
-            f"{some(dataset.dim)}. If they hold 8-bit values, save them with 8 bits."
-        )
     return [*warnings, *_doubts(split), *_idle_aliases(dataset, card)]
 
 

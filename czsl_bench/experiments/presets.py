@@ -1,51 +1,70 @@
-"""Fits a preset to the run at hand. What the user has set, the `given` keys, stays as it is."""
+"""The settings that a command starts from: the cards' presets, fitted to the dataset, under the user's own values."""
 
 import math
 from collections.abc import Collection
 
-from czsl_bench.api import Method, Sizes
+from czsl_bench.api import Sizes
 from czsl_bench.config.cards import MethodCard, Preset
-from czsl_bench.config.precedence import checked_settings
-from czsl_bench.config.settings import Settings, Train
+from czsl_bench.config.precedence import UserSettings, checked_settings
+from czsl_bench.config.setting_markers import ScalesWithEpochs, marked_fields
+from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Settings, Train
+from czsl_bench.experiments.workspace import Workspace
+from czsl_bench.features.backbones.timm import as_it_was_trained
+from czsl_bench.plugins import registry
+from czsl_bench.plugins.inheritance import starting_card
+from czsl_bench.plugins.plugin import Plugin
 
 LEAST_BORROWED_STEPS = 1000
 
 
-def stretched(settings: Settings, given: Collection[str], images: int) -> Settings:
-    """For another dataset's preset, whose epochs may be a few steps here. Its whole schedule is stretched."""
+def chosen_settings(
+    workspace: Workspace, entry: registry.Entry, plugin: Plugin, wanted_dataset: str, config: UserSettings
+) -> Settings:
+    """Returns the settings of one method on one dataset, from its card, the dataset's card and the user."""
+    location, dataset = workspace.dataset(wanted_dataset)
+    method = plugin.load()
+    card = starting_card(entry, method)
+    settings = config.resolve(entry.name, card, method.Config, location.name, location.card, registry.datasets())
+    given, given_protocol = config.user_values(entry.name, location.name), settings.protocol.model_fields_set
+    settings = settings.updated({"protocol.backbone": as_it_was_trained(settings.protocol.backbone)})
+    extractor = workspace.extractor(settings.protocol)
+    if extractor.is_vision_language:
+        views = {f"protocol.{key}": value for key, value in VISION_LANGUAGE_VIEWS.items() if key not in given_protocol}
+        settings = settings.updated(views)
+    if settings.preset not in (None, location.name):
+        settings = with_scaled_epochs(settings, given, len(dataset.shots(settings.protocol.shots, 0)))
+    return with_own_settings(settings, given, plugin, card, extractor.shapes["pooled"][-1], len(dataset.split.seen))
+
+
+def with_scaled_epochs(settings: Settings, given: Collection[str], images: int) -> Settings:
+    """A preset from another dataset may have too few steps here. Its epochs and its schedule are then scaled up.
+
+    `given` are the keys that the user has set, which stay as they are.
+    """
     train = settings.train
     steps_in_an_epoch = max(math.ceil((images - 1) / train.batch_size), 1)  # a last single image joins the batch before
     epochs = math.ceil(LEAST_BORROWED_STEPS / steps_in_an_epoch)
     if "train.epochs" in given or epochs <= train.epochs:
         return settings
-    factor = epochs / train.epochs
-    longer = {
-        "epochs": epochs,
-        "lr_milestones": tuple(round(milestone * factor) for milestone in train.lr_milestones),
-        "warmup_epochs": train.warmup_epochs * factor,
-        "eval_every": round(train.eval_every * factor),
-        "eval_from": round(train.eval_from * factor),
+    scaled = {
+        f"train.{name}": marker.scaled(getattr(train, name), epochs / train.epochs)
+        for name, marker in marked_fields(Train, ScalesWithEpochs)
+        if f"train.{name}" not in given
     }
-    longer = {name: value for name, value in longer.items() if f"train.{name}" not in given}
-    return settings.model_copy(update={"train": train.model_copy(update=longer)})
+    return settings.updated({"train.epochs": epochs, **scaled})
 
 
 def with_own_settings(
-    settings: Settings,
-    given: Collection[str],
-    name: str,
-    method: type[Method],
-    card: MethodCard,
-    feature_dim: int,
-    seen_pairs: int,
+    settings: Settings, given: Collection[str], plugin: Plugin, card: MethodCard, feature_dim: int, seen_pairs: int
 ) -> Settings:
-    """With those of `Method.settings_for`, whose config tells by `model_fields_set` what is not a mere default."""
-    preset = card.presets.get(settings.preset or "", Preset())
+    """Adds the settings that `Method.settings_for` gives. They outweigh the preset's, but not the user's."""
+    method, preset = plugin.load(), card.presets.get(settings.preset or "", Preset())
     users = {key.split(".")[1] for key in given if key.startswith("method.")}
-    config = method.Config.model_validate({k: v for k, v in settings.method.items() if k in {*users, *preset.method}})
+    # The method can tell from `model_fields_set` which of its settings are more than a default.
+    chosen = {name: value for name, value in settings.method.items() if name in users or name in preset.method}
     epochs, preset_epochs = settings.train.epochs, int(preset.train.get("epochs", Train().epochs))
-    sizes = Sizes(
-        feature_dim, seen_pairs, epochs, preset_epochs, epochs != preset_epochs and "train.epochs" not in given
-    )
-    own = {f"method.{key}": value for key, value in method.settings_for(config, sizes).items() if key not in users}
-    return checked_settings({**settings.model_dump(), **own}, name, method.Config) if own else settings
+    is_scaled = epochs != preset_epochs and "train.epochs" not in given
+    sizes = Sizes(feature_dim, seen_pairs, epochs, preset_epochs, is_scaled)
+    own = method.settings_for(method.Config.model_validate(chosen), sizes)
+    values = {f"method.{name}": value for name, value in own.items() if name not in users}
+    return checked_settings({**settings.model_dump(), **values}, plugin.name, method.Config) if values else settings

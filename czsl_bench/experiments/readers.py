@@ -4,14 +4,19 @@ from concurrent.futures import Executor
 
 import torch
 
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.features.backbones import backbone_of
 from czsl_bench.features.stores import BankStore, InputReader, PixelStore, Store
 from czsl_bench.runtime import heartbeat
 
 
 def open_reader(
-    experiment: Experiment, part: str, device: torch.device, pool: Executor, gpu_share: float = 1.0, workers: int = 1
+    experiment: ExperimentSpec,
+    part: str,
+    device: torch.device,
+    pool: Executor,
+    gpu_share: float = 1.0,
+    workers: int = 1,
 ) -> InputReader:
     spec, protocol, images = experiment.model_spec, experiment.settings.protocol, experiment.dataset.images(part)
     kinds = spec.frozen_kinds

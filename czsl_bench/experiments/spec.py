@@ -1,49 +1,182 @@
-"""An experiment is one method with one set of settings on one dataset: all that a worker needs for any seed."""
+"""An experiment: one method with one set of settings on one dataset. `resolve` is its only constructor."""
 
-import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 
+from czsl_bench.api import Needs
 from czsl_bench.config.settings import Settings
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.features.bank import Bank
+from czsl_bench.features.inputs import input_marks
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.model.building import ModelSpec
-from czsl_bench.records.formats import Run
+from czsl_bench.model.vocabulary import Vocabulary
+from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.records.formats import FORMAT, Content, Marks, Run
+from czsl_bench.records.identity import declared, rescored, under_stored_id
 from czsl_bench.records.layout import Origin
+from czsl_bench.records.lineage import parent_of
 
 
 @dataclass(frozen=True)
-class Experiment:
-    model_spec: ModelSpec
+class DatasetFacts:
+    """What a record says about its dataset."""
+
+    name: str
+    k: Literal[1, 3, 5] = 1
+    filtered: bool = False
+    is_published_split: bool = False
+    has_new_words: bool = False  # val or test has an attribute or an object that no training pair has
+    unseen_in_training: int | None = None
+
+
+@dataclass(frozen=True)
+class Images:
+    """The images of a dataset, and the way in which an experiment reads them."""
+
     dataset: Dataset
-    banks: Mapping[str, Bank]  # by part; a part without one is decoded at each use
-    run: Run  # the header of its records
-    origin: Origin
     viewing: Viewing
-    trackers: tuple[str, ...] = ()
-    cell: Mapping[str, object] = dataclasses.field(default_factory=dict)  # its settings in a grid
-    first_weights: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # by seed, under train.init_from
+    banks: Mapping[str, Bank]  # by split; a split without a bank is decoded at each use
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Everything that an experiment takes from outside its method. It comes from a dataset or from a saved model."""
+
+    facts: DatasetFacts
+    vocabulary: Vocabulary
+    content: Content  # the digests of the split, the backbone, the word vectors and the transform file
+    origin: Origin
+    images: Images | None = None  # a saved model can predict without its dataset
+    banked_block: str | None = None
+    image_probe: Mapping[str, list[float]] = field(default_factory=dict)
+
+
+InputSource = Callable[[Plugin, Settings, Needs], Inputs]
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """What a command adds to an experiment's records. None of it changes what is trained."""
+
+    seeds: int = 1
+    variant: str | None = None
+    cell: Mapping[str, object] = field(default_factory=dict)  # its settings in a grid
+    marks: Mapping[str, Any] = field(default_factory=dict)  # those that do not follow from the settings
+    continues: Run | None = None  # a stored experiment that declared the same, under an earlier format's id
+
+
+@dataclass(frozen=True)
+class ExperimentSpec:
+    model_spec: ModelSpec  # the plugin, the settings, and the shapes of the inputs
+    inputs: Inputs
+    processes: int = 1
+    parent: Run | None = None  # the experiment whose weights this one starts from, or rescores
+    is_rescored: bool = False
+    annotations: Annotations = field(default_factory=Annotations)
+    run: Run = field(init=False)  # the header of its records, which gives its id
+
+    def __post_init__(self) -> None:
+        # The header is stored, because a Ray worker must be able to report a failure without importing the method.
+        object.__setattr__(self, "run", _header(self))
 
     @property
     def settings(self) -> Settings:
         return self.model_spec.settings
 
     @property
+    def origin(self) -> Origin:
+        return replace(self.inputs.origin, files={file.name: str(file.path) for file in self.model_spec.side_files})
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._images.dataset
+
+    @property
+    def viewing(self) -> Viewing:
+        return self._images.viewing
+
+    @property
+    def banks(self) -> Mapping[str, Bank]:
+        return self._images.banks
+
+    @property
+    def _images(self) -> Images:
+        assert self.inputs.images is not None, "this experiment was resolved without its dataset"
+        return self.inputs.images
+
+    @property
     def title(self) -> str:
-        told = ", ".join(filter(None, [self.run.variant, *(f"{key}={value}" for key, value in self.cell.items())]))
-        variant = f" ({told})" if told else ""
-        world = f" in the {self.settings.protocol.world} world" if self.run.marks.rescored else ""
+        details = [self.run.variant] if self.run.variant else []
+        details += [f"{key}={value}" for key, value in self.annotations.cell.items()]
+        variant = f" ({', '.join(details)})" if details else ""
+        world = f" in the {self.settings.protocol.world} world" if self.is_rescored else ""
         return f"{self.run.method}{variant} on {self.run.dataset}{world}"
 
     def header(self, seed: int) -> Run:
         return self.run.model_copy(update={"seed": seed})
 
-    def without_test(self) -> "Experiment":
-        rows = np.concatenate([self.dataset.split.rows("train"), self.dataset.split.rows("val")])
-        dataset = dataclasses.replace(self.dataset, split=self.dataset.split.take(rows), keys=self.dataset.keys[rows])
+    def annotated(self, **annotations: Any) -> Self:
+        return replace(self, annotations=replace(self.annotations, **annotations))
+
+    def marked(self, **marks: object) -> Self:
+        return self.annotated(marks={**self.annotations.marks, **marks})
+
+    def with_savings(self, savings: Mapping[str, Any]) -> Self:
+        """Returns the same experiment with these train settings, which save memory and are not in its id."""
+        return replace(self, model_spec=self.model_spec.with_savings(savings)) if savings else self
+
+    def without_test(self) -> Self:
+        """Returns the experiment for a search, which must not be able to read the test images."""
+        split = self.dataset.split
+        rows = np.concatenate([split.rows("train"), split.rows("val")])
+        dataset = replace(self.dataset, split=split.take(rows), keys=self.dataset.keys[rows])
         banks = {part: bank for part, bank in self.banks.items() if part != "test"}
-        return dataclasses.replace(self, dataset=dataset, banks=banks)
+        return replace(self, inputs=replace(self.inputs, images=Images(dataset, self.viewing, banks)))
+
+
+def _header(experiment: ExperimentSpec) -> Run:
+    model_spec, parent, annotations = experiment.model_spec, experiment.parent, experiment.annotations
+    if parent and experiment.is_rescored:
+        run = rescored(parent, model_spec.settings, model_spec.plugin, model_spec.needs)
+    else:
+        run = _trained_header(experiment)
+    if annotations.continues:
+        run = under_stored_id(run, annotations.continues)
+    run = run.model_copy(update={"seed": 0, "seeds": annotations.seeds, "variant": annotations.variant})
+    run = run.marked(**annotations.marks)
+    if parent:
+        run = run.model_copy(update={"parent": parent_of(run, parent)}).inheriting(parent.marks)
+    return run
+
+
+def _trained_header(experiment: ExperimentSpec) -> Run:
+    plugin, needs, facts = experiment.model_spec.plugin, experiment.model_spec.needs, experiment.inputs.facts
+    protocol = experiment.settings.protocol
+    owns_a_tower = needs.image_tower or needs.text_tower
+    has_no_words = plugin.load().closed_vocabulary or (protocol.words == ("random",) and not needs.text)
+    return Run(
+        format=FORMAT,
+        method=plugin.name,
+        dataset=facts.name,
+        seed=0,
+        seeds=1,
+        built_in=plugin.built_in,
+        **declared(experiment.settings, plugin, experiment.inputs.content),
+        k=facts.k,
+        filtered=facts.filtered,
+        published_split=facts.is_published_split,
+        processes=experiment.processes,
+        marks=Marks(
+            heldout_names=needs.heldout and protocol.world == "closed",
+            adapted=owns_a_tower,
+            closed_vocabulary=has_no_words and facts.has_new_words,
+            unseen_in_training=facts.unseen_in_training,
+            # What a method trains in its own tower is known only when it has been built.
+            backbone_trained=None if owns_a_tower and not protocol.finetune else float(protocol.finetune),
+            **input_marks(needs),
+        ),
+    )

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from czsl_bench.data.images import read_image
+from czsl_bench.data.images import own_size_limit, read_image
 from czsl_bench.errors import UserError
 from czsl_bench.features.views import Framing, centre_view
 
@@ -135,7 +135,8 @@ def _serve(augmentation: Augmentation, requests: Connection, parents_end: Connec
         except (EOFError, ConnectionError):
             return
         try:
-            requests.send(augmentation.views(*request))
+            with own_size_limit():
+                requests.send(augmentation.views(*request))
         except UserError as error:
             requests.send(str(error))
         except (Exception, SystemExit) as error:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 _VIEWS_IN_A_CHUNK = 16
 _BYTES_WORTH_A_MESSAGE = 1_000_000_000
-_ABOUT = "bank.json"
+ABOUT = "bank.json"
 # The suffixes of one kind's files.
 _FEATURES = "f16"
 _CHUNK_SUMS = "sums"
@@ -106,7 +106,7 @@ class Bank:
         return BankReader(self._path(kind), shape, checksums, functools.partial(self._refuse_damage, kind))
 
     def describe(self, about: Mapping[str, object]) -> None:
-        write_atomically(self.folder / _ABOUT, json.dumps({**about, "images": self.images}))
+        write_atomically(self.folder / ABOUT, json.dumps({**about, "images": self.images}))
 
     def write(self, kind: str, chunk: int, features: np.ndarray) -> None:
         data = features.astype("<f2", copy=False).tobytes()
@@ -211,7 +211,7 @@ class StoredBank:
 def stored_banks(cache: Path) -> Iterator[StoredBank]:
     for folder in sorted(path for path in cache.glob("banks/*") if path.is_dir()):
         try:
-            about = json.loads((folder / _ABOUT).read_bytes())
+            about = json.loads((folder / ABOUT).read_bytes())
         except (OSError, ValueError):
             about = {}
         size = sum(path.stat().st_blocks * 512 for path in folder.iterdir())

@@ -1,5 +1,6 @@
 """Runs a frozen backbone over images to fill their bank: alone, on every device of this machine, or rank by rank."""
 
+import itertools
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 from czsl_bench.config.settings import Protocol
@@ -14,11 +16,13 @@ from czsl_bench.data.dataset import ImageSet
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.backbones.base import Backbone
-from czsl_bench.features.bank import FORMAT, Bank, build_lock
+from czsl_bench.features.bank import ABOUT, FORMAT, Bank, build_lock
 from czsl_bench.features.building import Build, Progress
+from czsl_bench.features.image_probe import feature_probe, made_up_image, probes_agree, stored_probe
 from czsl_bench.features.inputs import BLOCK, FEATURES, STAGES
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.files import digest
+from czsl_bench.probing import HALF_PRECISION_TOLERANCE, TOLERANCE
 from czsl_bench.system import usable_cores
 
 Gather = Callable[[Any], list[Any]]  # every rank gives an item, and gets those of all
@@ -31,12 +35,13 @@ class Extractor:
         self.weights, self.has_text = self.backbone.digest(), self.backbone.has_text
         try:
             kinds = [kind for kind in FEATURES if self.backbone.has_stages or kind not in STAGES]
-            sample = self.backbone(torch.zeros(1, image_size, image_size, 3, dtype=torch.uint8), kinds)
+            sample = self.backbone(torch.tensor(np.array(made_up_image(image_size, image_size)))[None], kinds)
         except (RuntimeError, AssertionError, ValueError) as error:
             raise UserError(
                 f"{backbone} cannot take images of {image_size} pixels ({error}). Change protocol.image_size."
             ) from None
         self.shapes = {kind: tuple(features.shape[1:]) for kind, features in sample.items()}
+        self.config, self.probe = self.backbone.config_digest(), feature_probe(sample["pooled"][0])
         self.depth = self.backbone.depth
         self.shapes |= {f"{BLOCK}{index}": self.shapes["tokens"] for index in range(self.depth + 1)}
         self._banks: WeakValueDictionary[Path, Bank] = WeakValueDictionary()  # so that each takes one open file
@@ -56,12 +61,27 @@ class Extractor:
     def bank(self, cache: Path, images: ImageSet, viewing: Viewing) -> Bank:
         """While the result lives, `cache --remove` leaves the bank alone."""
         transform = self.name, self.weights, self.image_size, self.precision, viewing.count
-        key = digest(FORMAT, images.keys.tobytes(), *transform, *images.reading, *viewing.key())
-        folder = cache / "banks" / key
+        key = digest(FORMAT, images.keys.tobytes(), *transform, *viewing.key())
+        key = digest(key, self.config) if self.config else key
+        # Something that no key covers may have changed the features. The bank with that key then stays as it is.
+        folders = (cache / "banks" / (digest(key, number) if number else key) for number in itertools.count())
+        folder = next(folder for folder in folders if self._can_use(folder, viewing))
         bank = self._banks.setdefault(folder, Bank(folder, len(images.paths), max(int(viewing.count), 1), self.shapes))
         if folder.exists():
             bank.hold()
         return bank
+
+    def _can_use(self, folder: Path, viewing: Viewing) -> bool:
+        """Whether this folder is free, or holds features that this backbone and these views would give again."""
+        stored = stored_probe(folder / ABOUT)
+        if stored is None:  # an earlier release's bank is trusted, unless a transform file made its views
+            return not (viewing.code and (folder / ABOUT).exists())
+        tolerance = TOLERANCE if self.precision == "fp32" else HALF_PRECISION_TOLERANCE
+        return probes_agree(stored, self.probe, tolerance) and probes_agree(stored, viewing.probe, TOLERANCE)
+
+    def _require_usable(self, bank: Bank, viewing: Viewing) -> None:
+        if not self._can_use(bank.folder, viewing):
+            raise UserError(f"Another command has just built {bank.folder} with other views. Run this one again.")
 
     def fill(
         self,
@@ -80,15 +100,17 @@ class Extractor:
         """
         bank.hold()
         if all(map(bank.is_finished, kinds)):
+            self._require_usable(bank, viewing)
             return False
         chunks = bank.chunks[share[0] :: share[1]] if share else bank.chunks
         with build_lock(bank.folder, images.name, take=share is None):
+            self._require_usable(bank, viewing)
             missing = {kind: bank.missing(kind, chunks) for kind in kinds}
             if lacked := any(missing.values()):
                 if "pooled" not in missing:  # it comes free with any other
                     missing["pooled"] = bank.missing("pooled", chunks)
                 about = {"dataset": images.name, "backbone": self.name, "image_size": self.image_size}
-                bank.describe({**about, "views": viewing.count})
+                bank.describe({**about, "views": viewing.count, "probe": self.probe | viewing.probe})
                 Build(bank, images, viewing, missing, self.name, show).run(
                     self.backbone, on or [torch.device("cpu")], torch.get_num_threads() if share else usable_cores()
                 )

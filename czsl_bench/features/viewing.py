@@ -1,25 +1,30 @@
 """Which views of its images a protocol takes, and the making of them from the files."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
+from PIL import Image
 
 from czsl_bench.config.settings import AUGMENTATIONS, Protocol
 from czsl_bench.data.dataset import ImageSet
-from czsl_bench.data.images import read_image
+from czsl_bench.data.images import own_size_limit, read_image
 from czsl_bench.errors import UserError
 from czsl_bench.features import views
 from czsl_bench.features.augmenting import Augmentation, Augmenters
 from czsl_bench.features.backbones import own_framing
+from czsl_bench.features.image_probe import VIEWS, ImageProbe, made_up_image, view_probe
 from czsl_bench.features.views import Framing
-from czsl_bench.files import read_text
+from czsl_bench.files import content_key, read_text
 from czsl_bench.plugins.syntax import syntax_digest
 
 _IMAGES_TRIED = 8
+_SMALLEST_PROBE_IMAGE = 512  # a transform file may crop before it resizes
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,19 @@ class Viewing:
             *([] if self.augment == "crop" else [self.code or self.augment]),
         ]
 
+    @cached_property
+    def probe(self) -> ImageProbe:
+        """Some numbers from the training views of a made-up image. They change if the augmentation does."""
+        if not self.count:
+            return {}
+        side = max(2 * self.framing.size, _SMALLEST_PROBE_IMAGE if self.source else 0)
+        with tempfile.TemporaryDirectory() as folder:
+            made_up_image(side + side // 4, side).save(path := Path(folder, "probe.bmp"))
+            try:
+                return view_probe(ViewMaker(self)(path, content_key(path.read_bytes()), range(VIEWS)))
+            except UserError:  # a transform may work only on images like the dataset's, on which it has been tried
+                return {}
+
     def try_on(self, images: ImageSet) -> None:
         """Refuses a transform file that fails on some of these images, or whose views are not a function of the key."""
         if self.augment not in AUGMENTATIONS:
@@ -79,7 +97,11 @@ class ViewMaker:
         """One view for each key."""
         if self.augmenters:
             return self.augmenters.views(path, image_key, view_keys)
-        image, framing = read_image(path, image_key), self.viewing.framing
+        with own_size_limit():
+            return self._plain_views(read_image(path, image_key), view_keys)
+
+    def _plain_views(self, image: Image.Image, view_keys: Sequence[int]) -> list[np.ndarray]:
+        framing = self.viewing.framing
         if not self.viewing.count:
             return [views.centre_view(image, framing)]
         chances = views.crop_draws(torch.tensor(view_keys, device="cpu"))

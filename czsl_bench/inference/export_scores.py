@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from czsl_bench.evaluation.scorefile import ScoreFile, never_first
-from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.files import require_disk
 from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.scoring import blockwise
@@ -17,10 +16,10 @@ from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.sweeps.banking import BankProgress
 
 
-def export_scores(trained: TrainedRun, part: str, output: Path, workspace: Workspace, show: BankProgress) -> None:
+def export_scores(trained: TrainedRun, part: str, output: Path, show: BankProgress) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     # An open world's matrix may not fit in memory.
-    with trained.evaluator(workspace, show) as evaluator, tempfile.TemporaryFile(dir=output.parent) as scratch:
+    with trained.evaluator(show) as evaluator, tempfile.TemporaryFile(dir=output.parent) as scratch:
 
         def room(images: int, pairs: int) -> np.ndarray:
             require_disk(output.parent, 2 * 4 * images * pairs, "Writing the scores", "Choose another --output.")

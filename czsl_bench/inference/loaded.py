@@ -43,7 +43,7 @@ class Embedded(NamedTuple):
 class LoadedRun:
     def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace) -> None:
         with _leaving_the_caller_alone():
-            self._trained, self._workspace = TrainedRun(folder, record, moved), workspace
+            self._trained = TrainedRun(folder, record, moved, workspace)
         with self._prepared() as rank:
             self._model = self._trained.model(rank.device)
         self.attrs, self.objs = self._model.method.task.attrs, self._model.method.task.objs
@@ -99,7 +99,7 @@ class LoadedRun:
     @contextmanager
     def _evaluator(self) -> Iterator[Evaluator]:
         with self._prepared() as rank, ThreadPoolExecutor(usable_cores()) as pool:
-            yield Evaluator(self._trained.experiment(self._workspace, lambda *_: None), self._model, rank, pool)
+            yield Evaluator(self._trained.experiment(lambda *_: None), self._model, rank, pool)
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def image_files(paths: Sequence[Path]) -> Iterator[Path]:
 @contextmanager
 def reader_of(trained: TrainedRun, files: list[Path], device: torch.device) -> Iterator[InputReader]:
     spec, keys = trained.model_spec, np.array([image_id(file) for file in files])
-    viewing = Viewing.of(spec.settings.protocol.model_copy(update={"views": 0}))
+    viewing = Viewing.of(spec.settings.updated({"protocol.views": 0}).protocol)
     with ThreadPoolExecutor(usable_cores()) as pool:
         store = PixelStore(ImageSet("new images", files, keys), viewing, trained.frozen_backbone(device), device, pool)
         yield InputReader(store, spec.stored_inputs, keys, device)

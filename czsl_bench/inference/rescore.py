@@ -1,30 +1,36 @@
-"""Evaluates a finished run in the other world."""
+"""Evaluates a finished seed in the other world."""
 
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.continuing import continuing
+from czsl_bench.experiments.job import Job
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.inference.restore import RestoreOptions, TrainedRun
+from czsl_bench.launch import gpus
 from czsl_bench.records.formats import Record
-from czsl_bench.records.identity import rescored
 from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder
+from czsl_bench.records.lineage import is_outdated
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.sweeps.banking import BankProgress
-from czsl_bench.training.rescoring import write_rescored
+from czsl_bench.sweeps.banking import BankProgress, fill_banks
+from czsl_bench.training.rescoring import rescore_on_rank
 
 
 def rescore(
     folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace, show: BankProgress
 ) -> Record:
     if record.marks.rescored:
-        raise UserError(f"{folder.path} is itself rescored. The run that it came from has the other world's figures.")
-    trained = TrainedRun(folder, record, moved, other_world=True)
-    spec = trained.model_spec
-    run = rescored(record, spec.settings, spec.plugin, spec.needs)
-    target = RunsFolder(workspace.paths.runs).seed(run, run.seed)
+        raise UserError(f"{folder.path} is itself rescored. The run that it came from has the other world's results.")
+    trained, runs = TrainedRun(folder, record, moved, workspace), RunsFolder(workspace.paths.runs)
+    experiment = continuing(trained.resolved(other_world=True), list(runs.rows_of(record.method)), workspace)
+    target = runs.seed(experiment.run, record.seed)
     with target.lock():
+        if (stored := target.record()) and is_outdated(stored, [record]) and not record.marks.outdated:
+            target.set_aside()
         if not target.result.exists():
-            with trained.evaluator(workspace, show) as evaluator:
-                trained.origin.save(target.path.parent)
-                spec.plugin.keep(target.path.parent)
-                write_rescored(evaluator, run, folder, target)
+            fill_banks(workspace, [experiment], show, [gpus.first_device()])
+            trained.origin.save(target.path.parent)
+            trained.plugin.keep(target.path.parent)
+            job = Job(experiment, record.seed, target, folder, trained.probe(experiment))
+            with trained.prepared() as rank:
+                rescore_on_rank(job, rank)
         return read_run(Record, target.result)

@@ -5,28 +5,32 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from czsl_bench.config.settings import OTHER_WORLD, Settings
-from czsl_bench.config.validation import validated
 from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError, some
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.probe import USUAL_CAUSES, compute_probe
+from czsl_bench.experiments.resolve import resolve
+from czsl_bench.experiments.sources import FromSavedModel
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.backbones import backbone_of
 from czsl_bench.features.backbones.base import Backbone
-from czsl_bench.features.inputs import feature_kinds
 from czsl_bench.launch import gpus
+from czsl_bench.launch.isolation.imports import import_for_training, import_method
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.model import checkpoints
-from czsl_bench.model.building import ModelSpec
 from czsl_bench.model.module import Model
+from czsl_bench.plugins import opened_files
+from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import reads_of
 from czsl_bench.records.kept_source import Accepts, is_the_rows, require_trust, side_file_places, source_of
 from czsl_bench.records.layout import Origin, StoredRow
+from czsl_bench.records.probes import Probe
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.rank import LoneRank, Rank, TrialResources
 from czsl_bench.scoring.evaluator import Evaluator
@@ -44,79 +48,106 @@ class RestoreOptions:
 
 
 class TrainedRun:
-    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, other_world: bool = False) -> None:
+    """A finished seed, with its method's code and its saved model."""
+
+    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace) -> None:
         if record.marks.imported:
             raise UserError(f"{record.method} was imported as scores, so there is no model to use.")
-        self.folder, self.record = folder, record
+        self.folder, self.record, self.workspace = folder, record, workspace
         row = StoredRow(record, folder.path.parent)
         origin = Origin.of(record, row.folder)
         self.origin = dataclasses.replace(origin, dataset=moved.data or origin.dataset)
-        self.weights, vocabulary = checkpoints.load_model(folder.model)
-        plugin = source_of(row, moved.method, [row.folder.resolve().parents[1]])
-        if not is_the_rows(plugin, row):
-            raise UserError(f"{plugin.home} is not the code that this run had. Give that to --method-file.")
-        if not moved.method:
-            require_trust(plugin, moved.accepts)
-        plugin = dataclasses.replace(plugin, expected=reads_of(record, folder.path), row=row.folder)
-        method = migrations.scoring_settings(record, plugin, [*vocabulary.attrs, *vocabulary.objs])
+        self.weights, self.vocabulary = checkpoints.load_model(folder.model)
+        self.plugin = _trusted_source(row, moved)
+        self._require_same_files()
+        import_method(self.plugin)
+        self._values = self._recorded_values(row)
+        experiment = self.resolved(with_dataset=False)
+        self.model_spec = experiment.model_spec
+        workspace.extractor(self.model_spec.settings.protocol).unload()
+        self._require_same_probe(experiment)
+
+    def resolved(self, with_dataset: bool = True, other_world: bool = False) -> ExperimentSpec:
+        """Returns the seed's experiment or, with `other_world`, the experiment that rescores it."""
+        source = FromSavedModel(self.workspace, self.record, self.vocabulary, self.origin, with_dataset)
+        if not other_world:
+            return resolve(self.plugin, source, self._values)
+        method = self._values["method"] | migrations.for_the_other_world(self.record, self.plugin)
+        experiment = resolve(self.plugin, source, self._values | {"method": method}, parent=self.record, rescored=True)
+        return experiment.annotated(seeds=self.record.seeds, variant=self.record.variant)
+
+    def model(self, device: torch.device) -> Model:
+        return self.model_spec.restored(self.record.seed, device, self.weights)
+
+    def frozen_backbone(self, device: torch.device) -> Backbone | None:
+        return backbone_of(self.model_spec.settings.protocol).to(device) if self.model_spec.frozen_kinds else None
+
+    def experiment(self, show: BankProgress) -> ExperimentSpec:
+        """Returns the seed's experiment, with the banks of val and test filled. It has no augmentation."""
+        experiment = self.resolved()
+        fill_banks(self.workspace, [experiment], show, [gpus.first_device()])
+        return experiment
+
+    @contextmanager
+    def prepared(self) -> Iterator[Rank]:
+        """Sets this process up to compute as the seed's own process did, on a GPU if there is one."""
+        resources = TrialResources(threads=self.record.hardware.get("threads", 1), gpus=float(bool(gpus.usable())))
+        with prepared_process(resources, is_callers=True):
+            import_for_training(self.plugin)
+            with torch.no_grad():
+                yield LoneRank(resources)
+
+    @contextmanager
+    def evaluator(self, show: BankProgress) -> Iterator[Evaluator]:
+        experiment = self.experiment(show)
+        with self.prepared() as rank, ThreadPoolExecutor(usable_cores()) as pool:
+            yield Evaluator(experiment, self.model(rank.device), rank, pool)
+
+    def _recorded_values(self, row: StoredRow) -> dict[str, Any]:
+        """Returns the recorded settings, with the backbone and the side files where this machine has them."""
+        record = self.record
+        method = migrations.scoring_settings(record, self.plugin, [*self.vocabulary.attrs, *self.vocabulary.objs])
         if method is None:
             raise UserError(
                 f"The method {record.method} has another version than in this run. Install the release that the record "
                 "names, or give the method as it was to --method-file."
             )
-        places, lost = side_file_places(row, plugin.snapshot.root)
+        places, lost = side_file_places(row, self.plugin.snapshot.root)
         if lost:
             raise UserError(f"{record.method} needs {some(lost)} as the run had it. Put that in the working folder.")
         values = record.settings.model_dump() | {"method": renamed(method, places)}
-        values["protocol"]["backbone"] = origin.backbone
-        if other_world:
-            values["protocol"]["world"] = OTHER_WORLD[record.settings.protocol.world]
-            values["method"] |= migrations.for_the_other_world(record, plugin)
-        self.model_spec = ModelSpec(plugin, validated(Settings, values, str(folder.result)), vocabulary)
+        values["protocol"]["backbone"] = self.origin.backbone
+        return values
 
-    def model(self, device: torch.device) -> Model:
-        return self.model_spec.restored(self.record.seed, device, self.weights)
+    def _require_same_files(self) -> None:
+        """A file that is gone may have been needed only for training."""
+        root, reads = self.plugin.snapshot.root, reads_of(self.record, self.folder.path)
+        present = {name: found for name, found in reads.items() if opened_files.still_exists(name, root)}
+        if names := opened_files.changed(present, root):
+            raise opened_files.FileChanged(names)
 
-    def check_backbone(self, weights: str) -> None:
-        if weights != self.record.content.backbone:
-            raise UserError(f"{self.origin.backbone} does not have the weights that this run had. Restore them.")
+    def _require_same_probe(self, experiment: ExperimentSpec) -> None:
+        if self.record.probe is None:
+            return
+        now = self.probe(experiment)
+        if differing := now.differences(self.record.probe):
+            unrepeatable = now.differences(self.probe(experiment))
+            differing = [name for name in differing if name not in unrepeatable]
+        if differing:
+            raise UserError(
+                f"{experiment.title} does not compute what it did when seed {self.record.seed} was trained. On a "
+                f"made-up batch, these have changed: {some(differing)}. {USUAL_CAUSES} Undo the change."
+            )
 
-    def frozen_backbone(self, device: torch.device) -> Backbone | None:
-        protocol = self.model_spec.settings.protocol
-        if protocol.finetune:
-            return None
-        backbone = backbone_of(protocol)
-        self.check_backbone(backbone.digest())
-        return backbone.to(device) if feature_kinds(self.model_spec.needs) else None
+    def probe(self, experiment: ExperimentSpec) -> Probe:
+        with self.prepared():
+            return compute_probe(experiment, with_losses=False)
 
-    def experiment(self, workspace: Workspace, show: BankProgress) -> Experiment:
-        """With banks for val and test. Training images, if any are wanted, are decoded without augmentation."""
-        try:
-            dataset, protocol = workspace.dataset(self.origin.dataset)[1], self.model_spec.settings.protocol
-        except UserError as error:
-            raise UserError(f"{error}\nIf the dataset has moved, give its place to --data.") from None
-        if dataset.fingerprint != self.record.content.split:
-            raise UserError(f"{self.origin.dataset} is not the split that this run had. Give that one to --data.")
-        self.check_backbone(workspace.extractor(protocol).weights)
-        protocol = protocol.model_copy(update={"views": 0})
-        model_spec = dataclasses.replace(
-            self.model_spec, settings=self.model_spec.settings.model_copy(update={"protocol": protocol})
-        )
-        model_spec = workspace.with_banked_block(model_spec)
-        banks = {part: bank for part, bank in workspace.banks(dataset, model_spec).items() if part != "train"}
-        experiment = Experiment(model_spec, dataset, banks, self.record, self.origin, workspace.viewing(protocol))
-        fill_banks(workspace, [experiment], show, [gpus.first_device()])
-        return experiment
 
-    @contextmanager
-    def prepared(self) -> Iterator[Rank]:
-        """Sets this process up to compute as the run's own did, on a GPU if there is one."""
-        resources = TrialResources(threads=self.record.hardware.get("threads", 1), gpus=float(bool(gpus.usable())))
-        with prepared_process(resources), torch.no_grad():
-            yield LoneRank(resources)
-
-    @contextmanager
-    def evaluator(self, workspace: Workspace, show: BankProgress) -> Iterator[Evaluator]:
-        experiment = self.experiment(workspace, show)
-        with self.prepared() as rank, ThreadPoolExecutor(usable_cores()) as pool:
-            yield Evaluator(experiment, self.model(rank.device), rank, pool)
+def _trusted_source(row: StoredRow, moved: RestoreOptions) -> Plugin:
+    plugin = source_of(row, moved.method, [row.folder.resolve().parents[1]])
+    if not is_the_rows(plugin, row):
+        raise UserError(f"{plugin.home} is not the code that this run had. Give that to --method-file.")
+    if not moved.method:
+        require_trust(plugin, moved.accepts)
+    return dataclasses.replace(plugin, row=row.folder)

@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from filelock import Timeout
 
 from czsl_bench.config.settings import Paths
 from czsl_bench.errors import UserError, explain_os_error
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.job import Job
 from czsl_bench.files import require_locks
 from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.ranks import Launcher, launch
@@ -22,14 +21,6 @@ from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.training.rescoring import rescore_seed
 from czsl_bench.training.seed import train_seed
-
-
-@dataclass(frozen=True)
-class SeedJob:
-    seed: int
-    folder: SeedFolder
-    wait: bool = False  # for another command that holds the seed
-    source: SeedFolder | None = None  # of a trained seed, which is only to be scored in this experiment's world
 
 
 def require_lockable(paths: Paths) -> None:
@@ -52,19 +43,17 @@ def claimed(folder: SeedFolder, wait: bool) -> Iterator[bool]:
             folder.clear_scratch()
 
 
-def run_seed(
-    experiment: Experiment, job: SeedJob, resources: TrialResources, launch: Launcher = launch
-) -> dict[str, Any]:
+def run_seed(job: Job, resources: TrialResources, launch: Launcher = launch) -> dict[str, Any]:
     """Returns what the driver must be told. Only a lost rank raises, so that nothing else is tried again."""
-    folder, explain = job.folder, functools.partial(_explain, experiment.model_spec.plugin)
+    folder, explain = job.folder, functools.partial(_explain, job.experiment.model_spec.plugin)
     try:
         with claimed(folder, job.wait) as unfinished:
             if not unfinished:
                 return {}
             warning = set_aside_if_damaged(folder)
-            error = launch(functools.partial(_work, experiment, job), explain, resources)
+            error = launch(functools.partial(_work, job), explain, resources)
             if error and not folder.result.exists():
-                write_run(Failure(**experiment.header(job.seed).header(), error=error), folder.path)
+                write_run(Failure(**job.experiment.header(job.seed).header(), error=error), folder.path)
                 return {"error": error, "warning": warning}
             return {"warning": warning}
     except Timeout:
@@ -73,12 +62,14 @@ def run_seed(
         return {"error": explain(error)}
 
 
-def _work(experiment: Experiment, job: SeedJob, resources: TrialResources) -> None:
-    import_for_training(experiment.model_spec.plugin)
-    if job.source:
-        rescore_seed(experiment, job.seed, job.source, job.folder, resources)
+def _work(job: Job, resources: TrialResources) -> None:
+    plugin = job.experiment.model_spec.plugin
+    plugin.watch_opened_files()
+    import_for_training(plugin)
+    if job.experiment.is_rescored:
+        rescore_seed(job, resources)
     else:
-        train_seed(experiment, job.seed, job.folder, resources)
+        train_seed(job, resources)
 
 
 def _explain(plugin: Plugin, error: BaseException) -> str:

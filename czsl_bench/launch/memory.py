@@ -68,13 +68,6 @@ def estimate_memory(
     return estimates[-1]
 
 
-def with_savings(model_spec: ModelSpec, savings: Mapping[str, Any]) -> ModelSpec:
-    settings = model_spec.settings
-    return replace(
-        model_spec, settings=settings.model_copy(update={"train": settings.train.model_copy(update=savings)})
-    )
-
-
 def _savings(model_spec: ModelSpec) -> Iterator[dict[str, Any]]:
     """From none to all. Each costs time, and leaves the experiment what it is."""
     train, needs = model_spec.settings.train, model_spec.needs
@@ -96,7 +89,7 @@ def _measure(model_spec: ModelSpec, processes: int, room: Room, scored_images: i
     with devices.standing_for(room.gpu) if room.gpu else nullcontext():
         for savings in _savings(model_spec):
             child.send(None)
-            step.build(with_savings(model_spec, savings))
+            step.build(model_spec.with_savings(savings))
             child.send(replace(estimate, trains=step.trains))
             memory = step.memory(images)
             child.send(estimate := MemoryEstimate(step.trains, memory, savings, step.embeddings or 0))

@@ -30,8 +30,15 @@ _TF32_OVERRIDES = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"
 
 
 @contextmanager
-def prepared_process(resources: TrialResources, keep_launcher: bool = False) -> Iterator[None]:
-    """With `keep_launcher`, Accelerate obeys the launcher that started this process."""
+def prepared_process(
+    resources: TrialResources, keep_launcher: bool = False, is_callers: bool = False
+) -> Iterator[None]:
+    """Sets the threads, the environment and torch's settings as a seed has them.
+
+    Args:
+        keep_launcher: Whether Accelerate obeys the launcher that started this process.
+        is_callers: Whether the process may be a user's own. Its allocator is then left alone, as that cannot be undone.
+    """
     with restoring_globals(), gpus.hidden(not resources.gpus), devices.prebuilt_kernels_only():
         for name in list(os.environ):
             if name.startswith(_INHERITED) and not keep_launcher:
@@ -40,7 +47,8 @@ def prepared_process(resources: TrialResources, keep_launcher: bool = False) -> 
             os.environ.pop(name, None)
         os.environ["OMP_NUM_THREADS"] = str(resources.threads)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        keep_freed_memory()
+        if not is_callers:
+            keep_freed_memory()
         torch.set_num_threads(resources.threads)
         set_globals(FOR_TRAINING)
         yield

@@ -1,24 +1,20 @@
 """Ray Tune runs the trials. With cluster.py, this is all that imports Ray."""
 
-import functools
 import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search import BasicVariantGenerator
 
-from czsl_bench.config.settings import Range
 from czsl_bench.errors import UserError
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.job import Job
 from czsl_bench.launch import cluster, worker
-from czsl_bench.launch.jobs import SeedJob
 from czsl_bench.launch.resources import ResourceRequest
 from czsl_bench.launch.worker import RETRIES, Outcome
 from czsl_bench.runtime.rank import TrialResources
@@ -35,28 +31,34 @@ def _settle(request: ResourceRequest, folder: str) -> TrialResources:
     return TrialResources(request.processes, request.cores // request.processes, request.gpus, gpu_ids)
 
 
+def _share(jobs: Sequence[tuple[Job, ResourceRequest]]) -> list[Any]:
+    """Puts the jobs into Ray's object store. The seeds of one experiment share one copy of it."""
+    experiments = {id(job.experiment): job.experiment for job, _ in jobs}
+    shared = {key: ray.put(experiment) for key, experiment in experiments.items()}
+    return [ray.put((replace(job, experiment=shared[id(job.experiment)]), request)) for job, request in jobs]
+
+
+def _fetch(reference: Any) -> tuple[Job, ResourceRequest]:
+    job, request = ray.get(reference)
+    return replace(job, experiment=ray.get(job.experiment)), request
+
+
 def _seed_trial(config: dict[str, int], references: list[Any], folder: str) -> Outcome:
-    experiment, job, request = ray.get(references[config["job"]])
-    return {"outcome": worker.supervised_seed(ray.get(experiment), job, _settle(request, folder), request.timeout)}
+    job, request = _fetch(references[config["job"]])
+    return {"outcome": worker.supervised_seed(job, _settle(request, folder), request.timeout)}
 
 
-def _search_trial(
-    config: dict[str, Any], experiment: Experiment, request: ResourceRequest, folder: str, logs: Path
-) -> None:
-    def report(figures: dict[str, Any]) -> bool:
+def _search_trial(config: dict[str, int], references: list[Any], folder: str) -> None:
+    def report(outcome: Outcome) -> bool:
         try:
-            tune.report(figures)
+            tune.report(outcome)
         except SystemExit:  # how Tune ends a trial that ASHA has stopped
             return False
         return True
 
-    log = _log_of(logs, tune.get_context().get_trial_id())
-    if not worker.supervised_search(experiment, config, _settle(request, folder), request.timeout, log, report):
+    job, request = _fetch(references[config["job"]])
+    if not worker.supervised_search(job, _settle(request, folder), request.timeout, report):
         raise SystemExit(0)
-
-
-def _log_of(logs: Path, trial_id: str) -> Path:
-    return logs / f"trial-{trial_id}" / worker.LOG
 
 
 class _TrialMonitor(tune.Callback):
@@ -124,64 +126,46 @@ def _fit(trainable: Any, space: Mapping[str, Any], monitor: _TrialMonitor, **opt
             raise
 
 
-def run_seeds(
-    jobs: Sequence[tuple[Experiment, SeedJob, ResourceRequest]],
+def _run_trials(
+    trial: Callable[..., Any],
+    jobs: Sequence[tuple[Job, ResourceRequest]],
     look: Callable[[], None],
-    ended: Callable[[int, Outcome], None],
+    ended: Callable[[Any, str | None], None],
+    **options: Any,
 ) -> None:
-    """One trial for each job. `look` is called often while they run, and `ended` with each job's index."""
-    experiments = {id(experiment): experiment for experiment, _, _ in jobs}
-    shared = {key: ray.put(experiment) for key, experiment in experiments.items()}
-    references = [ray.put((shared[id(experiment)], job, request)) for experiment, job, request in jobs]
-    requests = [request for _, _, request in jobs]
+    requests = [request for _, request in jobs]
+    trainable = tune.with_parameters(trial, references=_share(jobs), folder=os.getcwd())
+    trainable = tune.with_resources(trainable, lambda config: _resources(requests[config["job"]]))
+    space = {"job": tune.grid_search(list(range(len(jobs))))}
+    _fit(trainable, space, _TrialMonitor(set(requests), look, ended), **options)
+
+
+def run_seeds(
+    jobs: Sequence[tuple[Job, ResourceRequest]], look: Callable[[], None], ended: Callable[[int, Outcome], None]
+) -> None:
+    """Runs one trial for each job. `look` is called often while they run, and `ended` with each job's index."""
 
     def trial_ended(trial: Any, lost: str | None) -> None:
         ended(trial.config["job"], {"error": lost, "lost": True} if lost else trial.last_result.get("outcome", {}))
 
-    trainable = tune.with_parameters(_seed_trial, references=references, folder=os.getcwd())
-    trainable = tune.with_resources(trainable, lambda config: _resources(requests[config["job"]]))
-    _fit(trainable, {"job": tune.grid_search(list(range(len(jobs))))}, _TrialMonitor(set(requests), look, trial_ended))
+    _run_trials(_seed_trial, jobs, look, trial_ended)
 
 
-def run_search(
-    experiment: Experiment,
-    request: ResourceRequest,
-    space: Mapping[str, Range],
-    trials: int,
-    ended: Callable[[dict[str, Any], Outcome], None],
-    logs: Path,
-) -> None:
-    """Random search under ASHA. `ended` gets each trial's settings and its last report; its log is under `logs`."""
+def run_search(jobs: Sequence[Job], request: ResourceRequest, ended: Callable[[Job, Outcome], None]) -> None:
+    """Runs a search's trials under ASHA, which stops the weak ones early. `ended` gets each job and its last report."""
+    epochs, again = jobs[0].experiment.settings.train.epochs, list[Job]()
 
-    def domain(dimension: Range) -> Any:
-        if dimension.choice:
-            return tune.choice(dimension.choice)
-        return tune.loguniform(*dimension.log) if dimension.log else tune.uniform(*dimension.extremes())
-
-    epochs, again = experiment.settings.train.epochs, list[dict[str, Any]]()
-
-    def trial_ended(request: ResourceRequest, trial: Any, lost: str | None) -> None:
-        report = {"error": lost} if lost else trial.last_result
+    def trial_ended(trial: Any, lost: str | None) -> None:
+        job, report = jobs[trial.config["job"]], {"error": lost} if lost else trial.last_result
         if not (error := report.get("error")):
-            ended(trial.config, report)
+            ended(job, report)
         elif request.alone and worker.ran_out_of_gpu_memory(error):
-            again.append(trial.config)
+            again.append(job)
         else:
-            ended(trial.config, {**report, "error": f"{error}\n{worker.pointer(_log_of(logs, trial.trial_id))}"})
+            ended(job, {**report, "error": f"{error}\n{worker.pointer(job.folder.path / worker.LOG)}"})
 
-    def search(request: ResourceRequest, count: int, points: list[dict[str, Any]]) -> None:
-        arguments = {"experiment": experiment, "request": request, "folder": os.getcwd(), "logs": logs}
-        _fit(
-            tune.with_resources(tune.with_parameters(_search_trial, **arguments), _resources(request)),
-            {key: domain(dimension) for key, dimension in space.items()},
-            _TrialMonitor({request}, lambda: None, functools.partial(trial_ended, request)),
-            num_samples=count,
-            search_alg=BasicVariantGenerator(points, random_state=0),
-            scheduler=ASHAScheduler(
-                "epoch", "val_auc", "max", max_t=epochs, grace_period=max(epochs // 9, 1), reduction_factor=3
-            ),
-        )
-
-    search(request, trials, [])
+    grace_period = max(epochs // 9, 1)
+    scheduler = ASHAScheduler("epoch", "val_auc", "max", max_t=epochs, grace_period=grace_period, reduction_factor=3)
+    _run_trials(_search_trial, [(job, request) for job in jobs], lambda: None, trial_ended, scheduler=scheduler)
     if again and request.alone:
-        search(request.alone, len(again), again)
+        run_search(again, request.alone, ended)

@@ -4,16 +4,16 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.job import Job
 from czsl_bench.launch.isolation.child import Child, Explain
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.ranks import PRELOADED, Work, launch_under
 from czsl_bench.launch.search_trial import Stopped, run_search_trial
 from czsl_bench.runtime.rank import TrialResources
@@ -55,7 +55,7 @@ def _persisting(attempt: Callable[[], str | None]) -> str | None:
     return lost(cause)
 
 
-def supervised_seed(experiment: Experiment, job: SeedJob, resources: TrialResources, timeout: float) -> Outcome:
+def supervised_seed(job: Job, resources: TrialResources, timeout: float) -> Outcome:
     warnings: list[str] = []
 
     def launch(work: Work, explain: Explain, resources: TrialResources) -> str | None:
@@ -63,20 +63,13 @@ def supervised_seed(experiment: Experiment, job: SeedJob, resources: TrialResour
         return _persisting(functools.partial(launch_under, supervisor, work, resources))
 
     _prepare_to_fork()
-    outcome = run_seed(experiment, job, resources, launch)
+    outcome = run_seed(job, resources, launch)
     return {**outcome, "warnings": list(filter(None, [outcome.get("warning"), *warnings]))}
 
 
-def supervised_search(
-    experiment: Experiment,
-    values: Mapping[str, Any],
-    resources: TrialResources,
-    timeout: float,
-    log: Path,
-    report: Callable[[Outcome], bool],
-) -> bool:
+def supervised_search(job: Job, resources: TrialResources, timeout: float, report: Callable[[Outcome], bool]) -> bool:
     """`report` says whether the trial may go on. Returns its last answer."""
-    going_on, plugin = True, experiment.model_spec.plugin
+    going_on, plugin = True, job.experiment.model_spec.plugin
 
     def relay(figures: Outcome) -> bool:
         nonlocal going_on
@@ -84,21 +77,19 @@ def supervised_search(
         return going_on
 
     _prepare_to_fork()
-    log.parent.mkdir(parents=True, exist_ok=True)
-    supervisor = Supervisor(plugin.explain, timeout, log, relay)
-    work = functools.partial(_search_in_child, experiment, values, resources, log.parent)
+    job.folder.path.mkdir(parents=True, exist_ok=True)
+    supervisor = Supervisor(plugin.explain, timeout, job.folder.path / LOG, relay)
+    work = functools.partial(_search_in_child, job, resources)
     if error := _persisting(functools.partial(supervisor.run, work)):
         relay({"epoch": 0, "val_auc": -1.0, "error": error})
     return going_on
 
 
-def _search_in_child(
-    experiment: Experiment, values: Mapping[str, Any], resources: TrialResources, folder: Path, child: Child
-) -> None:
+def _search_in_child(job: Job, resources: TrialResources, child: Child) -> None:
     def report(figures: Outcome) -> None:
         if error := figures.get("error"):
             print(error, file=sys.stderr)
         if not child.send(figures):
             raise Stopped
 
-    run_search_trial(experiment, values, resources, report, folder)
+    run_search_trial(job, resources, report)

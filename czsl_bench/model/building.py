@@ -59,9 +59,14 @@ class ModelSpec:
     def needs(self) -> Needs:
         return self.plugin.load().needs_for(self.method_config)
 
+    def with_savings(self, savings: Mapping[str, Any]) -> "ModelSpec":
+        """Returns the same model with these train settings, which trade time for memory."""
+        values = {f"train.{name}": value for name, value in savings.items()}
+        return replace(self, settings=self.settings.updated(values))
+
     def undeclared_reads(self) -> dict[str, str]:
         root = self.plugin.snapshot.root
-        reads = self.plugin.reads().items()
+        reads = self.plugin.opened_files().items()
         return {name: found for name, found in reads if not any(file.holds(name, root) for file in self.side_files)}
 
     def require_side_files(self) -> None:

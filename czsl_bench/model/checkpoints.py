@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from czsl_bench.errors import UserError
-from czsl_bench.files import write_atomically
+from czsl_bench.files import digest, write_atomically
 from czsl_bench.model.vocabulary import Vocabulary
 from czsl_bench.records.io import NewerFormat
 from czsl_bench.records.migrations import checkpoint_notes
 
-FORMAT = 1
+FORMAT = 2
 Groups = Mapping[str, Mapping[str, Tensor]]
 
 
@@ -33,8 +33,18 @@ def checksum(tensors: Mapping[str, Tensor], notes: str = "") -> str:
     total = zlib.crc32(notes.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(_as_bytes(tensor), total)
     return str(total)
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Returns the digest by which a record names its saved model, and a derived seed its parent's."""
+    names = sorted(weights)
+    return digest(names, *(_as_bytes(weights[name]) for name in names))
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def save(path: Path, groups: Groups, notes: Mapping[str, Any]) -> None:
@@ -60,6 +70,15 @@ def load(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
         group, _, name = key.partition("/")
         groups.setdefault(group, {})[name] = tensor
     return groups, checkpoint_notes(json.loads(metadata["notes"]))
+
+
+def load_notes(path: Path) -> dict[str, Any]:
+    """Reads a file's notes without its tensors, and so without checking its checksum."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return dict(json.loads((file.metadata() or {})["notes"]))
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}).") from None
 
 
 def save_model(path: Path, weights: Mapping[str, Tensor], vocabulary: Vocabulary) -> None:

@@ -6,15 +6,14 @@ import linecache
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
 from czsl_bench.errors import UserError
-from czsl_bench.plugins.reads import FileChanged, Recorder, changed, is_users
+from czsl_bench.plugins.opened_files import FileChanged, OpenedFiles, changed, is_users
 from czsl_bench.plugins.snapshot import Snapshot, file_digest
-from czsl_bench.plugins.syntax import imported_packages
 
 
 class _Loader(SourceFileLoader):
@@ -36,8 +35,10 @@ class Importer:
 
     def __init__(self, top: str, snapshot: Snapshot, copies: Iterable[Path]) -> None:
         self.top, self.snapshot = top, snapshot
-        self.recorder = Recorder(snapshot, self._place(copies))
+        self.place = self._place(copies)
+        self.opened = OpenedFiles(snapshot, self.place)
         self._imported: set[str] = set()
+        self._modules_before: set[str] = set()  # those that were there when its turn began
         self._search_path: list[str] = []  # what the method has added to sys.path
         self._helpers: dict[str, ModuleType] = {}  # and has imported from there, while another method has its turn
 
@@ -66,14 +67,13 @@ class Importer:
             files = [] if below else [self.snapshot.home.name]
         for file in files:
             if file in self.snapshot.contents:
-                location = self.recorder.place / file
+                location = self.place / file
                 loader = _Loader(name, location, self.snapshot.root / file, self.snapshot.contents[file])
                 return importlib.util.spec_from_file_location(name, location, loader=loader)
         return None
 
-    def import_module(self, name: str, expected: Mapping[str, str]) -> ModuleType:
+    def import_module(self, name: str) -> ModuleType:
         self._take_turn()
-        self.recorder.start(expected)
         if name in self._imported and name in sys.modules:
             return sys.modules[name]
         before = list(sys.path)
@@ -83,22 +83,12 @@ class Importer:
         finally:
             added = [folder for folder in sys.path if folder not in before]
             self._search_path += [folder for folder in added if is_users(Path(os.path.abspath(folder)))]
-        self._note_helpers()
         self._imported.add(name)
         return module
 
-    def _note_helpers(self) -> None:
-        """A module that this process had already imported was not opened again."""
-        sources = [content for name, content in self.snapshot.contents.items() if name.endswith(".py")]
-        seen = {self.top}
-        while sources:
-            for package in imported_packages(sources.pop()) - seen:
-                seen.add(package)
-                if (top := _file_of(sys.modules.get(package))) and is_users(Path(top)):
-                    for name, module in list(sys.modules.items()):
-                        if name.partition(".")[0] == package and (file := _file_of(module)) and file.endswith(".py"):
-                            self.recorder.path(file, "read")
-                            sources.append(Path(file).read_bytes())
+    def _is_helper(self, name: str, file: str) -> bool:
+        """Whether this method's import brought in a module of the user's, which another method must not get."""
+        return name not in self._modules_before and is_users(Path(os.path.abspath(file)))
 
     def _take_turn(self) -> None:
         """Two methods may each have a `helper` on a path of their own, or be two versions of one package."""
@@ -107,7 +97,7 @@ class Importer:
             return
         if _current:
             _current._end_turn()
-        _current = self
+        _current, self._modules_before = self, set(sys.modules)
         sys.path[:0] = self._search_path
         sys.modules.update(self._helpers)
         if self in sys.meta_path:
@@ -115,7 +105,7 @@ class Importer:
         for other in [finder for finder in sys.meta_path if isinstance(finder, Importer) and finder.top == self.top]:
             other._withdraw()
         if self.top in sys.modules:  # something else has imported the package from the disk, and twice may not work
-            files = {self.recorder.place / name: wanted for name, wanted in self.snapshot.digests.items()}
+            files = {self.place / name: wanted for name, wanted in self.snapshot.digests.items()}
             if edited := [path for path, wanted in files.items() if file_digest(path) != wanted]:
                 _current = None
                 raise FileChanged(edited)
@@ -127,7 +117,7 @@ class Importer:
         self._helpers = {
             name: sys.modules.pop(name)
             for name, module in list(sys.modules.items() if folders else ())
-            if (file := _file_of(module)) in self.recorder.modules and os.path.abspath(file).startswith(folders)
+            if (file := _file_of(module)) and os.path.abspath(file).startswith(folders) and self._is_helper(name, file)
         }
 
     def _withdraw(self) -> None:
@@ -157,9 +147,7 @@ def forget_if_stale(top: str, snapshot: Snapshot) -> None:
     """A process that plans again must not go on with what the code read from files that have changed since."""
     global _current
     importer = _importers.get(snapshot.key + top)
-    if importer and (
-        changed(importer.recorder.reads, snapshot.root) or not snapshot.data_is_in(importer.recorder.place)
-    ):
+    if importer and (changed(importer.opened.digests, snapshot.root) or not snapshot.data_is_in(importer.place)):
         if importer is _current:
             importer._end_turn()
             _current = None

@@ -5,7 +5,7 @@ import importlib
 import sys
 import traceback
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from czsl_bench.config.values import allow_infinite_defaults
 from czsl_bench.errors import UserError
 from czsl_bench.files import digest, read_text, write_atomically
 from czsl_bench.plugins.importer import Importer, forget_if_stale, importer_of
-from czsl_bench.plugins.reads import FileChanged
+from czsl_bench.plugins.opened_files import FileChanged
 from czsl_bench.plugins.registry import BUILT_IN, Entry, built_in_modules, module_path
 from czsl_bench.plugins.snapshot import Snapshot
 
@@ -35,7 +35,6 @@ class Plugin:
     source: str  # the digest that its id holds; a built-in method's holds its version in place of that
     built_in: bool
     snapshot: Snapshot = field(hash=False, repr=False)
-    expected: Mapping[str, str] = field(default_factory=dict, hash=False)  # what it read for the seed that it serves
     copied_from: Path | None = None  # the copy in a row's folder, if that is what was read
     row: Path | None = None  # a folder that may have a copy of its files
 
@@ -109,7 +108,7 @@ class Plugin:
 
     def _import(self) -> types.ModuleType:
         if not self.built_in:
-            return self._importer().import_module(self._module, self.expected)
+            return self._importer().import_module(self._module)
         if self._module not in sys.modules:  # an editable install can change under a sweep
             path = module_path(self._module) or self.path
             if Snapshot.of_file(path).code != self.snapshot.code:
@@ -125,9 +124,14 @@ class Plugin:
         if self.row:
             yield self.kept_in(self.row)
 
-    def reads(self) -> dict[str, str]:
-        """What its code has read in this process, from outside its own files."""
-        return {} if self.built_in else dict(self._importer().recorder.reads)
+    def watch_opened_files(self) -> None:
+        """Call it before the method is imported, and only in a process of our own: its audit hook stays for good."""
+        if not self.built_in:
+            self._importer().opened.watch()
+
+    def opened_files(self) -> dict[str, str]:
+        """Returns the digests of the files, other than its own, that its code has opened in this process."""
+        return {} if self.built_in else self._importer().opened.remaining()
 
     def kept_in(self, row: Path) -> Path:
         loose_file = not (self.target or self.snapshot.is_folder)

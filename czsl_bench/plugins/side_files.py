@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from czsl_bench.files import digest
 from czsl_bench.markers import SpeedOnly
-from czsl_bench.plugins.reads import ABSENT, located
+from czsl_bench.plugins.opened_files import ABSENT, located
 from czsl_bench.plugins.snapshot import file_digest
 
 

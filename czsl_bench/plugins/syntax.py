@@ -63,14 +63,3 @@ def _says_nothing(node: object, parent: ast.AST, keep_docstrings: bool) -> bool:
         case ast.Constant(value=""):  # some versions pad f-strings with these
             return isinstance(parent, ast.JoinedStr)
     return isinstance(node, ast.Pass)
-
-
-def imported_packages(source: bytes) -> set[str]:
-    """The top-level names of its absolute imports."""
-    modules = []
-    for node in ast.walk(_parsed(source) or ast.Pass()):
-        if isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            modules.append(node.module)
-    return {module.partition(".")[0] for module in modules}

@@ -1,61 +1,68 @@
-"""Which settings enter a run's id, and which stored row has that id."""
+"""Which settings are part of an experiment's id, and the fields of a record that follow from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
-from czsl_bench.config.precedence import checked_settings
-from czsl_bench.config.settings import Protocol, Settings, Train
+from czsl_bench.config.setting_markers import EffectiveValue, HasEffectIf, InIdIf, marked_fields
+from czsl_bench.config.settings import Settings
 from czsl_bench.config.values import renamed
-from czsl_bench.errors import UserError
 from czsl_bench.features.inputs import input_marks
 from czsl_bench.markers import AddedLater, OpenWorldOnly, SpeedOnly
-from czsl_bench.plugins import reads
 from czsl_bench.plugins.side_files import SideFile, side_files
-from czsl_bench.records import migrations
 from czsl_bench.records.formats import FORMAT, Content, IdRule, Run, StoredSettings
-from czsl_bench.records.layout import StoredRow
 
 if TYPE_CHECKING:
     from czsl_bench.api import Needs
     from czsl_bench.plugins.plugin import Plugin
 
 
-def _as_it_acts(train: Train, finetune: bool) -> Train:
-    """With its default in place of each setting that has no effect."""
-    acting = [epoch for epoch in train.lr_milestones if epoch < train.epochs and train.schedule == "step"]
-    idle = {"backbone_lr": not finetune, "lr_factor": not acting, "compile_backend": not train.compile}
-    defaults = {name: getattr(Train(), name) for name in idle if idle[name]}
-    acts = {"lr_milestones": tuple(sorted(acting)), "eval_every": min(train.eval_every, train.epochs)}
-    return train.model_copy(update=defaults | acts | {"eval_from": min(train.eval_from, train.epochs)})
+def id_rule(settings: Settings, config: BaseModel, trained_in_open_world: bool = False) -> IdRule:
+    """Reads from the settings' markers which of them the id leaves out, and which it holds with another value."""
+    omitted, counted_as = [], {}
+    for table, values in {"protocol": settings.protocol, "train": settings.train, "method": config}.items():
+        for name, field in type(values).model_fields.items():
+            key, value = f"{table}.{field.serialization_alias or name}", getattr(values, name)
+            effective = _effective_value(field, value, settings)
+            if not _is_in_id(field, effective, settings, trained_in_open_world):
+                omitted.append(key)
+            if effective is not value and effective != value:
+                counted_as[key] = to_jsonable_python(effective)
+    return IdRule(omitted=tuple(omitted), counted_as=counted_as)
 
 
-def id_rule(settings: Settings, config: BaseModel) -> IdRule:
-    """From the markers on the settings' fields, and from which settings act."""
-    train = _as_it_acts(settings.train, settings.protocol.finetune)
-    omitted = [] if train.ema and train.ema_warmup else ["train.ema_warmup"]
-    protocol = settings.protocol
-    if not protocol.views:
-        protocol = protocol.model_copy(update={"augment": Protocol().augment})
-    idle = {SpeedOnly, OpenWorldOnly} if protocol.world == "closed" else {SpeedOnly}
-    for table, values in {"protocol": protocol, "train": train, "method": config}.items():
-        for name, setting in type(values).model_fields.items():
-            markers = set(map(type, setting.metadata))
-            if idle & markers or (
-                AddedLater in markers and getattr(values, name) == setting.get_default(call_default_factory=True)
-            ):
-                omitted.append(f"{table}.{setting.serialization_alias or name}")
-    given, acting = settings.train.model_dump(mode="json"), train.model_dump(mode="json")
-    return IdRule(
-        omitted=tuple(omitted),
-        counted_as={f"train.{name}": acting[name] for name in given if given[name] != acting[name]},
-    )
+def _effective_value(field: FieldInfo, value: Any, settings: Settings) -> Any:
+    for marker in field.metadata:
+        if isinstance(marker, HasEffectIf) and not marker.condition(settings):
+            return field.default
+        if isinstance(marker, EffectiveValue):
+            return marker.value(settings)
+    return value
+
+
+def _is_in_id(field: FieldInfo, value: Any, settings: Settings, trained_in_open_world: bool) -> bool:
+    def has_default() -> bool:
+        return bool(value == field.get_default(call_default_factory=True))
+
+    for marker in field.metadata:
+        if isinstance(marker, SpeedOnly):
+            return False
+        if isinstance(marker, AddedLater) and has_default():
+            return False
+        if isinstance(marker, InIdIf) and not marker.condition(settings):
+            return False
+        if isinstance(marker, OpenWorldOnly) and settings.protocol.world == "closed":
+            # A model that is rescored in the closed world was trained with the setting.
+            return trained_in_open_world and not has_default()
+    return True
 
 
 def stored(settings: Settings, files: Iterable[SideFile] = ()) -> StoredSettings:
-    """The settings with files by their names alone: a record holds no absolute path."""
+    """Returns the settings as a record has them. Files have only their names, as a record holds no absolute path."""
     values = settings.model_dump(mode="json")
     family, _, model = settings.protocol.backbone.partition(":")
     values["protocol"]["words"] = [Path(source).name for source in settings.protocol.words]
@@ -66,29 +73,31 @@ def stored(settings: Settings, files: Iterable[SideFile] = ()) -> StoredSettings
     return StoredSettings.model_validate(values)
 
 
-def declared(settings: Settings, plugin: "Plugin", content: Content) -> dict[str, Any]:
-    """The fields of a Run that follow from its settings and its method."""
+def declared(
+    settings: Settings, plugin: "Plugin", content: Content, trained_in_open_world: bool = False
+) -> dict[str, Any]:
+    """Returns the fields of a Run that follow from its settings and its method."""
     config = plugin.load().Config.model_validate(settings.method)
-    files, (version, parent_version) = side_files(config), plugin.versions()
+    files = side_files(config)
+    version, parent_version = plugin.versions()
     digests = {file.name: file.digest for file in files if file.digest}
     code = "" if plugin.built_in else plugin.source
     return {
         "settings": stored(settings, files),
         "content": content.model_copy(update={"source": plugin.source, "code": code, "files": digests}),
-        "id_rule": id_rule(settings, config),
+        "id_rule": id_rule(settings, config, trained_in_open_world),
         "method_version": version,
         "parent_version": parent_version,
     }
 
 
 def open_world_settings(config: type[BaseModel]) -> list[str]:
-    fields = config.model_fields.items()
-    return [setting.alias or name for name, setting in fields if OpenWorldOnly in map(type, setting.metadata)]
+    return [config.model_fields[name].alias or name for name, _ in marked_fields(config, OpenWorldOnly)]
 
 
 def rescored(trained: Run, settings: Settings, plugin: "Plugin", needs: "Needs") -> Run:
-    """The header for a trained run's figures under `settings`, which are its own but for the world."""
-    fields = declared(settings, plugin, trained.content)
+    """Returns the header for the results of a trained experiment under `settings`, which have the other world."""
+    fields = declared(settings, plugin, trained.content, trained.settings.protocol.world == "open")
     fields["content"] = trained.content.model_copy(update={"code": fields["content"].code})
     protocol = fields["settings"].protocol.model_copy(update={"backbone": trained.settings.protocol.backbone})
     fields["settings"] = fields["settings"].model_copy(update={"protocol": protocol})
@@ -96,41 +105,16 @@ def rescored(trained: Run, settings: Settings, plugin: "Plugin", needs: "Needs")
     if former and any(former.get(f"method.{name}") != settings.method[name] for name in own):
         former = None  # an earlier format's id would not tell them apart
     run = Run.model_validate(trained.header() | fields | {"format": FORMAT, "former_choices": former})
-    heldout = trained.marks.heldout_names or (settings.protocol.world == "closed" and needs.heldout)
-    return run.marked(rescored=True, heldout_names=heldout, **input_marks(needs))
+    if trained.keeps_id_without_backbone_config:
+        run = run.with_backbone_config(trained.content.backbone_config)
+    heldout_names = settings.protocol.world == "closed" and needs.heldout
+    return run.marked(rescored=True, heldout_names=heldout_names, **input_marks(needs)).inheriting(trained.marks)
 
 
-def todays_id(row: StoredRow, plugin: "Plugin", names: Sequence[str]) -> str | None:
-    """That of what the row declared. None if an earlier format's row cannot be trained today."""
-    run = row.run
-    if run.format >= 3:
-        return run.declared_id()
-    if not migrations.computes_the_same(run, row.folder, plugin, names):
-        return None
-    try:
-        settings = checked_settings(run.settings.model_dump(), run.method, plugin.load().Config)
-    except UserError:
-        return None
-    # A declared file counts as it is now, so it must be as the row read it.
-    files = side_files(plugin.load().Config.model_validate(settings.method))
-    for name in reads.changed(row.reads(), plugin.snapshot.root):
-        if any(file.holds(name, plugin.snapshot.root) for file in files):
-            return None
-    return run.model_copy(update=declared(settings, plugin, run.content)).declared_id()
-
-
-def in_its_row(run: Run, rows: Sequence[StoredRow], plugin: "Plugin", names: Sequence[str]) -> Run:
-    """`run` under the id that its row shows, if an earlier format started that row.
-
-    Of several, those go first whose undeclared reads are unchanged, and then the one with more finished seeds.
-    """
-    conditions, wanted = run.conditions(), run.declared_id()
-    if not any(row.run.former_choices is not None for row in rows):
+def under_stored_id(run: Run, earlier: Run) -> Run:
+    """Returns `run` with the id of a stored experiment that declared the same under an earlier format."""
+    if earlier.keeps_id_without_backbone_config and not run.keeps_id_without_backbone_config:
+        run = run.with_backbone_config(run.content.backbone_config)
+    if run.identity() == earlier.identity():
         return run
-    own = [row for row in rows if row.run.conditions() == conditions and todays_id(row, plugin, names) == wanted]
-    if len(own) > 1:
-        root = plugin.snapshot.root
-        own.sort(key=lambda row: (bool(reads.changed(row.reads(), root)), -len(row.finished), row.run.identity()))
-    if not own or own[0].run.identity() == run.declared_id():
-        return run
-    return run.model_copy(update={"former_choices": own[0].run.former_choices})
+    return run.model_copy(update={"former_choices": earlier.former_choices or earlier.choices()})

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from czsl_bench.errors import UserError
 from czsl_bench.files import read_text, write_atomically
-from czsl_bench.records.formats import RESULT, Record, Run
+from czsl_bench.records.formats import RESULT, Run
 from czsl_bench.records.io import read_run, reads_of
-from czsl_bench.records.migrations import ledger_reads
 from czsl_bench.records.scanning import folders_under
 from czsl_bench.records.seed_folder import SeedFolder
 
@@ -54,15 +53,10 @@ class StoredRow:
     folder: Path  # the one above its seeds'
     finished: Sequence[Path] = ()  # the folders of its seeds that have a record, wherever they lie
 
-    def reads_by_seed(self) -> Iterator[tuple[int, dict[str, str]]]:
-        if not self.finished and (ledger := ledger_reads(self.folder)):
-            yield from ((int(path.parent.name[5:]), ledger) for path in self.folder.glob("seed-*[0-9]/checkpoint.*"))
-        for folder in self.finished:
-            with suppress(UserError):  # the sweep reports damage
-                yield (record := read_run(Record, folder / RESULT)).seed, reads_of(record, folder)
-
     def reads(self) -> dict[str, str]:
-        return {name: found for _, reads in self.reads_by_seed() for name, found in reads.items()}
+        """Returns the digests of the undeclared files that its finished seeds read."""
+        records = [(SeedFolder(folder).record(), folder) for folder in self.finished]
+        return {name: found for record, folder in records if record for name, found in reads_of(record, folder).items()}
 
 
 class RunsFolder:

@@ -32,13 +32,23 @@ def parent_of(child: Run, parent: Run) -> Parent:
     return Parent(id=parent.identity(), method=parent.method, protocol=inherited | differing)
 
 
-def has_other_parent(child: Record, parent: Record) -> bool:
-    """Whether the child was derived from other weights than those that its parent's seed has now."""
-    if child.parent_weights and parent.weights:
-        return child.parent_weights != parent.weights
-    # Earlier formats have no digest of the weights. A parent that finished after its child was trained again.
-    finished = [record.times.get("finished") for record in (child, parent)]
-    return None not in finished and str(finished[1]) > str(finished[0])
+def is_outdated(child: Record, parents: Sequence[Record]) -> bool:
+    """Whether a derived seed came from other weights than its parent has now.
+
+    Args:
+        child: The record of a second stage or of a rescored model.
+        parents: The records of its parent experiment.
+    """
+    same_seed = [parent for parent in parents if parent.seed == child.seed]
+    if same_seed and child.parent_weights and all(parent.weights for parent in same_seed):
+        return all(parent.marks.outdated or parent.weights != child.parent_weights for parent in same_seed)
+    # An earlier format has no digest of the weights, and a seed that was removed has left none. A parent that finished
+    # after its child was trained again.
+    finished = child.times.get("finished")
+    if same_seed and all(parent.marks.outdated for parent in same_seed):
+        return True
+    times = [parent.times.get("finished", "") for parent in same_seed or parents]
+    return bool(finished and times) and min(times) > finished
 
 
 def _with_backbone_configs(runs: Sequence[AnyRun]) -> list[AnyRun]:
@@ -49,7 +59,7 @@ def _with_backbone_configs(runs: Sequence[AnyRun]) -> list[AnyRun]:
             configs[_backbone_key(run)].add(run.content.backbone_config)
     result = []
     for run in runs:
-        found = configs.get(_backbone_key(run), ()) if configs and run.format < 4 else ()
+        found = configs.get(_backbone_key(run), ()) if configs and not run.content.backbone_config else ()
         result.append(run.with_backbone_config(*found) if len(found) == 1 else run)
     return result
 
@@ -111,11 +121,7 @@ def _with_parent(child: AnyRun, parents: Sequence[Run]) -> AnyRun:
     if child.parent is None:
         parent = [*same_seed, *records, *parents][0]
         child = child.model_copy(update={"parent": parent_of(child, parent)}).inheriting(parent.marks)
-    if isinstance(child, Record) and same_seed:
-        current = [record for record in same_seed if not record.marks.outdated]
-        if all(has_other_parent(child, record) for record in current):
-            return child.marked(outdated=True)
-    return child
+    return child.marked(outdated=True) if isinstance(child, Record) and is_outdated(child, records) else child
 
 
 def _with_probe_groups(runs: list[AnyRun]) -> list[AnyRun]:

@@ -1,9 +1,9 @@
-"""All that knows formats 1 and 2. They are migrated in memory, and their files stay as they are."""
+"""All that knows formats 1 to 3. Their records are migrated in memory, and their files stay as they are."""
 
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +30,8 @@ def _facts() -> dict[str, Any]:
 def migrated(run: AnyRun) -> AnyRun:
     """As today's format would have it. It keeps its number, and the id that it shows."""
     if run.format >= 3:
-        return run
+        was_corrected = run.built_in and _facts()["trained_wrongly"].get(run.method) == run.method_version
+        return run.marked(outdated=True) if was_corrected else run
     rule = _RULE_OF_FORMAT_1 if run.format == 1 else run.id_rule
     run = run.model_copy(update={"id_rule": rule})
     changes: dict[str, Any] = {"former_choices": run.choices()}
@@ -116,7 +117,7 @@ def computes_the_same(run: Run, row: Path, plugin: "Plugin", names: Sequence[str
 def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[str, Any] | None:
     """The method's settings under which it scores a stored model as its run did. None if no settings do."""
     if run.format >= 3:
-        return run.settings.method if plugin.versions() == (run.method_version, run.parent_version) else None
+        return run.settings.method if (run.method_version, run.parent_version) in _scoring_alike(plugin) else None
     settings = dict(run.settings.method)
     for name, version in plugin.built_in_lineage().items():
         correction = _facts()["corrected"].get(name, {"version": _facts()["versions"].get(name, 1), "settings": {}})
@@ -124,6 +125,14 @@ def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[s
             return None
         settings |= correction["settings"]
     return None if _had_wrong_prompts(run, plugin, names) else settings
+
+
+def _scoring_alike(plugin: "Plugin") -> Iterator[tuple[int, int | None]]:
+    """Yields the versions, of the method and of the built-in one that it extends, whose models it can score."""
+    version, parent_version = plugin.versions()
+    yield version, parent_version
+    if earlier := _facts()["trained_wrongly"].get(next(iter(plugin.built_in_lineage()), None)):
+        yield (version, earlier) if parent_version else (earlier, None)
 
 
 def for_the_other_world(run: Run, plugin: "Plugin") -> dict[str, Any]:

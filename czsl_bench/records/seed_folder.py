@@ -51,6 +51,19 @@ class SeedFolder:
         """Held while the seed trains. The system frees it when its holder dies."""
         return Lock(self.path / "lock", f"working on the seed in {self.path}")
 
+    def record(self) -> Record | None:
+        """Returns the seed's record, unless it is missing, damaged or outdated."""
+        with suppress(UserError):
+            record = read_run(Record, self.result)
+            return None if record.marks.outdated else record
+        return None
+
+    def set_aside(self) -> None:
+        """Renames the record and the model, so that the seed counts as missing and nothing is lost."""
+        for path in (self.result, self.model):
+            if path.exists():
+                path.replace(path.with_suffix(".outdated"))
+
     def is_done(self) -> bool:
         """A record that cannot be read is left for the sweep to set aside or refuse."""
         with suppress(UserError):

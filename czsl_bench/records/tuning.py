@@ -72,6 +72,9 @@ class Tuning(Strict):
         if not self.conditions:
             return [*found, "a protocol that was not recorded"]
         theirs = _conditions(run)
+        same_name = self.names.get("backbone") == run.settings.protocol.backbone
+        if same_name and self.conditions.get("backbone") == run.content.backbone:
+            theirs["backbone"] = run.content.backbone  # an earlier release had a digest of the weights alone
         for key in dict.fromkeys([*self.conditions, *theirs]):
             if key != "split" and self.conditions.get(key) != theirs.get(key):
                 value = self.names.get(key, self.conditions.get(key, "default"))

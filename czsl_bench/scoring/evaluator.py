@@ -10,7 +10,7 @@ from torch import Tensor
 from czsl_bench.evaluation.metrics import auc
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.experiments.readers import open_reader
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.features.stores import InputReader
 from czsl_bench.model import checkpoints
 from czsl_bench.model.module import Model
@@ -20,7 +20,7 @@ from czsl_bench.scoring.summarizing import summarize
 
 
 class Evaluator:
-    def __init__(self, experiment: Experiment, model: Model, rank: Rank, pool: Executor) -> None:
+    def __init__(self, experiment: ExperimentSpec, model: Model, rank: Rank, pool: Executor) -> None:
         self.experiment, self.model, self.rank, self.pool = experiment, model, rank, pool
         self.readers: dict[str, InputReader] = {}
 

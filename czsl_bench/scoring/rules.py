@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from czsl_bench.errors import UserError, some
-from czsl_bench.evaluation.metrics import val_tolerance
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.features.backbones.pretrained import own_tensors
 from czsl_bench.model.checkpoints import checksum
@@ -104,33 +103,6 @@ def dependent_scores(score: Scorer, summary: Summary) -> str | None:
     return (
         "An image's scores depend on the other images of its batch, or on those that were scored before. "
         "Use no statistics over val or test images."
-    )
-
-
-def unsaved_state(model: Model) -> dict[str, object]:
-    """The numbers and tensors of a method that no checkpoint holds."""
-    saved, found = model.state_dict(), dict[str, object]()
-    for path, module in model.named_modules():
-        if module not in model.pretrained:
-            for name, value in {**vars(module), **own_tensors(module)}.items():
-                if name != "training" and (key := f"{path}.{name}") not in saved:
-                    if isinstance(value, int | float | str | None):
-                        found[key] = value
-                    elif isinstance(value, Tensor) and value.layout == torch.strided:
-                        found[key] = checksum({"": value})
-    return found
-
-
-def other_val_figure(chosen: float, again: float, live: Mapping[str, object], model: Model) -> str | None:
-    """`live` is the `unsaved_state` of the model that was trained, and `model` the one that was loaded."""
-    if abs(again - chosen) <= val_tolerance(chosen):
-        return None
-    rebuilt = unsaved_state(model)
-    unlike = [name for name, value in live.items() if rebuilt.get(name) != value]
-    return (
-        f"The chosen epoch had val AUC {chosen:.2f}, but its saved model has {again:.2f}: the scores depend on "
-        f"something that is not saved{f', such as {_names(unlike)}' if unlike else ''}. "
-        "Keep every number that changes in training in a parameter or a persistent buffer."
     )
 
 

@@ -13,7 +13,7 @@ import torch
 from czsl_bench.config.settings import Protocol
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.errors import UserError, explain_os_error, size, some
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.extractor import Extractor
 from czsl_bench.features.inputs import BLOCK, STAGES
@@ -38,7 +38,7 @@ class BankJob:
 
 def fill_banks(
     workspace: Workspace,
-    experiments: Iterable[Experiment],
+    experiments: Iterable[ExperimentSpec],
     show: BankProgress,
     on: Sequence[torch.device] = (),
     rank: Rank | None = None,
@@ -77,11 +77,13 @@ def fill_banks(
         fill_in_child(for_a_child, workspace.paths.cache.absolute(), on, show)
 
 
-WantedBanks = Mapping[Path, tuple[Experiment, str, set[str]]]
+WantedBanks = Mapping[Path, tuple[ExperimentSpec, str, set[str]]]
 
 
-def wanted_banks(experiments: Iterable[Experiment], parts: tuple[str, ...] = ("train", "val", "test")) -> WantedBanks:
-    wanted: dict[Path, tuple[Experiment, str, set[str]]] = {}
+def wanted_banks(
+    experiments: Iterable[ExperimentSpec], parts: tuple[str, ...] = ("train", "val", "test")
+) -> WantedBanks:
+    wanted: dict[Path, tuple[ExperimentSpec, str, set[str]]] = {}
     for experiment in experiments:
         for part, bank in experiment.banks.items():
             if part in parts and (

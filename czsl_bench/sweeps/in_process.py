@@ -1,7 +1,6 @@
 """Trains one seed in this very process, alone or as one rank of a launcher's."""
 
 import bdb
-import dataclasses
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,9 +20,11 @@ from czsl_bench.records.io import write_run
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.sweeps.banking import bytes_to_bank, fill_banks, wanted_banks
-from czsl_bench.sweeps.plan import Plan, PlannedExperiment
+from czsl_bench.sweeps.plan import Plan
+from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
-from czsl_bench.sweeps.runner import announce, review_records
+from czsl_bench.sweeps.runner import announce
+from czsl_bench.sweeps.stale import set_aside_stale_records
 from czsl_bench.training.callbacks import EpochLineCallback
 from czsl_bench.training.seed import train_on_rank
 
@@ -33,13 +34,15 @@ log = logging.getLogger(__name__)
 def only_experiment(plan: Plan) -> PlannedExperiment:
     if plan.refused:
         raise UserError("\n".join(plan.refused))
-    if len(plan.experiments) > 1:
+    experiments = plan.without_added_parents()
+    if len(experiments) > 1:
         raise UserError(
             f"`train` trains one seed of one experiment, but this names "
-            f"{some([planned.experiment.title for planned in plan.experiments])}. "
+            f"{some([planned.experiment.title for planned in experiments])}. "
             "Choose with --method, --dataset and --variant, or use `czsl-bench run`."
         )
-    return plan.experiments[0]
+    experiments[0].require_finished_parent()
+    return experiments[0]
 
 
 class InProcessSeed:
@@ -62,22 +65,24 @@ class InProcessSeed:
 
     def train(self, trackers: tuple[str, ...] = ()) -> SeedFolder:
         """A method's own error is raised as it is, for the debugger."""
-        if not self.folder.is_done():
+        if not self.planned.is_done(self.seed):
             require_lockable(self.plan.paths)
-        if self.resources.gpus and self.planned.experiment.model_spec.loads_backbone and not self.folder.is_done():
-            self._fit_the_gpu()
+            if self.launch.index == 0:
+                self.planned.take_probe()  # before CUDA starts, as it forks
+            if self.resources.gpus and self.planned.experiment.model_spec.loads_backbone:
+                self._fit_the_gpu()
         with self.launch.joined(self.resources):
             with self._prepared():
                 self.rank = Rank(self.resources, self.precision)
             if len(set(self.rank.gather((self.planned.experiment.run.identity(), self.wanted_seed)))) > 1:
                 raise UserError("The ranks differ in their code, data, settings or seed. Give every node the same.")
             if self.rank.index == 0:
-                review_records(self.plan)
+                set_aside_stale_records([self.planned])
             if self.rank.gather(self.folder.result.exists())[0]:
                 log.info("This seed is already done. To train it again, `czsl-bench remove` it or set paths.runs.")
                 return self.folder
             self._fill_banks()
-            self.planned.experiment = dataclasses.replace(self.planned.experiment, trackers=trackers)
+            self.trackers = trackers
             with self._prepared():
                 self.built = [self._build()]  # training takes it out, so that it can free the model
                 if self.seed != self.wanted_seed:
@@ -98,11 +103,12 @@ class InProcessSeed:
     @contextmanager
     def _prepared(self) -> Iterator[None]:
         with prepared_process(self.resources, keep_launcher=self.launch.processes > 1):
+            self.planned.experiment.model_spec.plugin.watch_opened_files()
             import_for_training(self.planned.experiment.model_spec.plugin)
             yield
 
     def _build(self) -> Model:
-        spec = self.planned.experiment.model_spec
+        spec = self.planned.experiment.model_spec.with_savings(self.planned.memory_estimate.savings)
         if spec.loads_backbone:
             self.plan.workspace.extractor(spec.settings.protocol).unload()
         model = spec.build(self.seed, self.rank.device)
@@ -134,7 +140,7 @@ class InProcessSeed:
     def _work(self) -> None:
         experiment = self.planned.experiment
         try:
-            train_on_rank(experiment, self.seed, self.folder, self.rank, self.built.pop, [EpochLineCallback()])
+            train_on_rank(self.planned.job(self.seed, self.trackers), self.rank, self.built.pop, [EpochLineCallback()])
         except bdb.BdbQuit:
             raise
         except (Exception, SystemExit) as error:

@@ -1,40 +1,37 @@
-"""What a command asks for, spelt out as experiments and seeds."""
+"""Turns what a command asks for into experiments and seeds. Planning writes nothing."""
 
-import dataclasses
 import functools
 import itertools
-import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from czsl_bench.config.cards import Preset
 from czsl_bench.config.precedence import Source, UserSettings, preset_settings
-from czsl_bench.config.settings import OTHER_WORLD, Settings
+from czsl_bench.config.settings import Settings
 from czsl_bench.errors import Unsupported, UserError, some
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.continuing import continuing
+from czsl_bench.experiments.presets import chosen_settings
+from czsl_bench.experiments.resolve import resolve
+from czsl_bench.experiments.sources import FromDataset
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.launch.isolation.imports import import_method
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
-from czsl_bench.launch.memory import MemoryEstimate, Room, estimate_memory, with_savings
-from czsl_bench.plugins import reads, registry
+from czsl_bench.launch.memory import Room
+from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import NoMethod, Plugin
-from czsl_bench.records.formats import Record
-from czsl_bench.records.identity import in_its_row, rescored
-from czsl_bench.records.io import read_run
+from czsl_bench.records.formats import Run
 from czsl_bench.records.layout import RunsFolder
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.tuning import Tuning
-from czsl_bench.sweeps.first_weights import FirstRow
+from czsl_bench.sweeps.parents import NamedStage, own_parent, stored_parent
+from czsl_bench.sweeps.planned import PlannedExperiment
+from czsl_bench.sweeps.stale import ChangedBehaviour, require_unchanged
 
 log = logging.getLogger(__name__)
-
-
-class ChangedReads(UserError):
-    """It stops one experiment, and the others still run."""
 
 
 @dataclass(frozen=True)
@@ -48,218 +45,274 @@ class SweepSpec:
     tuned: bool = False  # use the settings that `tune` chose
     rescore: bool = False  # also score each seed in the other world
     cells: Sequence[Source] = (Source("The grid", {}),)
+    only_variant: str | None = None
+    only_seeds: Collection[int] | None = None
+    parent_methods: Sequence[str] = ()  # the methods of this command or its suite, which train.init_from may name
 
 
-@dataclass
-class PlannedExperiment:
-    experiment: Experiment
+@dataclass(frozen=True)
+class Request:
+    """One method on one dataset, in one variant and one cell of the grid."""
+
+    dataset: str
     entry: registry.Entry
-    folders: list[SeedFolder]  # one for each seed
-    memory_estimate: MemoryEstimate = field(default_factory=MemoryEstimate)
-    source: "PlannedExperiment | None" = None  # whose models it scores, if it is rescored
-
-    def pending(self) -> list[int]:
-        return [seed for seed, folder in enumerate(self.folders) if not folder.is_done()]
-
-    def runs_once(self) -> None:
-        del self.folders[1:]
-        self.mark(trained=False)
-
-    def fit_into(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
-        """Measures a step, and takes the savings that it needs. They are outside the id, so the row stays the same."""
-        experiment = self.experiment
-        scored = max(len(experiment.dataset.split.rows(split)) for split in ("val", "test"))
-        found = estimate_memory(experiment.model_spec, experiment.run.processes, room, timeout, scored)
-        self.memory_estimate = found
-        if found.savings:
-            model_spec = with_savings(experiment.model_spec, found.savings)
-            train = {**experiment.run.settings.train, **found.savings}
-            run = experiment.run.model_copy(
-                update={"settings": experiment.run.settings.model_copy(update={"train": train})}
-            )
-            self.experiment = dataclasses.replace(experiment, model_spec=model_spec, run=run)
-        if found.savings and found.memory <= room.size:
-            taken = " and ".join(f"train.{key} = {json.dumps(value)}" for key, value in found.savings.items())
-            log.info(f"To fit in memory, {experiment.title} takes {taken}. That costs only time.")
-        if not found.trains:
-            self.runs_once()
-
-    def mark(self, **marks: object) -> None:
-        run = self.experiment.run.marked(**marks).model_copy(update={"seeds": len(self.folders)})
-        self.experiment = dataclasses.replace(self.experiment, run=run)
-
-
-def _one_row(alike: Sequence[PlannedExperiment]) -> PlannedExperiment:
-    """A row goes by the variants that its seeds were trained as, so the user is told what to call the others."""
-    kept, names = alike[-1], set()
-    if kept.experiment.run.variant is None:  # a suite has variants throughout, or none
-        return kept
-    for folder in kept.folders:
-        with suppress(UserError):  # no such record yet, or one that the sweep will set aside
-            names.add(read_run(Record, folder.result).variant)
-    if kept.pending():
-        names.add(kept.experiment.run.variant)
-    for experiment in (planned.experiment for planned in alike):
-        if experiment.run.variant not in names:
-            log.info(f"{experiment.title} is a row that has another name. Call it {experiment.run.identity()}.")
-    return kept
+    plugin: Plugin
+    variant: str | None
+    cell: Source
 
 
 class Plan:
     def __init__(
-        self, spec: SweepSpec, load: Callable[[Plugin], object] = import_method, workspace: Workspace | None = None
+        self,
+        spec: SweepSpec,
+        load: Callable[[Plugin], object] = import_method,
+        workspace: Workspace | None = None,
+        timeout: float = STALL_TIMEOUT,
     ) -> None:
         """`load` imports a method for the first time in this process."""
         self.spec, self.paths, self._load = spec, spec.config.paths, load
         self.workspace, self.runs = workspace or Workspace(self.paths), RunsFolder(self.paths.runs)
+        self.refused: list[str] = []  # why some experiments cannot run; the others still do
+        self.requests: dict[PlannedExperiment, Request] = {}
         self._stored_rows = functools.cache(lambda method: list(self.runs.rows_of(method)))
-        self.refused: list[str] = []  # why some methods cannot run; the others still do
-        by_folder: dict[str, list[PlannedExperiment]] = {}
-        for planned in self._asked_for():
-            by_folder.setdefault(self.runs.experiment(planned.experiment.run).name, []).append(planned)
-        self.experiments = [_one_row(alike) for alike in by_folder.values()]
+        self._plugins: dict[registry.Entry, Plugin] = {}
+        asked_for = list(self._asked_for())
+        self.experiments = _without_repeats(_with_parents(asked_for))
+        _say_other_names(asked_for, self.experiments)
+        self._asked_ids = {planned.experiment.run.identity() for planned in asked_for}
         if spec.rescore:
-            self.experiments += [self._rescored(planned) for planned in self.experiments]
+            self.experiments = _without_repeats([*self.experiments, *map(self._rescored, asked_for)])
+        self._drop_changed(timeout)
         self.require_something()
 
-    def _asked_for(self) -> Iterator[PlannedExperiment]:
-        spec = self.spec
-        entries = {found[0].name: found for found in self._entries()}
-        datasets = [self.workspace.dataset(wanted)[0].name for wanted in spec.datasets]
-        for source in [None, *spec.variants.values(), spec.cells[0]]:
-            config = spec.config.including(source) if source else spec.config
-            config.check_scopes("method", entries, registry.methods())
-            config.check_scopes("dataset", datasets, registry.datasets())
-        return self._experiments(list(entries.values()))
+    def identities(self) -> set[str]:
+        return {planned.experiment.run.identity() for planned in self.experiments}
+
+    def without_added_parents(self) -> list[PlannedExperiment]:
+        """Returns the experiments that the command named, without the parents that they need."""
+        return [planned for planned in self.experiments if planned.experiment.run.identity() in self._asked_ids]
 
     def require_something(self) -> None:
         if not self.experiments:
             raise UserError("\n".join(self.refused) or "There is nothing to run. Name a method and a dataset.")
 
-    def earlier_runs(self) -> Path:
-        """Where train.init_from is looked up."""
-        return self.runs.root
+    def measure(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
+        """Finds out how much memory each unfinished experiment needs, and whether it has anything to train."""
+        to_rescore = [each.parent for each in self.experiments if each.experiment.is_rescored and each.pending()]
+        for planned in self.experiments:
+            if planned.parent and planned.experiment.is_rescored:  # scoring takes no more memory than training
+                planned.memory_estimate = planned.parent.memory_estimate
+                if not planned.memory_estimate.trains:
+                    planned.runs_once()
+            elif planned.pending() or planned in to_rescore:
+                planned.fit_into(room, timeout)
 
-    def identities(self) -> set[str]:
-        return {planned.experiment.run.identity() for planned in self.experiments}
+    def with_values(self, planned: PlannedExperiment, values: Mapping[str, Any]) -> ExperimentSpec:
+        """Resolves an experiment of this plan again, as if these settings had been given on the command line."""
+        request = self.requests[planned]
+        config = UserSettings((*self._config(request).sources, Source("The search space", values)))
+        return self._resolved(request, self._settings(request, config), planned.experiment.parent)
 
-    def _entries(self) -> Iterator[list[registry.Entry]]:
-        named = [registry.method_entries(wanted) for wanted in self.spec.methods if wanted != "all"]
-        everything = list(registry.methods().values()) if "all" in self.spec.methods else []
-        for found in [*everything, *named]:
-            rivals = [entry for other in named for entry in other if entry.name == found[0].name]
-            yield list(dict.fromkeys([*rivals, *found]))
+    def planned(
+        self,
+        entry: registry.Entry,
+        experiment: ExperimentSpec,
+        parent: PlannedExperiment | None = None,
+        parent_folders: Mapping[int, SeedFolder] | None = None,
+    ) -> PlannedExperiment:
+        """Finds the folders of an experiment's seeds. `parent_folders` are those of a parent outside this plan."""
+        experiment = continuing(experiment, self._stored_rows(experiment.run.method), self.workspace)
+        run = experiment.run
+        stored = self.runs.row(run, self.runs.experiment(run))
+        plugin = replace(experiment.model_spec.plugin, row=stored.folder)
+        experiment = replace(experiment, model_spec=replace(experiment.model_spec, plugin=plugin))
+        folders = [self.runs.seed(run, seed) for seed in range(run.seeds)]
+        if parent:
+            parent_folders = dict(enumerate(parent.folders))
+        planned = PlannedExperiment(
+            experiment, entry, stored, folders, self.spec.only_seeds, parent, parent_folders or {}
+        )
+        first = folders[0].record()
+        if first and not first.marks.trained:
+            planned.runs_once()
+        if not parent:
+            planned.require_finished_parent()
+        return planned
 
-    def _experiments(self, entries: list[list[registry.Entry]]) -> Iterator[PlannedExperiment]:
-        loaded, skipped_folders = [], [folder.resolve() for _, folder in self.paths]
-        for found in entries:
+    def _asked_for(self) -> Iterator[PlannedExperiment]:
+        spec = self.spec
+        methods = _entries(spec.methods)
+        datasets = [self.workspace.dataset(wanted)[0].name for wanted in spec.datasets]
+        for source in [None, *spec.variants.values(), spec.cells[0]]:
+            config = spec.config.including(source) if source else spec.config
+            config.check_scopes("method", methods, registry.methods())
+            config.check_scopes("dataset", datasets, registry.datasets())
+        entries = list(self._loadable(methods))
+        variants: list[str | None] = [spec.only_variant] if spec.only_variant else [*spec.variants] or [None]
+        skipped: dict[str, dict[str, None]] = {}  # the methods' names, by the reason
+        for dataset, entry, variant, cell in itertools.product(spec.datasets, entries, variants, spec.cells):
             try:
-                entry = registry.only(found, "method")
-                if len(found) > 1:
-                    log.info(f"'{entry.name}' is your {entry.origin}, not the built-in method of that name.")
-                self._load(plugin := Plugin.read(entry, skipped_folders))
-                registry.method_card(entry)
-                loaded.append((entry, plugin))
-            except UserError as error:
-                # methods/ may also hold packages of helpers.
-                helpers = isinstance(error, NoMethod) and entry.is_folder and entry.name not in self.spec.methods
-                if helpers and "all" in self.spec.methods:
-                    log.info(f"Skipped {entry.origin}: it defines no method.")
-                else:
-                    self.refused.append(str(error))
-        skipped: dict[str, dict[str, None]] = {}  # the methods, by the reason
-        variants: list[str | None] = [*self.spec.variants] or [None]
-        for dataset, (entry, plugin), variant, cell in itertools.product(
-            self.spec.datasets, loaded, variants, self.spec.cells
-        ):
-            try:
-                yield self._experiment(dataset, entry, plugin, variant, cell)
-            except ChangedReads as error:
-                self.refused.append(str(error))
+                yield self._plan(Request(dataset, entry, self._plugin(entry), variant, cell))
             except Unsupported as error:
-                if "all" not in self.spec.methods or entry.name in self.spec.methods:
+                if "all" not in spec.methods or entry.name in spec.methods:
                     raise
                 skipped.setdefault(error.reason, {})[entry.name] = None
         for reason, names in skipped.items():
             log.info(f"Skipped {', '.join(names)}: {'each' if len(names) > 1 else 'it'} {reason}")
 
-    def _experiment(
-        self, dataset: str, entry: registry.Entry, plugin: Plugin, variant: str | None, cell: Source
-    ) -> PlannedExperiment:
+    def _loadable(self, methods: Mapping[str, list[registry.Entry]]) -> Iterator[registry.Entry]:
+        for found in methods.values():
+            try:
+                entry = registry.only(found, "method")
+                if len(found) > 1:
+                    log.info(f"'{entry.name}' is your {entry.origin}, not the built-in method of that name.")
+                self._plugin(entry)
+                registry.method_card(entry)
+            except UserError as error:
+                # methods/ may also hold packages of helpers.
+                is_helper = isinstance(error, NoMethod) and entry.is_folder and entry.name not in self.spec.methods
+                if is_helper and "all" in self.spec.methods:
+                    log.info(f"Skipped {entry.origin}: it defines no method.")
+                else:
+                    self.refused.append(str(error))
+            else:
+                yield entry
+
+    def _plugin(self, entry: registry.Entry) -> Plugin:
+        if entry not in self._plugins:
+            plugin = Plugin.read(entry, [folder.resolve() for _, folder in self.paths])
+            plugin.watch_opened_files()
+            self._load(plugin)
+            self._plugins[entry] = plugin
+        return self._plugins[entry]
+
+    def _config(self, request: Request) -> UserSettings:
         config = self.spec.config
-        if variant is not None:
-            config = config.including(self.spec.variants[variant])
-        config, data = config.including(cell), self.workspace.dataset(dataset)[1]
-        tunings = Tuning.stored(self.runs.root, entry.name, data.name)
-        if self.spec.tuned and not any(tuning.split == data.fingerprint for tuning in tunings):
-            where = f"this split of {data.name}" if tunings else data.name
-            raise Unsupported(entry.name, f"has not been tuned on {where}. Run `czsl-bench tune` first.")
-        settings = self.workspace.settings(entry, plugin, dataset, config)
+        if request.variant is not None:
+            config = config.including(self.spec.variants[request.variant])
+        return config.including(request.cell)
+
+    def _settings(self, request: Request, config: UserSettings) -> Settings:
+        return chosen_settings(self.workspace, request.entry, request.plugin, request.dataset, config)
+
+    def _resolved(
+        self, request: Request, settings: Settings, parent: Run | None = None, rescored: bool = False
+    ) -> ExperimentSpec:
+        source = FromDataset(self.workspace, request.dataset)
+        experiment = resolve(request.plugin, source, settings.model_dump(), self.spec.processes, parent, rescored)
+        return experiment.annotated(seeds=self.spec.seeds, variant=request.variant, cell=request.cell.values)
+
+    def _plan(self, request: Request, children: Sequence[Request] = ()) -> PlannedExperiment:
+        """`children` are the requests that wait for this one, which must not be its parents too."""
+        config, dataset = self._config(request), self.workspace.dataset(request.dataset)[1]
+        tunings = Tuning.stored(self.runs.root, request.entry.name, dataset.name)
+        if self.spec.tuned and not any(tuning.split == dataset.fingerprint for tuning in tunings):
+            where = f"this split of {dataset.name}" if tunings else dataset.name
+            raise Unsupported(request.entry.name, f"has not been tuned on {where}. Run `czsl-bench tune` first.")
+        settings = self._settings(request, config)
         if self.spec.tuned:
-            # A search changes no part of the protocol, so the header of the untuned run tells which one is nearest.
-            tunings = Tuning.nearest_first(tunings, self.workspace.experiment(plugin, dataset, settings).run)
-            config = config.including(Source("the tuned settings", tunings[0].values)).including(cell)
-            settings = self.workspace.settings(entry, plugin, dataset, config)
-        planned = self.planned(entry, plugin, dataset, settings, variant)
-        planned.experiment = dataclasses.replace(planned.experiment, cell=cell.values)
-        run = planned.experiment.run
+            # A search does not change the protocol, so the untuned experiment tells which search is nearest.
+            tunings = Tuning.nearest_first(tunings, self._resolved(request, settings).run)
+            config = config.including(Source("the tuned settings", tunings[0].values)).including(request.cell)
+            settings = self._settings(request, config)
+        if not settings.train.init_from:
+            planned = self.planned(request.entry, self._resolved(request, settings))
+        elif parent := self._planned_parent(request, settings.train.init_from, children):
+            planned = self.planned(request.entry, self._resolved(request, settings, parent.experiment.run), parent)
+        else:
+            header, folders = stored_parent(self.runs.root, settings.train.init_from, dataset.name)
+            planned = self.planned(request.entry, self._resolved(request, settings, header), parent_folders=folders)
+        self._mark_choices(planned, settings, config, tunings)
+        self.requests[planned] = request
+        return planned
+
+    def _planned_parent(self, child: Request, wanted: str, children: Sequence[Request]) -> PlannedExperiment | None:
+        """Returns the experiment of this command or its suite that train.init_from names, if there is one."""
+        methods, dataset = _entries(self.spec.parent_methods), self.workspace.dataset(child.dataset)[0].name
+        variants: list[str | None] = [*self.spec.variants] or [None]
+        stages = []
+        for method, variant in itertools.product(methods, variants):
+            values = self._config(replace(child, variant=variant)).user_values(method, dataset)
+            stages.append(NamedStage(method, variant, str(values.get("train.init_from", ""))))
+        stage = own_parent(wanted, NamedStage(child.entry.name, child.variant, wanted), stages)
+        if stage is None:
+            return None
+        entry = registry.only(methods[stage.method], "method")
+        request = replace(child, entry=entry, plugin=self._plugin(entry), variant=stage.variant)
+        if request in children:
+            names = some(each.variant or each.entry.name for each in (*children, child))
+            raise UserError(f"train.init_from goes in a circle through {names}. One stage must start from nothing.")
+        return self._plan(request, [*children, child])
+
+    def _mark_choices(
+        self, planned: PlannedExperiment, settings: Settings, config: UserSettings, tunings: Sequence[Tuning]
+    ) -> None:
+        """Notes whether the settings came from a search, and in which of them the user left the preset."""
+        run, method = planned.experiment.run, planned.experiment.model_spec.plugin.load()
+        given = config.for_all_datasets(planned.entry.name)
         if tuning := next((tuning for tuning in Tuning.nearest_first(tunings, run) if tuning.chose(settings)), None):
-            planned.mark(tuned=(budget := tuning.budget_for(run)))
+            budget = tuning.budget_for(run)
+            planned.mark(tuned=budget)
+            given -= tuning.values.keys()
             if budget.origin and self.spec.tuned:
                 log.warning(f"{planned.experiment.title} takes settings that were tuned with {budget.origin}.")
-        preset = starting_card(entry, plugin.load()).presets.get(settings.preset or "", Preset())
-        plain, chosen = preset_settings(preset, plugin.load().Config), run.choices()
-        given = config.for_all_datasets(entry.name) - (tuning.values.keys() if tuning else set())
+        preset = starting_card(planned.entry, method).presets.get(settings.preset or "", Preset())
+        plain, chosen = preset_settings(preset, method.Config), run.choices()
         planned.mark(changed=tuple(sorted(key for key in given if key in chosen and chosen[key] != plain.get(key))))
-        return planned
 
-    def planned(
-        self, entry: registry.Entry, plugin: Plugin, dataset: str, settings: Settings, variant: str | None
-    ) -> PlannedExperiment:
-        """Under the id that its row shows. Nothing is written."""
-        spec, first = self.spec, None
-        if settings.train.init_from:
-            first = FirstRow.find(
-                self.earlier_runs(), settings.train.init_from, self.workspace.dataset(dataset)[1].name
-            )
-            settings = first.named_by_id(settings)
-        experiment = self.workspace.experiment(plugin, dataset, settings, spec.processes, spec.seeds, variant)
-        split = experiment.dataset.split
-        run = in_its_row(experiment.run, self._stored_rows(entry.name), plugin, [*split.attrs, *split.objs])
-        row = self.runs.row(run, self.runs.experiment(run))
-        model_spec = dataclasses.replace(experiment.model_spec, plugin=dataclasses.replace(plugin, row=row.folder))
-        experiment = dataclasses.replace(experiment, run=run, model_spec=model_spec)
-        for seed, read in [] if plugin.built_in else row.reads_by_seed():
-            if unlike := reads.changed(read, plugin.snapshot.root):
-                raise ChangedReads(
-                    f"{experiment.title} reads {some(unlike)}, which has changed since seed {seed} was trained, so "
-                    f"that seed is not done. Restore it, or `czsl-bench remove {run.identity()}`.\n"
-                    + reads.HOW_TO_DECLARE
-                )
-        planned = PlannedExperiment(experiment, entry, [self.runs.seed(run, seed) for seed in range(spec.seeds)])
-        if first:
-            planned.experiment = first.given_to(experiment, planned.pending())
-        with suppress(UserError):  # no such record yet, or one that the sweep will set aside
-            if not read_run(Record, planned.folders[0].result).marks.trained:
-                planned.runs_once()
-        return planned
+    def _rescored(self, parent: PlannedExperiment) -> PlannedExperiment:
+        trained = parent.experiment
+        experiment = self._resolved(self.requests[parent], trained.settings, trained.run, rescored=True)
+        return self.planned(parent.entry, experiment.annotated(seeds=len(parent.folders)), parent)
 
-    def _rescored(self, source: PlannedExperiment) -> PlannedExperiment:
-        experiment, settings = source.experiment, source.experiment.settings
-        protocol = settings.protocol.model_copy(update={"world": OTHER_WORLD[settings.protocol.world]})
-        spec = dataclasses.replace(experiment.model_spec, settings=settings.model_copy(update={"protocol": protocol}))
-        run = rescored(experiment.run, spec.settings, spec.plugin, spec.needs)
-        folders = [self.runs.seed(run, seed) for seed in range(len(source.folders))]
-        experiment = dataclasses.replace(experiment, model_spec=spec, run=run)
-        return PlannedExperiment(experiment, source.entry, folders, source=source)
+    def _drop_changed(self, timeout: float) -> None:
+        for planned in list(self.experiments):
+            try:
+                if planned.parent and planned.parent not in self.experiments:
+                    raise ChangedBehaviour(f"{planned.experiment.title} needs {planned.parent.experiment.title}.")
+                require_unchanged(planned, timeout)
+            except ChangedBehaviour as error:
+                self.refused.append(str(error))
+                self.experiments.remove(planned)
 
-    def measure(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
-        """Finds out what each unfinished experiment needs, and whether it has anything to train."""
-        to_rescore = {id(planned.source) for planned in self.experiments if planned.pending()}
-        for planned in self.experiments:
-            if planned.source:  # which came earlier. To score takes no more than to train
-                planned.memory_estimate = planned.source.memory_estimate
-                if not planned.memory_estimate.trains:
-                    planned.runs_once()
-            elif planned.pending() or id(planned) in to_rescore:
-                planned.fit_into(room, timeout)
+
+def _entries(methods: Sequence[str]) -> dict[str, list[registry.Entry]]:
+    """Returns, by name, everything that has the name of one of these methods."""
+    named = [registry.method_entries(wanted) for wanted in methods if wanted != "all"]
+    everything = list(registry.methods().values()) if "all" in methods else []
+    entries = {}
+    for found in [*everything, *named]:
+        namesakes = [entry for other in named for entry in other if entry.name == found[0].name]
+        entries[found[0].name] = list(dict.fromkeys([*namesakes, *found]))
+    return entries
+
+
+def _with_parents(experiments: Sequence[PlannedExperiment]) -> Iterator[PlannedExperiment]:
+    """Yields each experiment after the parents that it needs."""
+    for planned in experiments:
+        if planned.parent:
+            yield from _with_parents([planned.parent])
+        yield planned
+
+
+def _without_repeats(experiments: Iterable[PlannedExperiment]) -> list[PlannedExperiment]:
+    """Variants and cells of a grid can have one id. The last of them is kept, and is the parent of their children."""
+    alike: dict[str, list[PlannedExperiment]] = {}
+    for planned in experiments:
+        alike.setdefault(planned.experiment.run.identity(), []).append(planned)
+    for repeats in alike.values():
+        if (kept := repeats[-1]).parent:
+            kept.parent = alike[kept.parent.experiment.run.identity()][-1]
+    return [repeats[-1] for repeats in alike.values()]
+
+
+def _say_other_names(asked_for: Sequence[PlannedExperiment], kept: Sequence[PlannedExperiment]) -> None:
+    """An experiment has the names of the variants that its seeds were trained as. The others must use its id."""
+    by_id = {planned.experiment.run.identity(): planned for planned in kept}
+    for experiment in (planned.experiment for planned in asked_for if planned.experiment.run.variant):
+        planned = by_id[experiment.run.identity()]
+        names = {record.variant for folder in planned.folders if (record := folder.record())}
+        if planned.pending():
+            names.add(planned.experiment.run.variant)
+        if experiment.run.variant not in names:
+            log.info(f"{experiment.title} is a row that has another name. Call it {experiment.run.identity()}.")

@@ -3,21 +3,23 @@
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from czsl_bench.config.precedence import UserSettings, checked_settings
+from czsl_bench.config.precedence import UserSettings
 from czsl_bench.config.settings import Settings
 from czsl_bench.config.validation import flatten, nest, validated
 from czsl_bench.config.values import renamed
 from czsl_bench.errors import UserError, some
+from czsl_bench.experiments.resolve import resolve
+from czsl_bench.experiments.sources import FromDataset
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.launch import gpus
 from czsl_bench.launch.external import ExternalLaunch
-from czsl_bench.launch.jobs import SeedJob, run_seed
-from czsl_bench.plugins import reads, registry
+from czsl_bench.launch.jobs import run_seed
+from czsl_bench.plugins import opened_files, registry
 from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
 from czsl_bench.records.identity import stored
@@ -27,7 +29,9 @@ from czsl_bench.records.layout import Origin, StoredRow
 from czsl_bench.records.selection import Selection
 from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.in_process import InProcessSeed
-from czsl_bench.sweeps.plan import Plan, PlannedExperiment, SweepSpec
+from czsl_bench.sweeps.parents import stored_parent
+from czsl_bench.sweeps.plan import Plan, SweepSpec
+from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import announce
 from czsl_bench.version import __version__
@@ -99,16 +103,23 @@ class Inputs:
         """By topic. An empty text says that it is as it was."""
         then, dataset = self.record, self.workspace.dataset(self.dataset)[1]
         settings = validated(Settings, nest(self.values({})), "Settings")
-        now, data = self.workspace.content(dataset, settings.protocol), _changes({"k": then.k}, {"k": dataset.k})
+        now, data = (
+            FromDataset(self.workspace, self.dataset).content(settings.protocol),
+            _changes({"k": then.k}, {"k": dataset.k}),
+        )
         if then.content.split != now.split:
             data.insert(0, f"another split, or other images, in {self.dataset}")
         shown = stored(settings)
-        backbone = f"{shown.protocol.backbone} has other weights"
+        backbone = ""
+        if then.content.backbone != now.backbone:
+            backbone = f"{shown.protocol.backbone} has other weights"
+        elif then.content.backbone_config not in ("", now.backbone_config):
+            backbone = f"{shown.protocol.backbone} has another configuration, text projection or tokenizer"
         values = [flatten(each.model_dump(exclude={"preset"})) for each in (then.settings, shown)]
         transform = ["the transform file has other code"] if then.content.augment != now.augment else []
         return {
             "data": "; ".join(data),
-            "weights": backbone if then.content.backbone != now.backbone else "",
+            "weights": backbone,
             "words": "other word vectors" if then.content.words != now.words else "",
             "source": "; ".join(self._source_differences([*dataset.split.attrs, *dataset.split.objs])),
             "settings": "; ".join(_changes(*values) + transform),
@@ -124,30 +135,35 @@ class Inputs:
             yield f"version was {then.method_version}, is {plugin.load().version}"
         elif then.content.source != plugin.source:
             yield "the built-in method was edited, but has the same version"
-        if unlike := self.lost + reads.changed(row.reads() or then.reads, plugin.snapshot.root):
+        if unlike := self.lost + opened_files.changed(row.reads() or then.reads, plugin.snapshot.root):
             yield f"what it read has changed or gone: {some(unlike)}"
 
 
 class Reproduction(Plan):
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, record = inputs, inputs.record
-        seeds = inputs.original.records[-1].seed + 1
-        spec = SweepSpec([record.method], [inputs.dataset], inputs.config, seeds, record.processes)
+        seeds = [each.seed for each in inputs.original.records]
+        spec = SweepSpec(
+            [record.method], [inputs.dataset], inputs.config, max(seeds) + 1, record.processes, only_seeds=seeds
+        )
         super().__init__(spec, workspace=inputs.workspace)
 
     def _asked_for(self) -> Iterator[PlannedExperiment]:
         record, plugin = self.inputs.record, self.inputs.plugin
+        plugin.watch_opened_files()
         self._load(plugin)
-        settings = checked_settings(self.inputs.values(self.inputs.places), plugin.name, plugin.load().Config)
-        entry = registry.Entry(plugin.name, plugin.path)
-        planned = self.planned(entry, plugin, self.inputs.dataset, settings, record.variant)
+        values, parent, parent_folders = self.inputs.values(self.inputs.places), None, None
+        if init_from := values.get("train.init_from", record.settings.train.get("init_from")):
+            beside_the_original = self.inputs.original.row.folder.absolute().parent
+            parent, parent_folders = stored_parent(beside_the_original, str(init_from), record.dataset)
+        source = FromDataset(self.workspace, self.inputs.dataset)
+        experiment = resolve(plugin, source, values, record.processes, parent)
+        experiment = experiment.annotated(seeds=self.spec.seeds, variant=record.variant)
+        planned = self.planned(registry.Entry(plugin.name, plugin.path), experiment, parent_folders=parent_folders)
         planned.mark(tuned=record.marks.tuned, changed=record.marks.changed)
         if not record.marks.trained:
             planned.runs_once()
         yield planned
-
-    def earlier_runs(self) -> Path:
-        return self.inputs.original.row.folder.absolute().parent
 
     def train(self, record: Record) -> Record:
         """On the kind of device and the number of threads that the record had, as these move the rounding."""
@@ -161,7 +177,7 @@ class Reproduction(Plan):
             fill_banks(self.workspace, [planned.experiment], display.bank, own, apart=bool(own))
         announce(self, planned)
         folder = planned.folders[record.seed]
-        if error := run_seed(planned.experiment, SeedJob(record.seed, folder, wait=True), resources).get("error"):
+        if error := run_seed(replace(planned.job(record.seed), wait=True), resources).get("error"):
             raise UserError(f"Seed {record.seed} failed.\n{error}")
         return read_run(Record, folder.result)
 

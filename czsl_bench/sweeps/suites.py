@@ -51,6 +51,7 @@ def make_sweep_spec(
     tuned: bool = False,
     rescore: bool | None = None,
     grid: Mapping[str, Any] | None = None,
+    trains_parents: bool = True,
 ) -> SweepSpec:
     """The command line outweighs the suite."""
     suite = suite and _suite_file(Path(suite))
@@ -59,6 +60,8 @@ def make_sweep_spec(
     variants = {name: Source(f"{suite}, variant {name}", flatten(values)) for name, values in named.variants.items()}
     if any(key.startswith("paths.") for source in variants.values() for key in source.values):
         raise UserError(f"{suite}: all variants share the paths. Move them under [settings].")
+    # `tune` trains no experiment to its end, so its parents must be stored ones.
+    parent_methods = [*named.methods, *methods] if trains_parents else []
     methods, datasets = methods or named.methods, datasets or named.datasets
     if not methods or not datasets:
         raise UserError("Give --method and --dataset, or a --suite that names them. `czsl-bench list` shows the names.")
@@ -67,7 +70,18 @@ def make_sweep_spec(
         raise UserError(f"{both[0]} is given to both --grid and --set. Keep one.")
     cells = _cells({**Source(f"{suite}, grid", flatten(named.grid)).values, **own}, given)
     rescore = named.rescore if rescore is None else rescore
-    return SweepSpec(methods, datasets, config, seeds or named.seeds, processes, variants, tuned, rescore, cells)
+    return SweepSpec(
+        methods,
+        datasets,
+        config,
+        seeds or named.seeds,
+        processes,
+        variants,
+        tuned,
+        rescore,
+        cells,
+        parent_methods=parent_methods,
+    )
 
 
 def _cells(grid: Mapping[str, Any], overridden: Collection[str]) -> list[Source]:

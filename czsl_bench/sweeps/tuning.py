@@ -1,31 +1,39 @@
 """`tune`: searches each method's space on val, with the same number of trials for each."""
 
 import logging
+import random
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
 
 from czsl_bench.config.settings import Range
 from czsl_bench.config.validation import flatten, nest
 from czsl_bench.errors import UserError, printable
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.launch.resources import ResourceOptions, ResourceRequest
-from czsl_bench.launch.search_trial import with_values
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.records.formats import Budget
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.tuning import Trial, Tuning
-from czsl_bench.sweeps.plan import Plan, PlannedExperiment
+from czsl_bench.sweeps.plan import Plan
+from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import ready
 
 _BUDGET_KEYS = ("train.epochs", "train.eval_every", "train.eval_from")
 _WITHOUT_A_CARD = {"train.lr": Range(log=(1e-5, 1e-2)), "train.weight_decay": Range(log=(1e-6, 1e-3))}
 log = logging.getLogger(__name__)
+
+
+class _SampledTrial(NamedTuple):
+    values: dict[str, Any]
+    experiment: ExperimentSpec | None
+    error: str | None = None  # each value is allowed, but not all of them together
 
 
 def _space(plan: Plan, planned: PlannedExperiment) -> Mapping[str, Range]:
@@ -35,25 +43,47 @@ def _space(plan: Plan, planned: PlannedExperiment) -> Mapping[str, Range]:
     for key, dimension in space.items():
         if key in _BUDGET_KEYS:
             raise UserError(f"{key} belongs to the budget, so it cannot be searched. Take it out of the space.")
+        if key == "train.init_from":
+            raise UserError("train.init_from cannot be searched. To compare several parents, give it to --grid.")
         for value in dimension.extremes():
-            with_values(planned.experiment, {key: value})
+            plan.with_values(planned, {key: value})
     return space
+
+
+def _sampled_trials(plan: Plan, planned: PlannedExperiment, count: int) -> Iterator[_SampledTrial]:
+    """Each trial is resolved as `run` would resolve its settings, so it gets the inputs that those settings need."""
+    space, generator = _space(plan, planned), random.Random(0)
+    for _ in range(count):
+        values = {key: dimension.draw(generator) for key, dimension in space.items()}
+        try:
+            experiment = plan.with_values(planned, values).without_test()
+        except UserError as error:
+            yield _SampledTrial(values, None, str(error))
+        else:
+            # As a run's settings will hold them, so that the run is known to be tuned: "SGD" as "sgd", a set sorted.
+            resolved = flatten(experiment.settings.model_dump(mode="json"))
+            values = {key: value if resolved.get(key) is None else resolved[key] for key, value in values.items()}
+            yield _SampledTrial(values, experiment)
 
 
 def run_searches(
     plan: Plan, options: ResourceOptions, trials: int, display: ProgressDisplay, trackers: tuple[str, ...] = ()
 ) -> Iterator[tuple[PlannedExperiment, Tuning, Path]]:
-    spaces = {id(planned): _space(plan, planned) for planned in plan.experiments}
+    sampled = {planned: list(_sampled_trials(plan, planned, trials)) for planned in plan.experiments}
     for planned in plan.experiments:
-        folder = Path(f"{plan.runs.experiment(planned.experiment.run)}.search")
-        planned.experiment = replace(planned.experiment.without_test(), trackers=trackers)
-        planned.folders = [SeedFolder(folder)]  # it gets the trials' logs, and never a record
-    with ready(plan, options, display, trials) as requests:
+        planned.folders = [SeedFolder(Path(f"{plan.runs.experiment(planned.experiment.run)}.search"))]
+        planned.require_finished_parent()
+
+    def trial_experiments(planned: PlannedExperiment) -> list[ExperimentSpec]:
+        trained = planned.experiment.run.marks.trained
+        return [trial.experiment for trial in sampled[planned] if trial.experiment and trained]
+
+    with ready(plan, options, display, trials, trial_experiments) as requests:
         for planned, request in requests:
             run = planned.experiment.run
             if not run.marks.trained:
                 log.info(f"{run.method} has nothing to train, so it is not tuned.")
-            elif tuning := _search(planned, request, spaces[id(planned)], trials, display):
+            elif tuning := _search(planned, request, sampled[planned], trackers, display):
                 yield planned, tuning, tuning.save(plan.runs.root, run)
             else:
                 plan.refused.append(
@@ -64,43 +94,40 @@ def run_searches(
 def _search(
     planned: PlannedExperiment,
     request: ResourceRequest,
-    space: Mapping[str, Range],
-    trials: int,
+    sampled: Sequence[_SampledTrial],
+    trackers: tuple[str, ...],
     display: ProgressDisplay,
 ) -> Tuning | None:
     from czsl_bench.launch.trials import run_search  # only now, as it imports Ray
 
     experiment, finished = planned.experiment, list[Trial]()
 
-    def ended(values: dict[str, Any], report: dict[str, Any]) -> None:
-        outcome = {
-            key: report.get(key) for key in (["error"] if report.get("error") else ["val_auc", "epoch", "folder"])
-        }
-        finished.append(Trial(settings=nest(_as_resolved(experiment, values)), **outcome))
+    def ended(values: dict[str, Any], report: Mapping[str, Any]) -> None:
+        if report.get("error"):
+            outcome, result = {"error": report["error"]}, f"failed.\n{report['error']}"
+        else:
+            outcome = {key: report.get(key) for key in ("val_auc", "epoch", "folder")}
+            result = f"val AUC {report['val_auc']:.1f} by epoch {report['epoch']}"
+        finished.append(Trial(settings=nest(values), **outcome))
         shown = ", ".join(
             f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}" for key, value in values.items()
         )
-        result = (
-            f"failed.\n{report['error']}"
-            if report.get("error")
-            else f"val AUC {report['val_auc']:.1f} by epoch {report['epoch']}"
-        )
-        display.ended(f"{experiment.title}, trial {len(finished)} of {trials}", f"{shown}: {result}")
+        display.ended(f"{experiment.title}, trial {len(finished)} of {len(sampled)}", f"{shown}: {result}")
 
-    run_search(experiment, request, space, trials, ended, planned.folders[0].path)
-    return Tuning.of(experiment.run, Budget(trials=trials, epochs=experiment.settings.train.epochs), finished)
-
-
-def _as_resolved(experiment: Experiment, values: Mapping[str, Any]) -> dict[str, Any]:
-    """As a run's settings will hold them, so that the run is known to be tuned: "SGD" as "sgd", a set sorted."""
-    try:
-        resolved = flatten(with_values(experiment, values).settings.model_dump(mode="json"))
-    except UserError:  # each value is allowed, but not all together
-        resolved = {}
-    return {key: value if resolved.get(key) is None else resolved[key] for key, value in values.items()}
+    jobs, values_of, search_id = [], {}, uuid.uuid4().hex[:5]
+    for number, trial in enumerate(sampled):
+        if trial.experiment:
+            folder = SeedFolder(planned.folders[0].path / f"trial-{search_id}_{number:05}")
+            jobs.append(replace(planned.job(0, trackers), experiment=trial.experiment, folder=folder))
+            values_of[folder] = trial.values
+        else:
+            ended(trial.values, {"error": trial.error})
+    if jobs:
+        run_search(jobs, request, lambda job, report: ended(values_of[job.folder], report))
+    return Tuning.of(experiment.run, Budget(trials=len(sampled), epochs=experiment.settings.train.epochs), finished)
 
 
-def as_settings(found: Iterable[tuple[Experiment, Tuning]]) -> str:
+def as_settings(found: Iterable[tuple[ExperimentSpec, Tuning]]) -> str:
     """In the form of bench.toml. That knows a dataset by its name, so a second of the same name becomes a comment."""
     methods: dict[str, Any] = {}
     comments = ""

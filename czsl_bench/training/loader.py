@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from czsl_bench.api import Batch, Partner
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.features.stores import InputReader
 from czsl_bench.model.module import Model
 from czsl_bench.runtime import heartbeat
-from czsl_bench.training.sampler import EpochPlan, Samples
+from czsl_bench.training.sampler import EpochPlan, Sampler, Samples
 
 
 class TrainLoader:
     """The training batches."""
 
-    def __init__(self, experiment: Experiment, reader: InputReader, device: torch.device, seed: int = 0) -> None:
+    def __init__(self, experiment: ExperimentSpec, reader: InputReader, device: torch.device, seed: int = 0) -> None:
         split = experiment.dataset.split
         self.chosen = torch.tensor(experiment.dataset.shots(experiment.settings.protocol.shots, seed))
         self.rows = split.rows("train")[self.chosen.numpy()]  # in the split; `chosen` counts the training images alone
@@ -43,7 +43,8 @@ class TrainLoader:
                 for own_x, (attr, obj, _), own_found in zip(others, labels[1:], found, strict=True)
             ]
             attr, obj, pair, key = (_part(column, places) for column in (*labels[0], keys))
-            same_attr, same_obj = [None, None, *partners][-2:]
+            same_attr = partners[0] if len(partners) == 2 else None
+            same_obj = partners[-1] if partners else None
             yield Batch(x, attr, obj, pair, key, same_attr, same_obj), epoch.roles[0].take(places)
 
 
@@ -54,15 +55,16 @@ def _part(column: Tensor, places: slice) -> Tensor:
 class LoadedTrainingSet:
     """The api.TrainingSet of one epoch. Every rank reads all that is asked for, so that all get the same."""
 
-    def __init__(self, loader: TrainLoader, model: Model, plan: EpochPlan, batch_size: int) -> None:
-        """`plan` is in the images' own order."""
+    def __init__(self, loader: TrainLoader, model: Model, sampler: Sampler, epoch: int, batch_size: int) -> None:
         self.attr, self.obj, self.pair = loader.labels.clone().unbind()
         self.id = loader.ids.clone()
-        self._loader, self._model, self._plan, self._batch_size = loader, model, plan, batch_size
+        self._loader, self._model, self._batch_size = loader, model, batch_size
+        self._sampler, self._epoch = sampler, epoch
 
-    def batches(self, rows: Tensor | None = None) -> Iterator[Batch]:
+    def batches(self, rows: Tensor | None = None, own_views: bool = False) -> Iterator[Batch]:
         rows = torch.arange(len(self.id))[slice(None) if rows is None else torch.as_tensor(rows).cpu()]
-        plan = EpochPlan(self._plan.keys[rows], (self._plan.roles[0].take(rows),))
+        whole = self._sampler.in_order(self._epoch, own_views)
+        plan = EpochPlan(whole.keys[rows], (whole.roles[0].take(rows),))
         slices = [slice(start, start + self._batch_size) for start in range(0, len(rows), self._batch_size)]
         for batch, _ in self._loader.batches(plan, slices):
             heartbeat.beat()

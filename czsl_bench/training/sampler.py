@@ -92,10 +92,15 @@ class Sampler:
         order = draws.subkeys(keys, "order").argsort(stable=True)
         return EpochPlan(keys[order], tuple(samples.take(order) for samples in roles))
 
-    def in_order(self, epoch: int) -> EpochPlan:
-        """Each image once, unshuffled and without partners."""
+    def in_order(self, epoch: int, own_views: bool = False) -> EpochPlan:
+        """Returns each image once, unshuffled and without partners.
+
+        With `own_views`, the views are drawn independently of those that the epoch trains on.
+        """
         keys = draws.subkeys(self.rows, "image", self.seed, epoch)
-        if isinstance(self.views, int) and self.views:
+        if own_views:
+            views = self._drawn_views(keys, "study")
+        elif isinstance(self.views, int) and self.views:
             views = (draws.below(draws.subkeys(self.rows, "first view", self.seed), self.views) + epoch) % self.views
         else:
             views = self._drawn_views(keys, "main")

@@ -1,6 +1,7 @@
 """Trains one seed, from its start or its checkpoint to its record."""
 
 import functools
+import logging
 import platform
 import sys
 import time
@@ -15,9 +16,11 @@ import torch
 from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.job import Job
 from czsl_bench.model import checkpoints
 from czsl_bench.model.module import Model
+from czsl_bench.records.formats import Record
+from czsl_bench.records.io import read_run
 from czsl_bench.records.results import write_result
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.rank import Rank, TrialResources
@@ -27,39 +30,42 @@ from czsl_bench.scoring.rules import BrokenRule
 from czsl_bench.system import peak_memory, reset_peak_memory
 from czsl_bench.training.callbacks import CheckpointCallback, ProgressCallback
 from czsl_bench.training.callbacks.trackers import tracking
+from czsl_bench.training.resuming import resume, save_finished
 from czsl_bench.training.trainer import Callback, Trainer
 from czsl_bench.version import __version__
 
+log = logging.getLogger(__name__)
 
-def train_seed(experiment: Experiment, seed: int, folder: SeedFolder, resources: TrialResources) -> None:
+
+def train_seed(job: Job, resources: TrialResources) -> None:
     """Runs on every rank. The caller holds the seed's lock."""
-    rank = Rank(resources, experiment.settings.train.precision)
+    rank = Rank(resources, job.experiment.settings.train.precision)
     reset_peak_memory()  # this process may have trained before
     if rank.device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(rank.device)
-    train_on_rank(experiment, seed, folder, rank)
+    train_on_rank(job, rank)
 
 
 def train_on_rank(
-    experiment: Experiment,
-    seed: int,
-    folder: SeedFolder,
-    rank: Rank,
-    take_model: Callable[[], Model] | None = None,
-    watchers: Sequence[Callback] = (),
+    job: Job, rank: Rank, take_model: Callable[[], Model] | None = None, watchers: Sequence[Callback] = ()
 ) -> None:
-    """`take_model` hands over a model that is already built. The caller must keep no hold on it."""
+    """`take_model` hands over a model that is already built. The caller must keep no reference to it."""
     started = time.perf_counter()
+    experiment, seed, folder = job.experiment.with_savings(job.savings), job.seed, job.folder
     experiment.model_spec.require_side_files()
-    trackers = experiment.trackers if rank.index == 0 else ()
+    parent = read_run(Record, job.parent.result) if job.parent else None
+    trackers = job.trackers if rank.index == 0 else ()
     with (
-        Trainer(experiment, seed, rank, take_model() if take_model else None) as trainer,
+        Trainer(experiment, seed, rank, take_model() if take_model else None, job.parent) as trainer,
         tracking(experiment, seed, folder.path, trackers) as tracker,
     ):
+        trainer.history.probe = job.probe.model_dump() if job.probe else None
         if folder.checkpoint.exists():
-            trainer.resume(folder.checkpoint)
+            resume(trainer, folder.checkpoint)
         history = trainer.history
+        if history.restarted and rank.index == 0:
+            log.warning(f"{job.title} starts again from its first epoch, because {history.restarted}.")
         earlier = history.seconds["train"] + history.seconds["eval"]
         # After this, every rank has read the checkpoint, and the first may replace it.
         if len(set(rank.gather(len(history.epochs)))) > 1:
@@ -72,7 +78,7 @@ def train_on_rank(
             val = _val_of_saved(trainer, folder)
             marks = {"backbone_trained": trainer.model.backbone_trained, "weighted": history.weighted}
             parameters = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
-            del trainer.model  # a method that adapts is built anew for each part
+            del trainer.model  # a method that adapts is built anew for each split
             summaries, chosen = final_figures(trainer.evaluator, val)
         history.seconds["eval"] += time.perf_counter() - evaluating
         experiment.model_spec.require_side_files()
@@ -81,11 +87,11 @@ def train_on_rank(
         if trackers:
             tracker.log_chosen(metrics(summaries["val"]), history.best_epoch, trainer.total_epochs)
     if rank.index == 0:
-        vocabulary = experiment.model_spec.vocabulary
+        vocabulary, header = experiment.model_spec.vocabulary, experiment.header(seed).marked(**marks)
         seconds = {**history.seconds, "total": earlier + time.perf_counter() - started}
         write_result(
             folder,
-            experiment.header(seed).marked(**marks),
+            header.inheriting(parent.marks) if parent else header,
             summaries,
             (vocabulary.attrs, vocabulary.objs),
             split=experiment.dataset.split,
@@ -94,6 +100,9 @@ def train_on_rank(
             val_curve=history.epochs,
             stream=history.stream,
             resumed=history.resumed,
+            weights=checkpoints.weights_digest(checkpoints.load_model(folder.model)[0]),
+            parent_weights=history.parent_weights,
+            probe=job.probe,
             reads=dict(sorted(history.reads.items())),
             parameters=parameters,
             **environment_info(rank, seconds),
@@ -120,7 +129,7 @@ def _keeping_weights(trainer: Trainer, folder: SeedFolder) -> Iterator[None]:
         if not trainer.total_epochs:
             raise
         if trainer.rank.index == 0 and len(trainer.history.epochs) == trainer.total_epochs:
-            trainer.save_finished(folder.checkpoint)
+            save_finished(trainer, folder.checkpoint)
         elif trainer.rank.index == 0:
             checkpoints.save_model(folder.model, trainer.model.state_dict(), trainer.experiment.model_spec.vocabulary)
         trainer.rank.gather(None)  # the first rank to end takes the others with it
@@ -131,7 +140,9 @@ def _notes(trainer: Trainer) -> list[str]:
     compiled = trainer.optimization.compiled if trainer.total_epochs else None
     notes = [f"It trained without train.compile: {compiled.refusal}."] if compiled and compiled.refusal else []
     if trainer.spare:
-        notes.append(f"It has no place for {some(trainer.spare, 3)}, of the row that it started from.")
+        notes.append(f"It has no place for {some(trainer.spare, 3)}, which its parent had.")
+    if trainer.history.restarted:
+        notes.append(f"It started again after an interruption, because {trainer.history.restarted}.")
     if names := trainer.history.unrepeatable:
         notes.append(f"torch has no deterministic kernel for {', '.join(names)}, so this seed may not repeat exactly.")
     return notes

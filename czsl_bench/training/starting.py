@@ -1,13 +1,12 @@
-"""What a method starts an epoch from, beyond its own weights: the training set, and another row's model."""
+"""What a method starts an epoch from, beyond its own weights: the training set, and its parent's model."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from czsl_bench.api import TrainingSet
 from czsl_bench.errors import UserError, some
-from czsl_bench.model import checkpoints
 from czsl_bench.model.module import Model
 
 
@@ -18,7 +17,8 @@ def study(model: Model, training: TrainingSet, epoch: int) -> Tensor | None:
     if (weights := model.method.sample_weights(training, epoch)) is None:
         return None
     weights = torch.as_tensor(weights).detach().cpu().double()
-    if weights.shape != training.pair.shape or not (weights.isfinite().all() and weights.min() >= 0 < weights.sum()):
+    are_usable = weights.isfinite().all() and (weights >= 0).all() and weights.sum() > 0
+    if weights.shape != training.pair.shape or not are_usable:
         raise UserError(
             f"sample_weights must give a number for each of the {len(training.pair)} training images: finite, not "
             "negative, and not all zero."
@@ -26,17 +26,28 @@ def study(model: Model, training: TrainingSet, epoch: int) -> Tensor | None:
     return weights
 
 
-def start_from(model: Model, path: Path) -> list[str]:
-    """Takes over a saved model's tensors by their names. Returns those that this method has no place for."""
-    saved, own = checkpoints.load_model(path)[0], model.state_dict()
+def start_from(model: Model, saved: Mapping[str, Tensor], parent_had_a_tower: bool) -> list[str]:
+    """Loads a parent's tensors by their names. Returns the names of those for which this method has no place."""
+    own = model.state_dict()
     spare = sorted(saved.keys() - own.keys())
-    if lost := [name for name in spare if name in model.frozen_keys or name.startswith("backbone.")]:
-        raise UserError(f"The row of train.init_from trained {some(lost, 3)} in the backbone. Train that here too.")
+    if spare and parent_had_a_tower:  # its adapters can have any name, so every spare tensor could be one of them
+        raise UserError(
+            f"The parent in train.init_from adapted the backbone, and this method has no place for {some(spare, 3)}. "
+            "Give it all of the parent's adapters and layers, for example by subclassing the parent."
+        )
+    if lost := [name for name in spare if name.startswith("backbone.")]:
+        raise UserError(
+            f"The parent in train.init_from trained {some(lost, 3)} in the backbone, and this method does not. "
+            "Set protocol.finetune to true here too."
+        )
     if unlike := [name for name in saved.keys() & own.keys() if saved[name].shape != own[name].shape]:
-        raise UserError(f"The row of train.init_from has other shapes for {some(sorted(unlike), 3)}. Use its widths.")
+        raise UserError(
+            f"The parent in train.init_from has other shapes for {some(sorted(unlike), 3)}. Use the same widths."
+        )
     if len(spare) == len(saved):
         raise UserError(
-            f"The row of train.init_from shares no tensor's name with this method. It has: {some(spare, 5) or 'none'}."
+            "The parent in train.init_from shares no tensor's name with this method. "
+            f"It has: {some(spare, 5) or 'none'}."
         )
     model.load_state_dict({name: saved.get(name, tensor) for name, tensor in own.items()})
     return spare

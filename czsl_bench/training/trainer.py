@@ -4,53 +4,40 @@ import math
 import time
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from czsl_bench.api import Batch
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.experiments.readers import open_reader
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.files import digest
 from czsl_bench.model import checkpoints
 from czsl_bench.model.building import seed_everything
 from czsl_bench.model.module import Model
-from czsl_bench.plugins import reads
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.heartbeat import beat
 from czsl_bench.runtime.rank import Rank
 from czsl_bench.scoring import rules
 from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.system import return_freed_memory
+from czsl_bench.training.history import History
 from czsl_bench.training.loader import LoadedTrainingSet, TrainLoader
-from czsl_bench.training.optimizers import MAIN, Schedule, load_state, split_state
+from czsl_bench.training.method_state import MethodState
+from czsl_bench.training.optimizers import Schedule
+from czsl_bench.training.rebuilding import RebuildCheck, other_val_auc, rebuilt
 from czsl_bench.training.repeatability import naming_unrepeatable
+from czsl_bench.training.resuming import fingerprints, save_checkpoint
 from czsl_bench.training.sampler import EpochPlan, Sampler
 from czsl_bench.training.starting import start_from, study
 from czsl_bench.training.step import Optimization, train_step
 from czsl_bench.training.step.shards import step_shards
 from czsl_bench.training.step.totals import Totals
-
-
-@dataclass
-class History:
-    """With the weights and the optimiser, all that a resumed run needs: no draw depends on an earlier epoch."""
-
-    epochs: list[dict[str, Any]] = field(default_factory=list)
-    best_epoch: int | None = None
-    best_auc: float = -1.0
-    stream: str | None = None
-    resumed: list[int] = field(default_factory=list)
-    reads: dict[str, str] = field(default_factory=dict)  # what the method has read and had not declared
-    weighted: bool = False  # whether the method has weighed an epoch's images
-    unrepeatable: list[str] = field(default_factory=list)  # the operations that have no deterministic kernel
-    seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "train": 0.0, "eval": 0.0})
 
 
 class Callback:
@@ -64,17 +51,29 @@ class Callback:
 
 
 class Trainer:
-    def __init__(self, experiment: Experiment, seed: int, rank: Rank, model: Model | None = None) -> None:
+    def __init__(
+        self,
+        experiment: ExperimentSpec,
+        seed: int,
+        rank: Rank,
+        model: Model | None = None,
+        parent: SeedFolder | None = None,
+    ) -> None:
         self.experiment, self.seed, self.rank, self.train = experiment, seed, rank, experiment.settings.train
         self.pool = ThreadPoolExecutor(workers := self.train.workers or rank.resources.threads)
         self.model = model or experiment.model_spec.build(seed, rank.device)
-        self.spare = start_from(self.model, experiment.first_weights[seed]) if experiment.first_weights else []
+        self.history = History()
+        self.spare: list[str] = []  # the parent's tensors for which this method has no place
+        if parent:
+            weights = checkpoints.load_model(parent.model)[0]
+            self.spare = start_from(self.model, weights, bool(experiment.parent and experiment.parent.marks.adapted))
+            self.history.parent_weights = checkpoints.weights_digest(weights)
         if self.model.needs.text:
             return_freed_memory()
         if rank.count > 1 and rank.device.type == "cuda":
             self.model.sync_batch_norm()
         self.evaluator = Evaluator(experiment, self.model, rank, self.pool)
-        self.history = History()
+        self.differs_by_rank: list[str] = []
         self.best_weights: dict[str, Tensor] = {}
         self.total_epochs = self.train.epochs if self.model.takes_steps else int(self.model.trains)
         if self.model.trains:
@@ -91,6 +90,9 @@ class Trainer:
             self.steps = self.steps if self.model.takes_steps else []
             self.schedule = Schedule(self.optimization.optimizers, self.train, max(len(self.steps), 1))
             self.optimization.on_update = self.schedule.note_rates
+            self.trainable = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+            self.method_state = MethodState(self.model, self.optimization.optimizers)
+            self.rebuild_check = RebuildCheck(self.evaluator, self.method_state)
 
     def __enter__(self) -> "Trainer":
         return self
@@ -119,39 +121,36 @@ class Trainer:
             history.seconds["train"] += trained - started
             history.seconds["eval"] += time.perf_counter() - trained
             history.epochs.append(entry)
+            if self.rank.count > 1:
+                self._compare_ranks()
             for callback in callbacks:
                 callback.on_epoch_end(self)
 
     def _validate(self, epoch: int) -> float:
         self.evaluator.require_no(rules.changed_towers(self.model, self.frozen_at_first))
         with self.optimization.average.applied():
-            auc = self.evaluator.auc(self.evaluator.summaries("val")[0])
+            summary = self.evaluator.summaries("val")[0]
+            auc = self.evaluator.auc(summary)
             if auc > self.history.best_auc:
-                self.history.best_epoch, self.history.best_auc = epoch, auc
                 self.best_weights = checkpoints.snapshot(self.model.state_dict())
+                self.rebuild_check.require(self.best_weights, summary, is_first=self.history.best_epoch is None)
+                self.history.best_epoch, self.history.best_auc = epoch, auc
         self.model.take_logged()  # what scoring logged belongs to no step
         return auc
 
     def val_of_saved(self, weights: Mapping[str, Tensor]) -> dict[float | None, Summary]:
-        """Ends the training. A method that is built anew and given the chosen weights takes the trained one's place."""
-        live, spec = rules.unsaved_state(self.model), self.experiment.model_spec
+        """Ends the training. A new method with the chosen weights takes the place of the trained one."""
+        changed = self.method_state.changes().names
         del self.model, self.evaluator.model, self.optimization, self.schedule, self.loader
-        if spec.loads_backbone:  # two copies of it may not fit
+        del self.method_state, self.rebuild_check, self.trainable
+        if self.experiment.model_spec.loads_backbone:  # two copies of it may not fit
             self.rank.accelerator.free_memory()
             if self.train.compile:
                 torch.compiler.reset()
-        self.model = self.evaluator.model = spec.build(self.seed, self.rank.device)
-        try:
-            self.model.load_state_dict(weights)
-        except RuntimeError as error:
-            raise rules.BrokenRule(
-                f"The saved weights do not fit a new method: {error}\nMake every parameter and buffer in __init__, "
-                "in its final shape."
-            ) from None
+        self.model = self.evaluator.model = rebuilt(self.evaluator, weights, self.seed)
         beat()
         val = self.evaluator.val_by_option()
-        again = self.evaluator.auc(val[None])
-        self.evaluator.require_no(rules.other_val_figure(self.history.best_auc, again, live, self.model))
+        self.evaluator.require_no(other_val_auc(self.history.best_auc, self.evaluator.auc(val[None]), changed))
         return val
 
     def train_epoch(self, epoch: int) -> dict[str, float]:
@@ -187,7 +186,7 @@ class Trainer:
     def _study(self, epoch: int) -> Tensor | None:
         seed_everything("study", self.seed, epoch)
         size = self.train.micro_batch or self.train.batch_size
-        training = LoadedTrainingSet(self.loader, self.model, self.sampler.in_order(epoch), size)
+        training = LoadedTrainingSet(self.loader, self.model, self.sampler, epoch, size)
         return self.rank.gather(study(self.model, training, epoch))[0]  # ranks may round otherwise, and must draw alike
 
     def _batches(self, plan: EpochPlan, fed: np.ndarray) -> Generator[Batch, None, None]:
@@ -214,40 +213,11 @@ class Trainer:
 
     def save(self, path: Path) -> None:
         self.history.reads |= self.experiment.model_spec.undeclared_reads()
-        scaler = self.rank.accelerator.scaler
-        groups = {
-            "weights": self.model.state_dict(),
-            "best": self.best_weights,
-            "average": self.optimization.average.averages,
-        }
-        numbers = {}
-        for name, optimizer in self.optimization.optimizers.items():
-            groups[_group_of(name)], numbers[name] = split_state(optimizer)
-        notes = {"history": asdict(self.history), "scaler": scaler and scaler.state_dict(), "optimizers": numbers}
-        checkpoints.save(path, groups, notes)
+        save_checkpoint(self, path)
         beat()
 
-    def save_finished(self, path: Path) -> None:
-        """After the last epoch, the chosen weights are all that is left to go on from."""
-        groups = {"weights": self.best_weights, "best": self.best_weights}
-        checkpoints.save(path, groups, {"history": asdict(self.history), "scaler": None})
-
-    def resume(self, path: Path) -> None:
-        groups, notes = checkpoints.load(path)
-        self.model.load_state_dict(groups["weights"])
-        self.optimization.average.load(groups.get("average", {}), len(notes["history"]["epochs"]) * len(self.steps))
-        for name, optimizer in self.optimization.optimizers.items():
-            load_state(optimizer, groups.get(_group_of(name), {}) | notes["optimizers"].get(name, {}))
-        if notes["scaler"] and self.rank.accelerator.scaler:
-            self.rank.accelerator.scaler.load_state_dict(notes["scaler"])
-        self.best_weights, self.history = groups.get("best", {}), History(**notes["history"])
-        if unlike := reads.changed(self.history.reads, self.experiment.model_spec.plugin.snapshot.root):
-            raise UserError(
-                f"The method reads {some(unlike)}, which has changed since this seed's checkpoint. Restore it, or "
-                f"`czsl-bench remove` the seed. {reads.HOW_TO_DECLARE}"
-            )
-        self.history.resumed.append(len(self.history.epochs))
-
-
-def _group_of(optimizer: str) -> str:
-    return "optimizer" if optimizer == MAIN else f"optimizer {quote(optimizer, safe='')}"
+    def _compare_ranks(self) -> None:
+        """A checkpoint holds the first rank's state alone, so it notes in which variables the ranks differ."""
+        states = self.rank.gather(fingerprints(self.method_state.changes()))
+        names = {name for state in states for name in state}
+        self.differs_by_rank = sorted(name for name in names if len({state.get(name) for state in states}) > 1)

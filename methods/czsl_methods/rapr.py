@@ -90,6 +90,7 @@ class RAPR(CSP):
         own_object_list: bool = False
         mirrored_debias: bool = False
 
+    version = 3
     config: Config
     placeholder: Tensor
 
@@ -128,7 +129,9 @@ class RAPR(CSP):
     def study(self, training: TrainingSet, epoch: int) -> None:
         lists = [base.rows(training, self.task.seed) for base in (self.attr_base, self.obj_base)]
         rows, places = torch.cat(lists).unique(return_inverse=True)
-        features = torch.cat([torch.stack(self.image_features(batch.x)[1:], dim=1) for batch in training.batches(rows)])
+        # With the epoch's own views, an image would retrieve an exact copy of itself.
+        batches = training.batches(rows, own_views=True)
+        features = torch.cat([torch.stack(self.image_features(batch.x)[1:], dim=1) for batch in batches])
         self.attr_base.features.copy_(features[places[: len(lists[0])], 0])
         self.obj_base.features.copy_(features[places[len(lists[0]) :], 1])
 

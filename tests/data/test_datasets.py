@@ -1,5 +1,4 @@
 import csv
-import dataclasses
 import json
 import os
 import pickle
@@ -18,9 +17,8 @@ from czsl_bench.config.settings import Paths
 from czsl_bench.data import csv_files, locations, splitter, standard
 from czsl_bench.data.labels import read_labels
 from czsl_bench.errors import UserError
-from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.plugins import registry
-from support import SHARED, invoke, needs_shared, plan, toy_rows, write, write_standard
+from support import SHARED, invoke, needs_shared, plan, toy_rows, train, write, write_standard
 
 
 def verified(dataset):
@@ -228,18 +226,20 @@ def test_equal_pixels_count_as_equal_bytes_do(own_toy):
     assert "2 files with identical pixels in two splits" in verified(own_toy)["warnings"][0]
 
 
-def test_a_dim_image_of_16_bits_is_named_and_gives_another_fingerprint_and_bank(own_toy):
-    def with_brightest(value):
-        Image.fromarray(np.full((8, 8), value, "u2")).save(own_toy.parent / "images/red dog/0.png")
-        experiment = plan("compcos", own_toy).experiments[0].experiment
-        return experiment.dataset, dataclasses.replace(experiment.dataset, dim=()), experiment
+def test_an_image_of_16_bits_whose_values_fit_8_is_refused(own_toy):
+    image = own_toy.parent / "images/red dog/0.png"
+    Image.fromarray(np.full((8, 8), 5000, "u2")).save(image)
+    assert not verified(own_toy)["warnings"]
+    Image.fromarray(np.full((8, 8), 250, "u2")).save(image)
+    with pytest.raises(UserError, match=r"unclear whether 255 or 65,535 is white.*red dog/0\.png"):
+        plan("compcos", own_toy)
 
-    dataset, as_released, _ = with_brightest(5000)
-    assert dataset.fingerprint == as_released.fingerprint
-    dataset, as_released, experiment = with_brightest(250)
-    assert dataset.fingerprint != as_released.fingerprint
-    assert Workspace(Paths()).banks(as_released, experiment.model_spec)["train"] != experiment.banks["train"]
-    assert "1 image black on the scale of 16 bits" in verified(own_toy)["warnings"][0]
+
+def test_training_images_that_also_show_an_unseen_pair_are_counted_in_the_record(own_toy):
+    header, *lines = own_toy.read_text().splitlines()
+    lines = [line + (",green" if line.endswith(",red,dog,train") else ",") for line in lines]
+    write(own_toy, "\n".join([f"{header},also", *lines]))
+    assert train("compcos", own_toy)[0][1]["marks"]["unseen_in_training"] == 3
 
 
 def test_metadata_with_numpys_strings(own_toy):

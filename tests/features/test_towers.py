@@ -15,7 +15,8 @@ from torch import nn
 from czsl_bench.api import Method, Needs
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.errors import UserError
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.experiments.job import Job
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.model import checkpoints
 from czsl_bench.model.module import Model
@@ -101,7 +102,7 @@ def test_the_docs_example_is_checked_trained_resumed_and_used(own_toy, tmp_path)
     assert experiment.banks == {}
     with prepared_process(TrialResources()), Trainer(experiment, 0, Rank(TrialResources())) as trainer:
         trainer.fit([Interrupt(1, again.checkpoint)])
-    run_seed(experiment, SeedJob(0, again), TrialResources())
+    run_seed(Job(experiment, 0, again), TrialResources())
     resumed = json.loads(again.result.read_text())
     assert (resumed["resumed"], resumed["metrics"], resumed["val_curve"]) == ([1], lora["metrics"], lora["val_curve"])
 

@@ -16,12 +16,14 @@ from torch.nn import functional as F
 from benchmarks import gpu as benchmark
 from czsl_bench import devices
 from czsl_bench.errors import Unsupported
+from czsl_bench.experiments.job import Job
 from czsl_bench.features.extractor import Extractor
 from czsl_bench.launch.gpus import usable
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.sweeps.banking import fill_banks
+from czsl_bench.training.resuming import resume
 from czsl_bench.training.trainer import Trainer
 from support import BUILT_IN, SANDBOX, TOY, TWO_VIEWS, Interrupt, banked, command, plan, records, sets
 
@@ -149,7 +151,7 @@ def test_a_resumed_seed_gives_identical_figures(toy, method, precision, one_cach
     with trainer_on(True, experiment) as trainer:
         trainer.fit([Interrupt(2, folder.checkpoint)])
     with trainer_on(True, experiment) as trainer:  # it streams the epoch that an unbroken seed reads from its copy
-        trainer.resume(folder.checkpoint)
+        resume(trainer, folder.checkpoint)
         resumed = figures(trainer)
     np.testing.assert_equal(resumed, trained(True, experiment))
 
@@ -172,7 +174,7 @@ def test_two_ranks_give_the_losses_of_one(toy, method, one_cache):
         planned = plan(method, toy, settings, processes=processes)
         experiment, folder = planned.experiments[0].experiment, planned.experiments[0].folders[0]
         fill_banks(planned.workspace, [experiment], lambda *_: None)
-        outcome = run_seed(experiment, SeedJob(0, folder), TrialResources(processes, gpus=min(processes, GPUS)))
+        outcome = run_seed(Job(experiment, 0, folder), TrialResources(processes, gpus=min(processes, GPUS)))
         assert not outcome.get("error")
         found.append(json.loads(folder.result.read_text()))
     assert [record["hardware"]["device"] != "cpu" for record in found] == [GPUS > 0] * 2

@@ -81,8 +81,8 @@ PICTURES = """
 def test_inspect_lays_each_map_over_its_own_image_and_finds_the_nearest(toy):
     write("methods/drawn.py", f"from czsl_bench.api import Heatmap, Needs, Retrieval\n{PLUGIN}{PICTURES}")
     ((folder, _),) = train("drawn", toy, {"train.epochs": 10, "train.lr": 0.03})
-    trained = TrainedRun(folder, read_run(Record, folder.result), RestoreOptions())
-    with trained.evaluator(Workspace(Paths()), lambda *_: None) as evaluator:
+    trained = TrainedRun(folder, read_run(Record, folder.result), RestoreOptions(), Workspace(Paths()))
+    with trained.evaluator(lambda *_: None) as evaluator:
         grid, split = np.reshape(draw_pictures(evaluator, 3, 0).axes, (3, 5)), evaluator.experiment.dataset.split
     shown = {
         centre_view(read_image(toy.parent / image), Framing.imagenet(32)).tobytes(): (attr, obj, part)

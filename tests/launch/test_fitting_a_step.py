@@ -61,9 +61,9 @@ def test_checkpointing_is_taken_before_a_refusal_and_keeps_the_row(toy, clip):
     planned.fit_into(Room(1e12))
     assert not planned.memory_estimate.savings
     planned.fit_into(Room(room := planned.memory_estimate.memory - 1))
-    assert planned.memory_estimate.memory <= room and planned.experiment.settings.train.gradient_checkpointing
-    assert planned.experiment.run.settings.train["gradient_checkpointing"]
-    assert planned.experiment.run.identity() == identity
+    assert planned.memory_estimate.memory <= room and planned.job(0).savings["gradient_checkpointing"]
+    saving = planned.experiment.with_savings(planned.job(0).savings)
+    assert saving.run.settings.train["gradient_checkpointing"] and saving.run.identity() == identity
 
 
 @pytest.mark.parametrize(("method", "ways"), [("troika", 2), ("caila", 2), ("csp", 3), ("coop", 3)])

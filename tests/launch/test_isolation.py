@@ -15,11 +15,11 @@ import pytest
 import torch  # noqa: F401 (the statements use it)
 
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.job import Job
 from czsl_bench.launch import worker
 from czsl_bench.launch.isolation.global_state import global_settings, restoring_globals
 from czsl_bench.launch.isolation.imports import import_method, import_probed
 from czsl_bench.launch.isolation.supervisor import Supervisor
-from czsl_bench.launch.jobs import SeedJob
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.runtime import heartbeat
@@ -45,7 +45,7 @@ def method(name, each_epoch="pass", on_import=""):
 def supervised(name, toy, settings=None, processes=1, timeout=60):
     """As a Ray worker trains a seed. Returns its record or failure, and its log."""
     experiment, folder = banked(name, toy, settings)
-    worker.supervised_seed(experiment, SeedJob(0, folder), TrialResources(processes), timeout)
+    worker.supervised_seed(Job(experiment, 0, folder), TrialResources(processes), timeout)
     stored = json.loads((folder.result if folder.result.exists() else folder.failure).read_text())
     return stored, (folder.path / "train.log").read_text()
 

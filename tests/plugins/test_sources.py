@@ -10,14 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from click.testing import CliRunner
-from safetensors.torch import save_file
 
 from czsl_bench.cli.main import cli
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.job import Job
 from czsl_bench.files import digest
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.plugins import importer, registry, snapshot
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.plugins.syntax import syntax_digest
@@ -61,7 +60,7 @@ def as_a_new_process():
 def worker(item, seed=0):
     """The value that the seed trained with, or its error."""
     as_a_new_process()
-    outcome = run_seed(pickle.loads(pickle.dumps(item.experiment)), SeedJob(seed, item.folders[seed]), TrialResources())
+    outcome = run_seed(Job(pickle.loads(pickle.dumps(item.experiment)), seed, item.folders[seed]), TrialResources())
     return outcome.get("error") or json.loads(item.folders[seed].result.read_text())["val_curve"][0]["losses"]["value"]
 
 
@@ -85,9 +84,7 @@ def no_modules_are_left(monkeypatch):
 
 def save(path, value):
     Path(path).parent.mkdir(exist_ok=True)
-    if path.endswith(".safetensors"):
-        save_file({"x": torch.tensor(value)}, path)
-    elif path.endswith(".npy"):
+    if path.endswith(".npy"):
         np.save(path, value)
     else:
         write(path, f"VALUE = {value}" if path.endswith(".py") else str(value))
@@ -98,7 +95,7 @@ def save(path, value):
     [
         ("methods/scale.json", 'json.loads((HERE / "scale.json").read_text())', ""),
         ("weights/x.npy", "X", 'X = float(numpy.load("weights/x.npy"))'),
-        ("weights/x.safetensors", 'safetensors.torch.load_file(HERE.parent / "weights/x.safetensors")["x"]', ""),
+        (".hidden/a.txt", "int(open('.hidden/a.txt').read())", ""),
         ("lib/helper.py", "helper.VALUE", 'sys.path.insert(0, str(HERE.parent / "lib"))\nimport helper'),
     ],
 )
@@ -113,27 +110,6 @@ def test_a_seed_whose_undeclared_file_has_changed_is_not_done(toy, file, value, 
     save(file, 1)
     as_a_new_process()
     assert (identity(again := planned("mine", toy)), again.pending()) == (identity(first), [1])
-
-
-@pytest.mark.parametrize(
-    ("value", "change", "named"),
-    [
-        ("float(os.environ.get('SCALE', 1))", "SCALE", "$SCALE"),
-        ("float(os.getenv('SCALE', 1))", "SCALE", "$SCALE"),
-        ("1 + ('SCALE' in os.environ)", "SCALE", "$SCALE"),
-        ("len(list(Path('priors').glob('*.txt')))", "priors/b.txt", "./priors/"),
-        ("1 + Path('extra.txt').exists()", "extra.txt", "./extra.txt"),
-        ("1 + os.path.isdir('more')", "more/a.txt", "./more"),
-        ("int(open('.hidden/a.txt').read())", ".hidden/a.txt", "./.hidden/a.txt"),
-    ],
-)
-def test_variables_listings_and_hidden_or_absent_files_count_too(toy, monkeypatch, value, change, named):
-    write("methods/mine.py", reporting(value, "import os")), write("priors/a.txt", "1"), write(".hidden/a.txt", "1")
-    assert worker(planned("mine", toy)) == 1 and planned("mine", toy).pending() == [1]
-    monkeypatch.setenv(change, "2") if change == "SCALE" else write(change, "2")
-    whole = plan("mine,tmn", toy, ONE_EPOCH)
-    assert len(whole.experiments) == 1 and f"reads {named}, which has changed since seed 0" in whole.refused[0]
-    assert named in json.loads(invoke("reproduce", "mine", "--dry-run", "--json").stdout)["differences"]["source"]
 
 
 def test_seeds_whose_undeclared_reads_differ_are_never_averaged(toy):
@@ -153,7 +129,8 @@ def test_a_seed_does_not_resume_on_other_reads(toy):
     with Trainer(experiment, 0, Rank(TrialResources())) as trainer:
         trainer.fit([Interrupt(1, folder.checkpoint)])
     write("side.txt", "2")
-    assert "side.txt, which has changed since this seed's checkpoint" in train("mine", toy)[0][1]["error"]
+    with pytest.raises(UserError, match=r"side\.txt, which has changed since seed 0"):
+        plan("mine", toy)
 
 
 def test_a_record_holds_no_absolute_path_and_its_seed_still_knows_the_file(toy, tmp_path_factory):
@@ -201,16 +178,8 @@ def test_two_methods_each_get_their_own_helper(toy):
         save(f"{number}/helper.py", number)
     plugins = [item.experiment.model_spec.plugin for item in plan("1/m1.py,2/m2.py", toy).experiments]
     assert [sys.modules[plugin.load().__module__].VALUE for plugin in plugins] == [1, 2]
-    assert [plugin.reads() for plugin in plugins] == [{"helper.py": syntax_digest(b"VALUE = %d" % n)} for n in (1, 2)]
-
-
-def test_a_helper_counts_even_if_another_method_imported_it_first(toy, monkeypatch):
-    write("lib/common_part.py", "import deeper_part"), write("lib/deeper_part.py", "VALUE = 1")
-    monkeypatch.syspath_prepend(Path("lib").absolute())
-    write("methods/a.py", f"import common_part\n{PLUGIN}"), write("methods/b.py", f"import common_part\n{PLUGIN}")
-    reads = [set(item.experiment.model_spec.plugin.reads()) for item in plan("a,b", toy).experiments]
-    del sys.modules["common_part"], sys.modules["deeper_part"]
-    assert reads == 2 * [{"../lib/common_part.py", "../lib/deeper_part.py"}]
+    expected = [{"helper.py": syntax_digest(b"VALUE = %d" % number)} for number in (1, 2)]
+    assert [plugin.opened_files() for plugin in plugins] == expected
 
 
 def write_folder(folder, offset=1, scale=10, entry="__init__.py"):

@@ -8,7 +8,8 @@ import pytest
 
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.precedence import UserSettings
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.experiments.job import Job
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.records.formats import Record
@@ -16,7 +17,7 @@ from czsl_bench.records.identity import declared
 from czsl_bench.records.io import read_run
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.sweeps.banking import fill_banks
-from support import ROOT, invoke, plan, records, table_rows
+from support import ROOT, invoke, plan, records, table_rows, train, write
 
 RELEASED = ROOT / "tests" / "released"
 FORMATS = [f"format-{number}" for number in (1, 2, 3)]
@@ -36,7 +37,7 @@ def test_files_of_every_format_still_open(toy, name):
     fill_banks(planned.workspace, [item.experiment], lambda *_: None)
     item.folders[1].path.mkdir(parents=True)
     shutil.copy(Path("checkpoint.safetensors"), item.folders[1].checkpoint)
-    run_seed(item.experiment, SeedJob(1, item.folders[1]), TrialResources())
+    run_seed(Job(item.experiment, 1, item.folders[1]), TrialResources())
     assert records()["compcos", 1]["resumed"] == [1]
 
 
@@ -64,12 +65,71 @@ def test_no_new_setting_has_changed_a_released_id(method, released_id):
     settings = UserSettings.load().resolve(
         method, registry.method_card(entry), plugin.load().Config, "shapes", DatasetCard()
     )
-    assert (
-        sample.model_copy(update={"method": method, **declared(settings, plugin, sample.content)}).identity()
-        == released_id
-    )
+    run = sample.model_copy(update={"method": method, **declared(settings, plugin, sample.content)})
+    assert (run.identity() == released_id) == (method != "rapr")  # whose version has risen
 
 
 def test_every_stored_row_keeps_the_id_of_its_folder():
     for path in [*(ROOT / "leaderboards").rglob("result.json"), *(RELEASED / "photos").rglob("result.json")]:
         assert path.parents[1].name.endswith(read_run(Record, path).identity())
+
+
+SWEEP = RELEASED / "format-3-sweep"
+ON_CLIP = WORDS | {"protocol.backbone": "hf:clip"}
+
+
+@pytest.fixture
+def released_sweep(own_toy):
+    """Version 0.2.0 stored a plugin, its rescored copy, a second stage, and CSP on a tiny CLIP with a checkpoint."""
+    pytest.importorskip("transformers")
+    shutil.copytree(SWEEP, ".", dirs_exist_ok=True)
+    return own_toy
+
+
+def test_each_method_resolves_to_its_released_id(released_sweep):
+    released = json.loads((SWEEP / "ids.json").read_text())
+    planned = plan(",".join(released), released_sweep, WORDS).experiments
+    assert {item.entry.name: item.experiment.run.identity() for item in planned} == released
+
+
+def test_a_released_sweep_counts_as_done_resumes_and_gives_the_same_results_afresh(released_sweep):
+    toy, table = released_sweep, json.loads((SWEEP / "table.json").read_text())
+    stages = WORDS | {"methods.second.train.init_from": "first"}
+
+    def as_released(rows):
+        by_name = {(row["method"], row["rescored"]): row for row in rows}
+        found = [{key: by_name[row["method"], row["rescored"]][key] for key in row} for row in table]
+        return [row | {"id": ""} for row in found] == [pytest.approx(row | {"id": ""}) for row in table]
+
+    assert as_released(table_rows()) and {row["id"] for row in table_rows()} == {row["id"] for row in table}
+    plans = [plan("first", toy, WORDS, rescore=True), plan("first,second", toy, stages), plan("csp", toy, ON_CLIP)]
+    assert not any(item.pending() for each in plans for item in each.experiments)
+    assert set().union(*(each.identities() for each in plans)) == {row["id"] for row in table}
+
+    resumed = train("csp", toy, ON_CLIP, seeds=2)[1][1]
+    unbroken = json.loads((SWEEP / "unbroken.json").read_text())
+    assert resumed["resumed"] == [1] and {key: resumed["metrics"]["test"][key] for key in unbroken} == pytest.approx(
+        unbroken
+    )
+    train("zero-shot", toy, ON_CLIP)
+    on_clip = [row for row in table_rows() if row["method"] in ("csp", "zero-shot")]
+    assert sorted(row["n"] for row in on_clip) == [1, 2] and len({row["ranking"] for row in on_clip}) == 1
+
+    shutil.rmtree("runs")
+    train("first,second", toy, stages), train("csp", toy, ON_CLIP), invoke("rescore", "first")
+    assert as_released(table_rows())
+
+
+def test_a_released_experiment_counts_for_a_copy_of_its_clip_but_not_for_another_model(released_sweep):
+    shutil.copytree("clip", "copy"), shutil.copytree("clip", "other")
+    write("other/config.json", Path("clip/config.json").read_text().replace("quick_gelu", "relu"))
+    for folder, pending in (("copy", []), ("other", [0])):
+        planned = plan("csp", released_sweep, WORDS | {"protocol.backbone": f"hf:{folder}"})
+        assert planned.experiments[0].pending() == pending
+
+
+def test_a_released_rapr_is_outdated_and_its_model_still_scores(toy, clip):
+    ((folder, record),) = train("rapr", toy, clip | {"train.epochs": 1})
+    write(folder.result, json.dumps(record | {"format": 3, "method_version": 2}))
+    assert read_run(Record, folder.result).marks.outdated
+    assert "red" in invoke("predict", folder.path, toy.parent / "images/red dog/0.png", "--top", 16).stdout

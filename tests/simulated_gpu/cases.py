@@ -8,13 +8,15 @@ import torch
 from torch.nn import functional as F
 
 from czsl_bench.errors import Unsupported
+from czsl_bench.experiments.job import Job
 from czsl_bench.features.backbones.base import Backbone
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.runtime.rank import Rank, TrialResources
+from czsl_bench.training.resuming import resume
 from czsl_bench.training.trainer import Trainer
 from simulated_gpu import device
-from support import BUILT_IN, PLUGIN, TOY, Interrupt, banked, invoke, records, sets, write
+from support import BUILT_IN, PLUGIN, TOY, Interrupt, banked, invoke, plan, records, sets, write
 
 ON_GPU = TrialResources(gpus=1.0)
 
@@ -25,7 +27,7 @@ def quick(tmp_path_factory):
 
 
 def outcome_of(experiment, folder):
-    outcome = run_seed(experiment, SeedJob(0, folder), ON_GPU)
+    outcome = run_seed(Job(experiment, 0, folder), ON_GPU)
     return outcome.get("error") or json.loads(folder.result.read_text())
 
 
@@ -71,15 +73,15 @@ def test_finetuning(toy, quick, precision):
 def test_a_resumed_seed_gives_identical_figures(toy, quick, method, precision):
     experiment, folder = banked(method, toy, quick | {"train.epochs": 3, "train.precision": precision})
 
-    def fit(*callbacks, resume=False):
+    def fit(*callbacks, resuming=False):
         with prepared_process(ON_GPU), Trainer(experiment, 0, Rank(ON_GPU, precision)) as trainer:
-            if resume:
-                trainer.resume(folder.checkpoint)
+            if resuming:
+                resume(trainer, folder.checkpoint)
             trainer.fit(callbacks)
         return trainer.history.epochs
 
     assert len(fit(Interrupt(2, folder.checkpoint))) == 2
-    assert fit(resume=True) == fit()
+    assert fit(resuming=True) == fit()
 
 
 def test_each_seed_starts_with_an_empty_cache_and_a_peak_of_its_own(toy, quick):
@@ -106,9 +108,10 @@ def test_train_predict_and_rescore_use_the_gpu_without_tf32(toy, backbone_passes
     invoke("train", "--method", "compcos", "--dataset", toy, *sets(TOY))
     assert records()["compcos", 0]["hardware"]["device"] == device.NAME
     assert {exact for kind, exact in backbone_passes if kind == "cuda"} == {False}
+    assert records()["compcos", 0]["probe"] and plan("compcos", toy).experiments[0].pending() == []  # no false alarm
     backbone_passes.clear()
     found = json.loads(invoke("predict", "compcos", next(toy.parent.rglob("*.png")), "--json").stdout)
-    assert found and backbone_passes == [("cuda", False)]
+    assert found and [each for each in backbone_passes if each[0] == "cuda"] == [("cuda", False)]
     invoke("rescore", "compcos")
     assert {row["world"] for row in json.loads(invoke("table", "--format", "json").stdout)} == {"closed", "open"}
 

@@ -13,8 +13,9 @@ from PIL import Image
 
 from czsl_bench.api import Needs
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.job import Job
 from czsl_bench.features.backbones import image_tower, load_backbone, load_text_encoder
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.model import checkpoints
 from czsl_bench.runtime.rank import Rank, TrialResources
@@ -119,7 +120,7 @@ def test_every_hook_resumes_exactly_and_works_on_two_ranks(toy):
     folder.result.unlink()
     with prepared_process(TrialResources()), Trainer(experiment, 0, Rank(TrialResources())) as trainer:
         trainer.fit([Interrupt(2, folder.checkpoint)])
-    run_seed(experiment, SeedJob(0, folder), TrialResources())
+    run_seed(Job(experiment, 0, folder), TrialResources())
     resumed = json.loads(folder.result.read_text())
     assert resumed["resumed"] == [2] and all(resumed[key] == whole[key] for key in ("metrics", "val_curve", "stream"))
     ((_, two),) = train("mine", toy, settings, processes=2)

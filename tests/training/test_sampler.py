@@ -56,3 +56,10 @@ def test_ranks_weigh_every_image_alike(images, ranks):
             assert len(weights[share.places]) >= 2
             weights[share.places] += share.weight * share.batch_size / len(weights[share.places]) / ranks
     torch.testing.assert_close(weights, torch.ones_like(weights))
+
+
+def test_views_of_their_own_are_independent_of_the_epochs():
+    sampler = Sampler(torch.zeros(4000, 2, dtype=torch.long), 16, 0, Needs())
+    trained, own, next_own = (sampler.in_order(*each).roles[0].views for each in ((0,), (0, True), (1, True)))
+    for other in (trained, next_own):
+        assert (own == other).float().mean() == pytest.approx(1 / 16, abs=0.015)

@@ -18,7 +18,7 @@ from czsl_bench.launch.jobs import run_seed
 from czsl_bench.layers import feasibility, feasibility_thresholds
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.scoring.summarizing import summarize
-from czsl_bench.sweeps.runner import _job, announce
+from czsl_bench.sweeps.runner import announce
 from support import SHARED, invoke, needs_shared, plan, train
 
 
@@ -91,7 +91,7 @@ def test_a_planned_rescore_is_the_commands(toy):
     closed, opened = planned.experiments
     assert (closed.pending(), opened.pending()) == ([], [0])
     announce(planned, opened)
-    assert not run_seed(opened.experiment, _job(opened, 0), TrialResources()).get("error")
+    assert not run_seed(opened.job(0), TrialResources()).get("error")
     ours = json.loads(opened.folders[0].result.read_text())
     opened.folders[0].result.unlink()
     invoke("rescore", closed.experiment.run.identity())

@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from czsl_bench.errors import UserError
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.experiments.job import Job
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.launch.ranks import launch
 from czsl_bench.model import checkpoints
 from czsl_bench.runtime.rank import Rank, TrialResources
-from czsl_bench.sweeps.runner import review_records
+from czsl_bench.sweeps.stale import set_aside_stale_records
 from czsl_bench.training.trainer import Callback, Trainer
 from support import PLUGIN, SEVEN, TOY, Interrupt, banked, log_pixels, plan, train, write
 
@@ -128,7 +129,7 @@ def test_a_resumed_seed_equals_an_unbroken_one(toy, method, world, damage):
         content = bytearray(folder.checkpoint.read_bytes())
         content[-100] ^= 1
         folder.checkpoint.write_bytes(content)
-    outcome = run_seed(experiment, SeedJob(0, folder), TrialResources())
+    outcome = run_seed(Job(experiment, 0, folder), TrialResources())
     record = json.loads(folder.result.read_text())
     assert [record[key] for key in ("metrics", "val_curve", "stream")] == [
         unbroken[key] for key in ("metrics", "val_curve", "stream")
@@ -148,14 +149,14 @@ def test_a_full_disk_is_named_and_leaves_no_result(toy, monkeypatch):
     experiment, folder = banked("compcos", toy, {})
     write_bytes = Path.write_bytes
     monkeypatch.setattr(Path, "write_bytes", lambda _, content: write_bytes(Path("/dev/full"), content))
-    assert "disk is full" in run_seed(experiment, SeedJob(0, folder), TrialResources())["error"]
+    assert "disk is full" in run_seed(Job(experiment, 0, folder), TrialResources())["error"]
     assert not folder.result.exists() and not folder.checkpoint.exists()
 
 
 def test_a_seed_that_another_command_holds_is_left_alone(toy):
     experiment, folder = banked("compcos", toy, {})
     with folder.lock():
-        assert (run_seed(experiment, SeedJob(0, folder), TrialResources()), folder.state()) == (
+        assert (run_seed(Job(experiment, 0, folder), TrialResources()), folder.state()) == (
             {"busy": True},
             "running",
         )
@@ -165,9 +166,9 @@ def test_a_damaged_record_is_set_aside_and_a_newer_one_is_not(toy, caplog):
     ((folder, record),) = train("compcos", toy)
     write(folder.result, json.dumps({**record, "format": 99}))
     with pytest.raises(UserError, match="newer"):
-        review_records(plan("compcos", toy))
+        set_aside_stale_records(plan("compcos", toy).experiments)
     write(folder.result, "{")
-    review_records(planned := plan("compcos", toy))
+    set_aside_stale_records((planned := plan("compcos", toy)).experiments)
     assert planned.experiments[0].pending() == [0] and "is damaged" in caplog.text
 
 
@@ -182,7 +183,8 @@ def test_precision_does_not_leak_into_the_next_trial(toy):
 def test_training_a_seed_imports_neither_ray_nor_the_command_line(toy):
     script = f"""
 import sys
-from czsl_bench.launch.jobs import SeedJob, run_seed
+from czsl_bench.experiments.job import Job
+from czsl_bench.launch.jobs import run_seed
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.runtime.rank import TrialResources
@@ -190,7 +192,7 @@ from czsl_bench.runtime.rank import TrialResources
 plan = Plan(make_sweep_spec(["compcos"], [{str(toy)!r}], {TOY}))
 (planned,) = plan.experiments
 fill_banks(plan.workspace, [planned.experiment], lambda *_: None)
-run_seed(planned.experiment, SeedJob(0, planned.folders[0]), TrialResources())
+run_seed(Job(planned.experiment, 0, planned.folders[0]), TrialResources())
 print(planned.folders[0].state(), *(name for name in ("ray", "click", "czsl_bench.cli") if name in sys.modules))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "done\n"

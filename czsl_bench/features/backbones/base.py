@@ -61,6 +61,10 @@ class Backbone(nn.Module):
     def digest(self) -> str:
         return weights_digest(self)
 
+    def config_digest(self) -> str:
+        """Returns a digest of all else that affects the output. It is empty if the weights say everything."""
+        return ""
+
 
 def weights_digest(module: nn.Module, *more: str) -> str:
     weights = [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]

@@ -1,7 +1,7 @@
 """Backbones from transformers: CLIP and SigLIP, which have a text side, and DINOv2."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,15 @@ from czsl_bench.features.backbones.hub import cached_file, saved_folder
 from czsl_bench.features.backbones.text_tower import HfTextEncoder, Tokenizer
 from czsl_bench.features.inputs import BLOCK, STAGES
 from czsl_bench.features.views import Framing
+from czsl_bench.files import digest
 
 WITH_TEXT = ("clip", "siglip")
 _FAMILIES = (*WITH_TEXT, "dinov2")
 _WORD_START = "\u2581"  # SentencePiece's mark, which even an empty vocabulary may have
+# The settings that affect the output without showing in the weights' shapes. The rest of a configuration changes with
+# the version of transformers, and an id must not.
+_CONFIG_KEYS = ("hidden_act", "layer_norm_eps", "num_attention_heads", "image_size", "patch_size", "use_swiglu_ffn")
+_TOKENS_TRIED = 2000
 
 
 def library(wanted_by: str) -> Any:
@@ -28,9 +33,22 @@ def library(wanted_by: str) -> Any:
         raise UserError(
             f"{wanted_by} needs transformers. In the czsl-bench checkout, run: pip install '.[hf]'"
         ) from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     return transformers
+
+
+@contextmanager
+def _quiet(transformers: Any) -> Iterator[None]:
+    """Hides transformers' reports and progress bars for a while. The process may be a user's own."""
+    logging = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def _load(loader: str, name: str, **options: Any) -> Any:
@@ -38,7 +56,8 @@ def _load(loader: str, name: str, **options: Any) -> Any:
     from_pretrained = getattr(library(f"hf:{name}"), loader).from_pretrained
 
     def load(source: str | Path) -> Any:
-        loaded = from_pretrained(source, trust_remote_code=False, **options)
+        with _quiet(library(f"hf:{name}")):
+            loaded = from_pretrained(source, trust_remote_code=False, **options)
         # Without its files, transformers makes a tokenizer that knows no word.
         if loader == "AutoTokenizer" and set(loaded.get_vocab()) <= {*loaded.all_special_tokens, _WORD_START}:
             raise FileNotFoundError("the tokenizer's vocabulary is missing")
@@ -80,7 +99,7 @@ def load_model(name: str) -> Any:
 class HfBackbone(Backbone):
     """Pooled features are in the joint space, where there is one. Maps are the last layer's patch tokens."""
 
-    def __init__(self, model: Any, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, model: Any, mean: Sequence[float], std: Sequence[float], name: str = "") -> None:
         family = model.config.model_type
         super().__init__(model.vision_model if family in WITH_TEXT else model, mean, std)
         self.has_text = self.is_vision_language = family in WITH_TEXT
@@ -89,6 +108,7 @@ class HfBackbone(Backbone):
         self.depth = model.config.vision_config.num_hidden_layers if self.has_text else 0
         self.native_size = model.config.vision_config.image_size if self.has_text else None
         self.text_weights = weights_digest(model.text_model) if self.has_text else ""
+        self._name, self._model_digest = name, _model_digest(model)
 
     def extract(self, images: Tensor, stages: bool = False) -> dict[str, Tensor]:
         resized = self.native_size not in (None, images.shape[-1])  # DINOv2 always interpolates its positions
@@ -112,10 +132,39 @@ class HfBackbone(Backbone):
     def digest(self) -> str:
         return weights_digest(self, self.text_weights)
 
+    def config_digest(self) -> str:
+        return digest(self._model_digest, _tokenizer_digest(self._name) if self.has_text else None)
+
+
+def _model_digest(model: Any) -> str:
+    """Covers the configuration, and the weights outside the two towers: the projections and the logit scale."""
+    config = model.config
+    has_text = config.model_type in WITH_TEXT
+    sides = [config.vision_config, config.text_config] if has_text else [config]
+    values = [{key: getattr(side, key, None) for key in _CONFIG_KEYS} for side in sides]
+    outside = {
+        name: digest(weight.detach().contiguous().numpy().tobytes())
+        for name, weight in model.named_parameters()
+        if has_text and not name.startswith(("vision_model.", "text_model."))
+    }
+    return digest(config.model_type, values, outside)
+
+
+def _tokenizer_digest(name: str) -> str | None:
+    """Covers the vocabulary, and how a sample of its words is split. A model for images alone may lack a tokenizer."""
+    try:
+        tokenizer = _load("AutoTokenizer", name)
+    except UserError:
+        return None
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    sample = [token for token, _ in vocabulary[:: max(len(vocabulary) // _TOKENS_TRIED, 1)]]
+    texts = ["A photo of a well-worn, Faux.Fur café_chair 42", *(token.removesuffix("</w>") for token in sample)]
+    return digest(vocabulary, tokenizer(texts, verbose=False)["input_ids"], tokenizer.pad_token_id)
+
 
 def load_hf(name: str, model: Any = None) -> Backbone:
     model, processor = model or load_model(name), _load("AutoImageProcessor", name)
-    return HfBackbone(model, processor.image_mean, processor.image_std)
+    return HfBackbone(model, processor.image_mean, processor.image_std, name)
 
 
 def hf_framing(name: str, size: int) -> Framing:
@@ -136,7 +185,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     tokenizer = _load("AutoTokenizer", name)
 
     def ids(text: str) -> list[int]:
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     start, end = [tokenizer.bos_token_id] if load_config(name).model_type == "clip" else [], tokenizer.eos_token_id
     whole = tokenizer("a photo of red car")["input_ids"]

@@ -21,6 +21,7 @@ _AS_SAFETENSORS = {  # timm prefers these files
     "pytorch_model.bin": "model.safetensors",
     "open_clip_pytorch_model.bin": "open_clip_model.safetensors",
 }
+_AS_IN_TORCHVISION = r"resnet\d+|resnext\d+_\d+x\d+d|wide_resnet\d+_2"
 
 
 class TimmBackbone(Backbone):
@@ -57,6 +58,11 @@ class TimmBackbone(Backbone):
 
     def digest(self) -> str:
         return digest(super().digest(), self.departures) if self.departures else super().digest()
+
+    def config_digest(self) -> str:
+        """Two architectures can have the same weights. A plain ResNet has no twin, and equals torchvision's."""
+        architecture = self.network.pretrained_cfg.get("architecture") or ""
+        return "" if re.fullmatch(_AS_IN_TORCHVISION, architecture) else digest(architecture)
 
     def recompute_blocks(self) -> None:
         try:

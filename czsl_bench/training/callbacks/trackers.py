@@ -13,7 +13,7 @@ from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
 from czsl_bench.config.validation import flatten
 from czsl_bench.errors import UserError
-from czsl_bench.experiments.spec import Experiment
+from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.files import write_atomically
 from czsl_bench.training.trainer import Callback, Trainer
 
@@ -56,7 +56,7 @@ def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
 
 
 @contextmanager
-def tracking(experiment: Experiment, seed: int, folder: Path, names: Iterable[str]) -> Iterator[TrackerCallback]:
+def tracking(experiment: ExperimentSpec, seed: int, folder: Path, names: Iterable[str]) -> Iterator[TrackerCallback]:
     """`folder` is the seed's or the trial's. Its parent names the group."""
     run = experiment.run
     values = {"method": run.method, "dataset": run.dataset, "variant": run.variant or "", "seed": seed}

@@ -1,0 +1,81 @@
+"""Finds the stored experiment that a resolved one continues, if an earlier release gave it another id."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from czsl_bench.config.precedence import checked_settings
+from czsl_bench.errors import UserError
+from czsl_bench.experiments.sources import backbone_config
+from czsl_bench.experiments.spec import ExperimentSpec
+from czsl_bench.experiments.workspace import Workspace
+from czsl_bench.plugins import opened_files
+from czsl_bench.plugins.side_files import side_files
+from czsl_bench.records import migrations
+from czsl_bench.records.formats import Run
+from czsl_bench.records.identity import declared
+from czsl_bench.records.layout import Origin, StoredRow
+
+
+def continuing(experiment: ExperimentSpec, stored: Sequence[StoredRow], workspace: Workspace) -> ExperimentSpec:
+    """Returns the experiment under the id of the stored one that declared the same, or else as it is.
+
+    Of several, the first is one whose opened files are unchanged, and then the one with the most finished seeds.
+    """
+    root = experiment.model_spec.plugin.snapshot.root
+    matches = [(row, run) for row in stored if (run := _header_if_same(experiment, row, workspace))]
+    if len(matches) > 1:
+        matches.sort(
+            key=lambda match: (
+                bool(opened_files.changed(match[0].reads(), root)),
+                -len(match[0].finished),
+                match[1].identity(),
+            )
+        )
+    if not matches or matches[0][1].identity() == experiment.run.identity():
+        return experiment
+    return experiment.annotated(continues=matches[0][1])
+
+
+def _header_if_same(experiment: ExperimentSpec, row: StoredRow, workspace: Workspace) -> Run | None:
+    """Returns the stored header, completed as today's format has it, if it declared what the experiment declares."""
+    run, stored = experiment.run, row.run
+    lacks_config = run.content.backbone_config and not stored.content.backbone_config
+    if lacks_config:
+        stored = stored.with_backbone_config(run.content.backbone_config)
+    if stored.conditions() != run.conditions() or not _has_same_choices(experiment, stored, row):
+        return None
+    if lacks_config and not _had_this_backbone(experiment, row, workspace):
+        return None
+    return stored
+
+
+def _has_same_choices(experiment: ExperimentSpec, stored: Run, row: StoredRow) -> bool:
+    run, plugin = experiment.run, experiment.model_spec.plugin
+    if stored.format == 3 and stored.marks.rescored:  # its id may lack an open-world setting that it was trained with
+        under_stored_rule = run.model_copy(update={"id_rule": stored.id_rule})
+        under_present_rule = stored.model_copy(update={"id_rule": run.id_rule})
+        return under_stored_rule.choices() == stored.choices() and under_present_rule.choices() == run.choices()
+    if stored.format >= 3:
+        return stored.choices() == run.choices()
+    vocabulary = experiment.model_spec.vocabulary
+    if not migrations.computes_the_same(stored, row.folder, plugin, [*vocabulary.attrs, *vocabulary.objs]):
+        return False
+    try:
+        settings = checked_settings(stored.settings.model_dump(), stored.method, plugin.load().Config)
+    except UserError:
+        return False
+    # A declared file is hashed as it is now, so it must still be as the stored seeds read it.
+    files, root = side_files(plugin.load().Config.model_validate(settings.method)), plugin.snapshot.root
+    if any(file.holds(name, root) for name in opened_files.changed(row.reads(), root) for file in files):
+        return False
+    return stored.model_copy(update=declared(settings, plugin, stored.content)).choices() == run.choices()
+
+
+def _had_this_backbone(experiment: ExperimentSpec, row: StoredRow, workspace: Workspace) -> bool:
+    """Before format 4, a record had a digest of the towers' weights alone, which two models can share."""
+    if row.run.settings.protocol.backbone == experiment.run.settings.protocol.backbone:
+        return True
+    with suppress(UserError):  # the backbone that it had may be gone
+        earlier = experiment.settings.updated({"protocol.backbone": Origin.of(row.run, row.folder).backbone})
+        return backbone_config(workspace, earlier.protocol) == experiment.run.content.backbone_config
+    return False

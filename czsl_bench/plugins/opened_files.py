@@ -1,0 +1,144 @@
+"""Lists the user's files that a method opens without having declared them.
+
+The probe can miss a small edit to a large file, so a seed's record has these files' digests too. Python's audit hook
+reports each `open`. It patches nothing, and it is installed only in a process that plans or trains seeds.
+
+A name is an absolute path, a path from the working folder that starts with `./`, or a path from the method's folder.
+"""
+
+import functools
+import importlib.util
+import linecache
+import os
+import sys
+import sysconfig
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from czsl_bench.errors import UserError, some
+from czsl_bench.files import digest
+from czsl_bench.plugins import registry
+from czsl_bench.plugins.snapshot import Snapshot, file_digest
+
+ABSENT = "absent"
+_HARNESS = (f"{Path(__file__).parents[1]}{os.sep}", linecache.__file__)
+_SYSTEM = ("/dev", "/etc", "/proc", "/sys", "/usr/include", "/usr/lib", "/usr/local/cuda", "/usr/share")
+# How the names of libraries' own folders start.
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "__pycache__", "torchinductor_", ".triton", "models--")
+
+
+class FileChanged(UserError):
+    def __init__(self, names: list[Any]) -> None:
+        super().__init__(f"The method reads {some(names)}, which has changed since this run began. Restore it.")
+
+
+def located(name: str, root: Path) -> Path:
+    return Path(os.path.abspath(name if name.startswith("./") else root / name))
+
+
+def changed(reads: Mapping[str, str], root: Path) -> list[str]:
+    """Returns the names among a record's `reads` that now have another digest."""
+    return [name for name, found in reads.items() if _present_digest(name, root) != found]
+
+
+def still_exists(name: str, root: Path) -> bool:
+    return name[1:] in os.environ if name.startswith("$") else located(name, root).exists()
+
+
+def _present_digest(name: str, root: Path) -> str:
+    """Records of formats 2 and 3 also list variables, as `$NAME`, and folders, with a `/` at the end."""
+    if name.startswith("$"):
+        return digest(os.environ[name[1:]]) if name[1:] in os.environ else ABSENT
+    path = located(name, root)
+    if path.is_dir():
+        return digest(sorted(set(os.listdir(path)) - {"__pycache__"})) if name.endswith("/") else "a folder"
+    return file_digest(path) or ABSENT
+
+
+@functools.cache
+def _installation() -> tuple[Path, ...]:
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
+    return (*map(Path, (*_SYSTEM, *libraries, _HARNESS[0])), *registry.built_in_folders())
+
+
+def is_users(path: Path) -> bool:
+    """Whether a path is the user's own, and not the system's or an installed library's."""
+    if any(part.startswith(_LIBRARY_FOLDERS) for part in path.parts):
+        return False
+    return not any(path.is_relative_to(folder) for folder in _installation())
+
+
+class OpenedFiles:
+    """The files that one method's code has opened in this process."""
+
+    def __init__(self, snapshot: Snapshot, place: Path) -> None:
+        self.snapshot, self.place = snapshot, place  # `place` is where the code finds its own files
+        self.digests: dict[str, str] = {}
+        self._started_ns = 0
+        self._code = {f"{snapshot.home}{os.sep}" if snapshot.is_folder else str(snapshot.home)}
+
+    def watch(self) -> None:
+        """From now on, lists the files that this method opens."""
+        global _watched
+        _install_hook()
+        _watched, self._started_ns = self, time.time_ns()
+
+    def remaining(self) -> dict[str, str]:
+        """Returns the digests of the listed files that still exist. The others were temporary."""
+        return {name: found for name, found in self.digests.items() if located(name, self.snapshot.root).is_file()}
+
+    def is_called_by_method(self, frame: FrameType | None) -> bool:
+        """Whether the method's code is behind this frame, with nothing of the harness between them."""
+        code = tuple(self._code)
+        while frame and not frame.f_code.co_filename.startswith(_HARNESS):
+            if frame.f_code.co_filename.startswith(code):
+                return True
+            frame = frame.f_back
+        return False
+
+    def note(self, given: str, is_written: bool) -> None:
+        if given.endswith(".pyc") and not is_written:
+            with suppress(ValueError):  # not one that Python itself wrote
+                given = importlib.util.source_from_cache(given)
+        path = Path(os.path.abspath(given))
+        if path == self.snapshot.home or not is_users(path):
+            return
+        name = self._name(given, path)
+        if is_written:
+            self.digests.pop(name, None)
+        elif path.is_file() and self._is_own(path):
+            if file_digest(path) != self.snapshot.digests[path.relative_to(self.place).as_posix()]:
+                raise FileChanged([path])
+        elif path.is_file() and path.stat().st_mtime_ns < self._started_ns:  # a newer file is the seed's own output
+            self.digests.setdefault(name, file_digest(path) or ABSENT)
+            if path.suffix == ".py":
+                self._code.add(given)
+
+    def _is_own(self, path: Path) -> bool:
+        return path.is_relative_to(self.place) and path.relative_to(self.place).as_posix() in self.snapshot.digests
+
+    def _name(self, given: str, path: Path) -> str:
+        if not os.path.isabs(given):
+            return "./" + os.path.normpath(given)
+        is_near = any(path.is_relative_to(folder) for folder in (self.snapshot.root.parent, Path.cwd()))
+        return os.path.relpath(path, self.snapshot.root) if is_near else str(path)
+
+
+_watched: OpenedFiles | None = None
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or _watched is None:
+        return
+    path, _, flags = arguments
+    if isinstance(path, str | bytes | os.PathLike) and _watched.is_called_by_method(sys._getframe().f_back):
+        _watched.note(os.fsdecode(path), is_written=bool(flags & (os.O_CREAT | os.O_WRONLY)))
+
+
+@functools.cache
+def _install_hook() -> None:
+    sys.addaudithook(_audit)
