@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import card, coverage, gpu, guards, large_inputs, limits, one_core, prompts, startup, sweeps
+from benchmarks import card, coverage, gpu, guards, large_inputs, limits, one_core, probe, prompts, startup, sweeps
 from czsl_bench.system import HUGE_PAGES
 
 
@@ -18,7 +18,7 @@ def main():
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead, startup.startup]
     everything += [limits.tables, limits.labels, limits.open_world, limits.thresholds, limits.filtered, limits.paper]
     everything += [large_inputs.first_step, large_inputs.large_embeddings, large_inputs.full_size_seed]
-    everything += [coverage.coverage, card.card]
+    everything += [coverage.coverage, card.card, probe.probe, probe.troika_probe]
     everything += [prompts.csp_step, prompts.troika_step, prompts.troika_memory, prompts.banked_blocks]
     parser = argparse.ArgumentParser(description="Measures what docs/speed.md and docs/gpu.md report.")
     parser.add_argument("photos", help="a labels CSV; or 'gpu', for the GPU's sections, which need no data")
