@@ -98,10 +98,10 @@ def check(method: str, dataset: str | None, stall_timeout: float, overrides: dic
     faults = []
 
     def show(result: CheckResult) -> None:
-        verdict = "FAIL" if result.fault else "skip" if result.skipped else "ok"
+        verdict = "FAIL" if result.fault else "warn" if result.warning else "skip" if result.skipped else "ok"
         click.echo(f"{verdict:4}  {result.name}{' (nothing to train)' if result.skipped else ''}")
-        if result.fault:
-            click.echo(textwrap.indent(result.fault, " " * 6))
+        if explanation := result.fault or result.warning:
+            click.echo(textwrap.indent(explanation, " " * 6))
         faults.append(result.fault)
 
     config = UserSettings.load(overrides)

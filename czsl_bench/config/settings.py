@@ -17,6 +17,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -125,7 +126,7 @@ def _at_most_the_epochs(name: str) -> EffectiveValue:
 
 
 class Train(Strict):
-    epochs: PositiveInt = 30
+    epochs: NonNegativeInt = 30  # 0 scores the method as it is built, or as train.init_from leaves it
     batch_size: int = Field(default=128, ge=2)
     optimizer: Annotated[Literal["adam", "adamw", "sgd"], _any_case] = "adam"
     lr: PositiveFloat = 1e-3
@@ -170,7 +171,7 @@ class Train(Strict):
     def _each_has_an_effect(self) -> "Train":
         if self.momentum and self.optimizer != "sgd":
             raise ValueError(f"train.momentum is for SGD, not {self.optimizer}. Set train.optimizer to 'sgd'")
-        if self.warmup_epochs > self.epochs:
+        if self.epochs and self.warmup_epochs > self.epochs:
             raise ValueError("train.warmup_epochs is more than train.epochs. Lower it")
         if self.micro_batch == 1:
             raise ValueError("train.micro_batch must be 0, for whole batches, or at least 2")

@@ -17,6 +17,7 @@ from czsl_bench.config.settings import Settings
 from czsl_bench.conformance.side_effects import SideEffects
 from czsl_bench.conformance.toy_task import FEATURE_DIM, SEEN_PAIRS, SHORT_RUN, ToyTask
 from czsl_bench.conformance.toy_training import steps, trained
+from czsl_bench.conformance.unused import switches_that_use, unused_parameters
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.errors import some
 from czsl_bench.experiments.presets import with_own_settings
@@ -43,6 +44,11 @@ class CheckResult(NamedTuple):
     name: str
     fault: str | None
     skipped: bool = False
+    warning: str | None = None
+
+
+class _Warning(str):
+    """What a check returns when the method passes, but the user should know something."""
 
 
 def _shapes(task: ToyTask) -> str | None:
@@ -77,14 +83,19 @@ def _finite_losses(task: ToyTask) -> str | None:
 
 def _gradients(task: ToyTask) -> str | None:
     model = task.build()
-    idle = {name: parameter for name, parameter in model.method.named_parameters() if parameter.requires_grad}
     grouped = set(parameters_of(*make_optimizers(model, task.model_spec.settings.train).values()))
-    if left_out := [name for name, parameter in idle.items() if parameter not in grouped]:
+    trained = {name: parameter for name, parameter in model.method.named_parameters() if parameter.requires_grad}
+    if left_out := [name for name, parameter in trained.items() if parameter not in grouped]:
         return f"param_groups leaves out {some(left_out)}. Add them to a group, or set requires_grad to False."
-    for _ in steps(task, model, 2 * SHORT_RUN):
-        # A bias that a softmax cancels has a gradient of exactly zero, and is no fault.
-        idle = {name: p for name, p in idle.items() if p.grad is None or not (p.grad.any() or name.endswith("bias"))}
-    return f"No gradient reaches {some(idle)}. Use them in a loss, remove them, or make them buffers." if idle else None
+    if not (unused := unused_parameters(task)[0]):
+        return None
+    switches = switches_that_use(task, unused)
+    if never_used := [name for name in unused if name not in switches]:
+        return f"No gradient reaches {some(never_used)}. Use them in a loss, remove them, or make them buffers."
+    return _Warning(
+        f"With these settings, no gradient reaches {some(unused)}. They train with "
+        f"{some(dict.fromkeys(switches.values()))}. An unused parameter does no harm, but it counts as trained."
+    )
 
 
 def _overfits(task: ToyTask) -> str | None:
@@ -239,10 +250,14 @@ def _in_turn(name: str, tasks: list[ToyTask]) -> CheckResult:
     run, needs_training = _CHECKS[name]
     if needs_training and not tasks[0].build().takes_steps:
         return CheckResult(name, None, skipped=True)
-    if fault := run(tasks[0]):
-        return CheckResult(name, fault)
-    fault = run(tasks[1])
-    return CheckResult(name, fault and f"In the open world: {fault}")
+    warning = None
+    for task, prefix in zip(tasks, ("", "In the open world: "), strict=True):
+        finding = run(task)
+        if isinstance(finding, _Warning):
+            warning = warning or prefix + finding
+        elif finding:
+            return CheckResult(name, prefix + finding)
+    return CheckResult(name, None, warning=warning)
 
 
 def check(entry: registry.Entry, config: UserSettings, dataset: Dataset | None = None) -> Iterator[CheckResult]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from czsl_bench.api import Batch, Needs, Partner, TextEncoder
+from czsl_bench.config.precedence import checked_settings
 from czsl_bench.config.settings import Settings
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.experiments.resolve import resolve
@@ -119,6 +120,7 @@ class ToyTask:
         self._dataset = dataset
         toy_values = {"protocol.world": world, "protocol.finetune": False, "train.optimizer": "adam", "train.lr": _RATE}
         toy_values |= {"train.weight_decay": 0.0, "train.momentum": 0.0, "train.init_from": ""}
+        toy_values["train.epochs"] = settings.train.epochs or SHORT_RUN
         method = plugin.load()
         needs = method.needs_for(method.Config.model_validate(settings.method))
         owns_a_tower = needs.image_tower or needs.text_tower
@@ -153,6 +155,12 @@ class ToyTask:
         self.sampler = Sampler(self.seen[self.pair], 0, 0, needs)
         no_digests = Content(split="", backbone="", words="", source="")
         return Inputs(DatasetFacts("made up"), vocabulary, no_digests, Origin("", plugin.name, ""))
+
+    def with_setting(self, key: str, value: object) -> "ToyTask":
+        """Returns the same task for another value of one of the method's settings."""
+        plugin, settings = self.model_spec.plugin, self.model_spec.settings
+        settings = checked_settings(settings.model_dump() | {key: value}, plugin.name, plugin.load().Config)
+        return ToyTask(plugin, settings, settings.protocol.world, self._dataset)
 
     def take(self, images: Tensor | slice = slice(None)) -> dict[str, Tensor]:
         return {name: x[images] for name, x in self.inputs.items()}

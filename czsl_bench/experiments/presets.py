@@ -44,7 +44,7 @@ def with_scaled_epochs(settings: Settings, given: Collection[str], images: int) 
     train = settings.train
     steps_in_an_epoch = max(math.ceil((images - 1) / train.batch_size), 1)  # a last single image joins the batch before
     epochs = math.ceil(LEAST_BORROWED_STEPS / steps_in_an_epoch)
-    if "train.epochs" in given or epochs <= train.epochs:
+    if "train.epochs" in given or not 0 < train.epochs < epochs:
         return settings
     scaled = {
         f"train.{name}": marker.scaled(getattr(train, name), epochs / train.epochs)

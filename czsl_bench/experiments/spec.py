@@ -88,6 +88,10 @@ class ExperimentSpec:
         return self.model_spec.settings
 
     @property
+    def reads_training_images(self) -> bool:
+        return self.run.marks.trained and not self.is_rescored and self.settings.train.epochs > 0
+
+    @property
     def origin(self) -> Origin:
         return replace(self.inputs.origin, files={file.name: str(file.path) for file in self.model_spec.side_files})
 

@@ -119,7 +119,10 @@ class _Step:
         except (MemoryError, RuntimeError) as error:
             _require_lack_of_memory(error)
             return
-        self.trains, self.trained = model.trains, [p for p in model.parameters() if p.requires_grad]
+        self.trains, self.trained = (
+            model.trains,
+            [p for p in model.parameters() if p.requires_grad and model.takes_steps],
+        )
         for parameter in self.trained:
             parameter.grad = untouched_zeros(torch.empty_like(parameter, device="meta"))
         self.tracker.hold([*model.parameters(), *model.buffers(), *(parameter.grad for parameter in self.trained)])

@@ -136,7 +136,8 @@ class ModelSpec:
         if self.settings.train.bank_blocks and needs.last_blocks is not None:
             require_frozen_start(method.image_tower)
         model = Model(method, needs, finetuned, pretrained).to(device)
-        model.starts_from_a_row = bool(self.settings.train.init_from)
+        model.has_parent = bool(self.settings.train.init_from)
+        model.only_scores = self.settings.train.epochs == 0
         return model
 
     def restored(self, seed: int, device: torch.device, weights: Mapping[str, Tensor]) -> Model:

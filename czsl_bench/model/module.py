@@ -54,7 +54,8 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.method, self.needs, self.backbone = method, needs, backbone
-        self.starts_from_a_row = False
+        self.has_parent = False  # whether it starts from another experiment's weights
+        self.only_scores = False  # whether train.epochs is 0
         self.pretrained = pretrained.modules if pretrained else {}
         self.frozen_keys = {
             f"{path}.{name}"
@@ -127,15 +128,15 @@ class Model(nn.Module):
 
     @property
     def takes_steps(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.parameters())
+        return not self.only_scores and any(parameter.requires_grad for parameter in self.parameters())
 
     @property
     def studies(self) -> bool:
-        return any(
-            getattr(type(self.method), hook) is not getattr(Method, hook) for hook in ("study", "sample_weights")
-        )
+        hooks = ("study", "sample_weights")
+        has_a_hook = any(getattr(type(self.method), hook) is not getattr(Method, hook) for hook in hooks)
+        return has_a_hook and not self.only_scores
 
     @property
     def trains(self) -> bool:
-        """Whether a seed can change its figures. One that takes no steps then has a single epoch."""
-        return self.takes_steps or self.studies or self.needs.adapts or self.starts_from_a_row
+        """Whether the seed can change its results. If not, the experiment has only seed 0."""
+        return self.takes_steps or self.studies or self.needs.adapts or self.has_parent

@@ -86,9 +86,7 @@ def wanted_banks(
     wanted: dict[Path, tuple[ExperimentSpec, str, set[str]]] = {}
     for experiment in experiments:
         for part, bank in experiment.banks.items():
-            if part in parts and (
-                part != "train" or (experiment.run.marks.trained and not experiment.run.marks.rescored)
-            ):
+            if part in parts and (part != "train" or experiment.reads_training_images):
                 kinds = wanted.setdefault(bank.folder, (experiment, part, set()))[2]
                 kinds.update(["pooled", *experiment.model_spec.frozen_kinds])
     return wanted

@@ -38,6 +38,8 @@ class _SampledTrial(NamedTuple):
 
 def _space(plan: Plan, planned: PlannedExperiment) -> Mapping[str, Range]:
     run = planned.experiment.run
+    if not planned.experiment.settings.train.epochs:
+        raise UserError("`tune` compares trials while they train. With train.epochs = 0, use `run --grid` instead.")
     card = starting_card(planned.entry, planned.experiment.model_spec.plugin.load())
     space = plan.spec.config.space(run.method, card, run.dataset) or _WITHOUT_A_CARD
     for key, dimension in space.items():

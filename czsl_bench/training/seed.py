@@ -61,7 +61,7 @@ def train_on_rank(
         tracking(experiment, seed, folder.path, trackers) as tracker,
     ):
         trainer.history.probe = job.probe.model_dump() if job.probe else None
-        if folder.checkpoint.exists():
+        if trainer.total_epochs and folder.checkpoint.exists():
             resume(trainer, folder.checkpoint)
         history = trainer.history
         if history.restarted and rank.index == 0:

@@ -75,8 +75,10 @@ class Trainer:
         self.evaluator = Evaluator(experiment, self.model, rank, self.pool)
         self.differs_by_rank: list[str] = []
         self.best_weights: dict[str, Tensor] = {}
-        self.total_epochs = self.train.epochs if self.model.takes_steps else int(self.model.trains)
-        if self.model.trains:
+        self.total_epochs = (
+            self.train.epochs if self.model.takes_steps else min(int(self.model.trains), self.train.epochs)
+        )
+        if self.total_epochs:
             self.frozen_at_first = rules.frozen_checksums(self.model)
             self.optimization = Optimization(self.model, self.train, rank)
             self.loader = TrainLoader(

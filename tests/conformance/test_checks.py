@@ -14,7 +14,7 @@ from czsl_bench.conformance import checks
 from czsl_bench.errors import UserError
 from czsl_bench.launch.isolation.global_state import global_settings
 from czsl_bench.plugins import registry
-from support import PLUGIN, check_faults, wait_for, write
+from support import PLUGIN, check_faults, train, wait_for, write
 
 
 @pytest.mark.parametrize(
@@ -187,3 +187,24 @@ def test_check_trains_a_method_through_its_own_step(old, new, advice):
     write("methods/mine.py", PLUGIN + OWN_STEP.replace(old, new))
     faults = check_faults("mine")
     assert advice in " ".join(faults.values()) if advice else faults == {}
+
+
+@pytest.mark.parametrize(
+    ("setting", "condition", "named"),
+    [
+        ("extra: bool = False", "self.config.extra", "method.extra = true"),
+        ("extra: float = 0.0", "self.config.extra > 0", "method.extra = 0.5"),
+        ("extra: typing.Literal['a', 'b'] = 'a'", "self.config.extra == 'b'", 'method.extra = "b"'),
+    ],
+)
+def test_a_parameter_that_a_switch_leaves_unused_is_only_a_warning(setting, condition, named, toy):
+    source = PLUGIN.replace("self.image = ", "self.spare = nn.Linear(16, 16); self.image = ")
+    source = source.replace(
+        "return self.image(x)", f"return self.spare(self.image(x)) if {condition} else self.image(x)"
+    )
+    write("methods/mine.py", f"import typing\n{source}\n    class Config(Method.Config):\n        {setting}\n")
+    results = list(checks.check(registry.method_entries("mine")[0], UserSettings.load()))
+    (warning,) = [result.warning for result in results if result.warning]
+    assert not any(result.fault for result in results) and "spare.weight" in warning and named in warning
+    if "bool" in setting:
+        assert "metrics" in train("mine", toy, processes=2)[0][1]
