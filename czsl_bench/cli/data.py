@@ -1,4 +1,4 @@
-"""data fetch, data verify, data split, and cache."""
+"""The commands data fetch, data verify, data split, data export and cache."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 @click.group()
 def data() -> None:
-    """Fetch, verify and split datasets."""
+    """Fetch, verify, split and export datasets."""
 
 
 @data.command()
@@ -107,6 +107,23 @@ def split(
     counts = read_labels(output).counts()
     rows = [(p, counts[f"{p}_images"], counts[f"{p}_pairs"], counts.get(f"{p}_unseen_pairs", 0)) for p in PARTS]
     print_table(["Set", "Images", "Pairs", "Unseen pairs"], rows)
+
+
+@data.command()
+@click.argument("dataset", metavar="D")
+@click.option("--output", required=True, type=click.Path(path_type=Path), help="The new folder to write.")
+@options.settings(*options.PATHS)
+def export(dataset: str, output: Path, overrides: dict[str, Any]) -> None:
+    """Write a dataset in the standard layout, which the released CZSL scripts read."""
+    from czsl_bench.console import say
+    from czsl_bench.data import locations, verify
+    from czsl_bench.data.exporting import export_dataset
+
+    location, loaded = locations.load_dataset(locations.locate(dataset, options.paths(overrides)))
+    verify.checks(loaded, location.card)
+    for sentence in export_dataset(loaded, location.card, output):
+        say(sentence)
+    click.echo(output)
 
 
 @click.command()

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Collection
 
-from czsl_bench.api import Sizes
+from czsl_bench.api import Method, Sizes
 from czsl_bench.config.cards import MethodCard, Preset
-from czsl_bench.config.precedence import UserSettings, checked_settings
+from czsl_bench.config.precedence import Source, UserSettings, checked_settings
 from czsl_bench.config.setting_markers import ScalesWithEpochs, marked_fields
-from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Settings, Train
+from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Protocol, Settings, Train
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.backbones.timm import as_it_was_trained
 from czsl_bench.plugins import registry
@@ -25,15 +25,35 @@ def chosen_settings(
     method = plugin.load()
     card = starting_card(entry, method)
     settings = config.resolve(entry.name, card, method.Config, location.name, location.card, registry.datasets())
-    given, given_protocol = config.user_values(entry.name, location.name), settings.protocol.model_fields_set
-    settings = settings.updated({"protocol.backbone": as_it_was_trained(settings.protocol.backbone)})
+    given = config.user_values(entry.name, location.name)
+    settings = _fitted_to_backbone(workspace, settings)
     extractor = workspace.extractor(settings.protocol)
-    if extractor.is_vision_language:
-        views = {f"protocol.{key}": value for key, value in VISION_LANGUAGE_VIEWS.items() if key not in given_protocol}
-        settings = settings.updated(views)
     if settings.preset not in (None, location.name):
         settings = with_scaled_epochs(settings, given, len(dataset.shots(settings.protocol.shots, 0)))
     return with_own_settings(settings, given, plugin, card, extractor.shapes["pooled"][-1], len(dataset.split.seen))
+
+
+def chosen_protocol(workspace: Workspace, wanted_dataset: str, config: UserSettings) -> Protocol:
+    """Returns the protocol that every method gets on this dataset."""
+    location = workspace.dataset(wanted_dataset)[0]
+    shared = [
+        Source(source.name, {key: value for key, value in source.values.items() if key.startswith("protocol.")})
+        for source in config.sources
+    ]
+    settings = UserSettings(tuple(shared)).resolve("", MethodCard(), Method.Config, location.name, location.card)
+    return _fitted_to_backbone(workspace, settings).protocol
+
+
+def _fitted_to_backbone(workspace: Workspace, settings: Settings) -> Settings:
+    """CLIP and SigLIP have their own resize and augmentation, unless a card or the user has set these."""
+    given = settings.protocol.model_fields_set
+    if not settings.protocol.backbone.startswith(("hf:", "timm:")):
+        return settings
+    settings = settings.updated({"protocol.backbone": as_it_was_trained(settings.protocol.backbone)})
+    if not workspace.extractor(settings.protocol).is_vision_language:
+        return settings
+    views = {f"protocol.{key}": value for key, value in VISION_LANGUAGE_VIEWS.items() if key not in given}
+    return settings.updated(views)
 
 
 def with_scaled_epochs(settings: Settings, given: Collection[str], images: int) -> Settings:

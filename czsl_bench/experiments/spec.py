@@ -88,6 +88,10 @@ class ExperimentSpec:
         return self.model_spec.settings
 
     @property
+    def is_scored_as_built(self) -> bool:
+        return self.settings.train.epochs == 0 and not self.settings.train.init_from
+
+    @property
     def reads_training_images(self) -> bool:
         return self.run.marks.trained and not self.is_rescored and self.settings.train.epochs > 0
 
@@ -157,6 +161,12 @@ def _header(experiment: ExperimentSpec) -> Run:
     return run
 
 
+def _has_data_files(model_spec: ModelSpec) -> bool:
+    """Whether the method has declared a file, or has one beside its code. Any of them could hold trained weights."""
+    has_own = any(not name.endswith((".py", ".md")) for name in model_spec.plugin.snapshot.digests)
+    return has_own or any(file.digest for file in model_spec.side_files)
+
+
 def _trained_header(experiment: ExperimentSpec) -> Run:
     plugin, needs, facts = experiment.model_spec.plugin, experiment.model_spec.needs, experiment.inputs.facts
     protocol = experiment.settings.protocol
@@ -177,6 +187,7 @@ def _trained_header(experiment: ExperimentSpec) -> Run:
         marks=Marks(
             heldout_names=needs.heldout and protocol.world == "closed",
             adapted=owns_a_tower,
+            trained_elsewhere=experiment.is_scored_as_built and _has_data_files(experiment.model_spec),
             closed_vocabulary=has_no_words and facts.has_new_words,
             unseen_in_training=facts.unseen_in_training,
             # What a method trains in its own tower is known only when it has been built.

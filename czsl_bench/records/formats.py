@@ -80,6 +80,7 @@ class Marks(Stored):
     adapted: Annotated[bool, Inherited()] = False  # the method trained parts of its own inside the backbone
     test_time: bool = False  # it adapted to val's and to test's images
     weighted: Annotated[bool, Inherited()] = False  # it chose how often to see each training image
+    trained_elsewhere: Annotated[bool, Inherited()] = False  # it was scored with weights that it loaded from a file
     closed_vocabulary: bool = False  # val or test has new words, and it has nothing to know one by
     tuned: Annotated[Budget | None, Inherited()] = None
     reads_from_backbone: Annotated[tuple[str, ...] | None, Inherited(_union)] = None  # as Needs.inputs names them

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from czsl_bench.inference.loaded import LoadedRun
+    from czsl_bench.scripting.torch_dataset import SplitDataset
 
 Name = str | PathLike[str]
 Datasets = str | Sequence[str] | None
@@ -112,6 +113,39 @@ def load(
     return LoadedRun(
         SeedFolder(file.parent), record, RestoreOptions(data, None, lambda _: trust_source), Workspace(paths)
     )
+
+
+def dataset(
+    name: Name,
+    split: str,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    transform: Callable[[Any], Any] | None = None,
+) -> "SplitDataset":
+    """Returns one split of a dataset as a torch Dataset, with the views that the harness gives to every method.
+
+    Args:
+        name: A dataset's name, a folder in the standard layout, or a labels CSV.
+        split: "train", "val" or "test".
+        settings: Keys of `protocol` and `paths`, such as `{"protocol.world": "open"}`. They outweigh bench.toml.
+        seed: It decides which view a training image has in which epoch, and which images `protocol.shots` keeps.
+        transform: A function of the uint8 [3, H, W] pixels. By default they are normalised as for ImageNet.
+    """
+    from czsl_bench.config.precedence import UserSettings
+    from czsl_bench.data.split import PARTS
+    from czsl_bench.experiments.presets import chosen_protocol
+    from czsl_bench.experiments.workspace import Workspace
+    from czsl_bench.scripting.torch_dataset import SplitDataset, normalize_as_imagenet
+
+    if split not in PARTS:
+        raise UserError(f"split must be 'train', 'val' or 'test', not {split!r}.")
+    config = UserSettings.load(settings)
+    if ignored := config.sources[-1].outside(("protocol.", "paths.")):
+        raise UserError(f"settings has {ignored[0]}, but a dataset depends only on protocol.* and paths.*.")
+    workspace = Workspace(config.paths)
+    loaded, protocol = workspace.dataset(fspath(name))[1], chosen_protocol(workspace, fspath(name), config)
+    return SplitDataset(loaded, split, protocol, workspace.viewing(protocol), seed, transform or normalize_as_imagenet)
 
 
 def _frame(runs: Path, dataset: Datasets, per_seed: bool, identities: Collection[str] | None) -> "DataFrame":

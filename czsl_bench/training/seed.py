@@ -84,6 +84,8 @@ def train_on_rank(
         experiment.model_spec.require_side_files()
         for reads in rank.gather(experiment.model_spec.undeclared_reads()):
             history.reads |= reads
+        if experiment.is_scored_as_built and any(not name.endswith(".py") for name in history.reads):
+            marks["trained_elsewhere"] = True
         if trackers:
             tracker.log_chosen(metrics(summaries["val"]), history.best_epoch, trainer.total_epochs)
     if rank.index == 0:

@@ -21,7 +21,7 @@ _FAMILIES: dict[str, Callable[[str], Backbone]] = {
     "tiny": load_tiny,
     "torchvision": load_torchvision,
 }
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def load_backbone(name: str, precision: str = "fp32", normalize: str = "backbone") -> Backbone:
@@ -43,7 +43,7 @@ def own_framing(name: str, size: int) -> Framing:
 
 def _frozen(backbone: Backbone, precision: str, normalize: str) -> Backbone:
     if normalize == "imagenet":
-        backbone.mean, backbone.std = 255 * torch.tensor(_IMAGENET_MEAN), 255 * torch.tensor(_IMAGENET_STD)
+        backbone.mean, backbone.std = 255 * torch.tensor(IMAGENET_MEAN), 255 * torch.tensor(IMAGENET_STD)
     backbone.in_bfloat16 = precision == "bf16"
     backbone.to(memory_format=torch.channels_last)
     return backbone.requires_grad_(False).eval()
