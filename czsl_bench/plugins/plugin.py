@@ -12,7 +12,7 @@ from pathlib import Path
 from czsl_bench.api import Method
 from czsl_bench.config.values import allow_infinite_defaults
 from czsl_bench.errors import UserError
-from czsl_bench.files import digest, read_text, write_atomically
+from czsl_bench.files import write_atomically
 from czsl_bench.plugins.importer import Importer, forget_if_stale, importer_of
 from czsl_bench.plugins.opened_files import FileChanged
 from czsl_bench.plugins.registry import BUILT_IN, Entry, built_in_modules, module_path
@@ -32,7 +32,7 @@ class Plugin:
     name: str
     path: Path  # the file that defines the method
     target: str  # an entry point's "module" or "module:Class"; empty for a loose file or a folder
-    source: str  # the digest that its id holds; a built-in method's holds its version in place of that
+    source: str  # a digest of its code. The id of a built-in method holds its version in place of this
     built_in: bool
     snapshot: Snapshot = field(hash=False, repr=False)
     copied_from: Path | None = None  # the copy in a row's folder, if that is what was read
@@ -47,8 +47,7 @@ class Plugin:
             levels = entry.target.partition(":")[0].count(".") + (entry.path.name == "__init__.py")
             home = entry.path.parents[levels - 1] if levels else entry.path
         snapshot = Snapshot.of_folder(home, bool(entry.package), skipped) if home.is_dir() else Snapshot.of_file(home)
-        source = digest(read_text(entry.path)) if built_in else snapshot.code
-        plugin = cls(entry.name, entry.path, entry.target, source, built_in, snapshot)
+        plugin = cls(entry.name, entry.path, entry.target, snapshot.code, built_in, snapshot)
         forget_if_stale(plugin._top, snapshot)
         return plugin
 

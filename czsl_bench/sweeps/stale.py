@@ -10,12 +10,13 @@ from czsl_bench.experiments.probe import HOW_TO_DECLARE, USUAL_CAUSES
 from czsl_bench.launch.child_probe import probe_in_new_python
 from czsl_bench.model import checkpoints
 from czsl_bench.plugins import opened_files
-from czsl_bench.records.formats import Record
+from czsl_bench.records.formats import FORMAT, Record
 from czsl_bench.records.io import NewerFormat, read_run, reads_of
 from czsl_bench.records.migrations import ledger_reads
 from czsl_bench.records.probes import Probe
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.sweeps.planned import PlannedExperiment
+from czsl_bench.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -93,12 +94,17 @@ def set_aside_stale_records(experiments: Iterable[PlannedExperiment]) -> None:
     """Renames the damaged and the outdated records, so that their seeds count as missing."""
     for planned in experiments:
         records = [_kept_record(planned, folder) for folder in planned.folders if folder.result.exists()]
-        source = planned.experiment.run.content.source
-        if any(record and record.format >= 3 and record.content.source != source for record in records):
+        if any(record and _was_edited_by_the_user(record, planned) for record in records):
             log.warning(
                 f"The source of {planned.entry.name} has changed since its finished seeds, but its `version` has "
                 "not, so they are kept. If you changed what it computes, raise that number."
             )
+
+
+def _was_edited_by_the_user(record: Record, planned: PlannedExperiment) -> bool:
+    """Between our releases, the source of a built-in method may change without changing its results."""
+    is_of_this_release = record.format == FORMAT and record.versions.get("czsl-bench") == __version__
+    return is_of_this_release and record.content.source != planned.experiment.run.content.source
 
 
 def _kept_record(planned: PlannedExperiment, folder: SeedFolder) -> Record | None:
