@@ -148,12 +148,16 @@ def plan(methods, dataset, settings=None, **order):
     )
 
 
-def train(methods, dataset, settings=None, **order):
-    """Trains as a trial does, on real ranks but without Ray. Returns each seed's folder and record or failure."""
+def train(methods, dataset, settings=None, probed=False, **order):
+    """Trains as a trial does, on real ranks but without Ray. Returns each seed's folder and record or failure.
+
+    The probe takes a process of its own, so the seeds get one only if `probed`.
+    """
     planned, results = plan(methods, dataset, settings, **order), []
     planned.measure(Room(10**10)) if "zero-shot" in methods else None
     fill_banks(planned.workspace, [item.experiment for item in planned.experiments], lambda *_: None)
     for item in planned.experiments:
+        item.has_been_probed |= not probed
         announce(planned, item)
         for seed, folder in enumerate(item.folders):
             run_seed(item.job(seed), TrialResources(order.get("processes", 1)))

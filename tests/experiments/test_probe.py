@@ -1,5 +1,6 @@
 """The probe stops an experiment whose behaviour has changed, and no other."""
 
+import functools
 import json
 import os
 import pickle
@@ -12,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import support
 from czsl_bench.errors import UserError
 from czsl_bench.experiments.probe import compute_probe
 from czsl_bench.launch.child_probe import probe_in_child
@@ -21,8 +23,9 @@ from czsl_bench.sweeps import stale
 from czsl_bench.sweeps.runner import announce
 from czsl_bench.training.trainer import Trainer
 from czsl_methods.compcos import CompCos
-from support import BUILT_IN, PLUGIN, invoke, plan, table_rows, train, write
+from support import BUILT_IN, PLUGIN, invoke, plan, table_rows, write
 
+train = functools.partial(support.train, probed=True)
 CHANGED = r"(?s)does not compute what it did when seed 0.*czsl-bench remove.*declare"
 
 

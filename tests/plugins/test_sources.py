@@ -44,6 +44,7 @@ def planned(method, toy):
     whole = plan(method, toy, ONE_EPOCH, seeds=2)
     fill_banks(whole.workspace, [item.experiment for item in whole.experiments], lambda *_: None)
     for item in whole.experiments:
+        item.has_been_probed = True  # these tests are of the method's files, and a probe would take time
         announce(whole, item)
     return whole.experiments[0]
 

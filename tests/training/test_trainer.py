@@ -185,6 +185,7 @@ def test_training_a_seed_imports_neither_ray_nor_the_command_line(toy):
 import sys
 from czsl_bench.experiments.job import Job
 from czsl_bench.launch.jobs import run_seed
+from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.runtime.rank import TrialResources
