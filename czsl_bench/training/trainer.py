@@ -64,6 +64,7 @@ class Trainer:
         self.model = model or experiment.model_spec.build(seed, rank.device)
         self.history = History()
         self.spare: list[str] = []  # the parent's tensors for which this method has no place
+        assert bool(parent) == bool(self.train.init_from), "a second stage needs the folder of its parent's seed"
         if parent:
             weights = checkpoints.load_model(parent.model)[0]
             self.spare = start_from(self.model, weights, bool(experiment.parent and experiment.parent.marks.adapted))

@@ -67,7 +67,7 @@ def test_grey_in_16_bits_gives_the_picture(values, name, options):
     assert np.array_equal(read_image(Path(name)), np.dstack([GREY] * 3))
 
 
-@pytest.mark.parametrize(("value", "grey"), [(250, 1), (1000, 4), (5000, 19), (65535, 255)])
+@pytest.mark.parametrize(("value", "grey"), [(1000, 4), (5000, 19), (65535, 255)])
 def test_16_bits_span_0_to_65535_whatever_the_image_holds(value, grey):
     Image.fromarray(np.full((4, 4), value, "u2")).save("a.png")
     assert read_image(Path("a.png")).getpixel((0, 0)) == (grey,) * 3

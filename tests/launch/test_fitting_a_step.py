@@ -71,7 +71,7 @@ def test_the_savings_leave_the_gradient_as_it_is(toy, clip, method, ways, monkey
     monkeypatch.setattr(memory, "_SMALL_CHUNK", 8)
     spec, gradients = plan(method, toy, clip).experiments[0].experiment.model_spec, []
     for savings in memory._savings(spec):
-        model = memory.with_savings(spec, savings).build(0, torch.device("cpu")).train()
+        model = spec.with_savings(savings).build(0, torch.device("cpu")).train()
         sum(model(made_up_batch(spec, 16)).values()).backward()
         gradients.append([parameter.grad for parameter in model.parameters() if parameter.requires_grad])
     assert len(gradients) == ways

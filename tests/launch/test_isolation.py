@@ -22,6 +22,7 @@ from czsl_bench.launch.isolation.imports import import_method, import_probed
 from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime import heartbeat
 from czsl_bench.runtime.rank import TrialResources
 from support import PLUGIN, banked, train, wait_for, write
@@ -200,7 +201,7 @@ def test_a_search_trial_reports_and_can_be_stopped(toy, tmp_path):
         return len(reports) < 2
 
     log = tmp_path / "trial" / "train.log"
-    assert not worker.supervised_search(experiment, {"train.lr": 0.1}, TrialResources(), 60, log, report)
+    assert not worker.supervised_search(Job(experiment, 0, SeedFolder(log.parent)), TrialResources(), 60, report)
     assert (reports, log.read_text()) == ([1, 2], "0\n1\n")
 
 

@@ -3,14 +3,15 @@
 import json
 import shutil
 import tomllib
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.job import Job
 from czsl_bench.launch.search_trial import Stopped, run_search_trial
 from czsl_bench.records.formats import Budget
+from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.tuning import Trial, Tuning
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.sweeps.tuning import as_settings
@@ -79,7 +80,8 @@ def test_a_stopped_trial_has_sent_its_curve_to_its_tracker(toy):
         reports.append(json.loads(json.dumps(figures)))
         raise Stopped
 
-    searched, reports = replace(banked("compcos", toy, {})[0], trackers=("tensorboard",)), []
-    run_search_trial(searched, {"train.lr": 0.25}, TrialResources(), report, Path("search/trial-1"))
+    experiment, reports = banked("compcos", toy, {})[0], []
+    job = Job(experiment, 0, SeedFolder(Path("search/trial-1")), trackers=("tensorboard",))
+    run_search_trial(job, TrialResources(), report)
     (event,) = EventAccumulator("search/trial-1/tensorboard").Reload().Scalars("val/auc@1")
     assert reports == [{"epoch": 1, "val_auc": pytest.approx(event.value), "folder": "trial-1"}]

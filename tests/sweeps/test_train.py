@@ -35,7 +35,7 @@ def arguments(method, toy, *more, **settings):
 def figures(record):
     """A record but for what it says of the machine's state."""
     hardware = {key: value for key, value in record["hardware"].items() if key != "peak_memory"}
-    timeless = {"times": None, "inference": record["inference"] | {"latency": None}}
+    timeless = {"times": None, "probe": None, "inference": record["inference"] | {"latency": None}}
     return {**record, **timeless, "hardware": hardware, "versions": record["versions"] | {"transformers": None}}
 
 

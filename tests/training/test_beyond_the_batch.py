@@ -13,7 +13,6 @@ from PIL import Image
 
 from czsl_bench.api import Needs
 from czsl_bench.errors import UserError
-from czsl_bench.experiments.job import Job
 from czsl_bench.features.backbones import image_tower, load_backbone, load_text_encoder
 from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.process import prepared_process
@@ -21,7 +20,7 @@ from czsl_bench.model import checkpoints
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.sampler import Sampler
 from czsl_bench.training.trainer import Trainer
-from support import PLUGIN, ROOT, TOY, Interrupt, banked, check_faults, invoke, plan, sets, table_rows, train, write
+from support import PLUGIN, ROOT, TOY, Interrupt, check_faults, invoke, plan, sets, table_rows, train, write
 from tiny_models import tiny_clip, tiny_siglip
 
 PROTOTYPES, BALANCED, CENTRED = re.findall(
@@ -116,11 +115,14 @@ def test_every_hook_resumes_exactly_and_works_on_two_ranks(toy):
     train("mine", toy, settings)
     settings |= {"train.init_from": "mine"}
     ((_, whole),) = train("mine", toy, settings)
-    experiment, folder = banked("mine", toy, settings)
-    folder.result.unlink()
-    with prepared_process(TrialResources()), Trainer(experiment, 0, Rank(TrialResources())) as trainer:
+    job = plan("mine", toy, settings).experiments[0].job(0)
+    (folder := job.folder).result.unlink()
+    with (
+        prepared_process(TrialResources()),
+        Trainer(job.experiment, 0, Rank(TrialResources()), parent=job.parent) as trainer,
+    ):
         trainer.fit([Interrupt(2, folder.checkpoint)])
-    run_seed(Job(experiment, 0, folder), TrialResources())
+    run_seed(job, TrialResources())
     resumed = json.loads(folder.result.read_text())
     assert resumed["resumed"] == [2] and all(resumed[key] == whole[key] for key in ("metrics", "val_curve", "stream"))
     ((_, two),) = train("mine", toy, settings, processes=2)

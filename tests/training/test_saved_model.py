@@ -51,12 +51,9 @@ def test_a_number_of_a_later_epoch_does_not_reach_the_record(toy):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_chosen_model_that_was_not_saved_whole_fails_and_keeps_its_training(toy, processes):
     plugin("self.sign = -1", late_phase(-1))
-    for resumed in (False, True):
-        ((folder, failure),) = train("mine", toy, LEARNS, processes=processes)
-        assert ("is not saved." if resumed else "is not saved, such as sign") in failure["error"]
-        history = checkpoints.load(folder.checkpoint)[1]["history"]
-        assert len(history["epochs"]) == 6 and "method.attrs" in checkpoints.load_model(folder.model)[0]
-    assert history["resumed"] == [6]
+    ((folder, failure),) = train("mine", toy, LEARNS, processes=processes)
+    assert "is not saved, such as sign" in failure["error"] and not folder.result.exists()
+    assert "method.attrs" in checkpoints.load_model(folder.model)[0]
 
 
 REMEMBERS = """

@@ -1,5 +1,6 @@
 """Backbones from transformers: CLIP and SigLIP, which have a text side, and DINOv2."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,7 +24,7 @@ _WORD_START = "\u2581"  # SentencePiece's mark, which even an empty vocabulary m
 # The settings that affect the output without showing in the weights' shapes. The rest of a configuration changes with
 # the version of transformers, and an id must not.
 _CONFIG_KEYS = ("hidden_act", "layer_norm_eps", "num_attention_heads", "image_size", "patch_size", "use_swiglu_ffn")
-_TOKENS_TRIED = 2000
+_TOKENS_TRIED = 1000
 
 
 def library(wanted_by: str) -> Any:
@@ -159,7 +160,12 @@ def _tokenizer_digest(name: str) -> str | None:
     vocabulary = sorted(tokenizer.get_vocab().items())
     sample = [token for token, _ in vocabulary[:: max(len(vocabulary) // _TOKENS_TRIED, 1)]]
     texts = ["A photo of a well-worn, Faux.Fur café_chair 42", *(token.removesuffix("</w>") for token in sample)]
-    return digest(vocabulary, tokenizer(texts, verbose=False)["input_ids"], tokenizer.pad_token_id)
+    tokenized = {}
+    with _quiet(library(f"hf:{name}")), warnings.catch_warnings(action="ignore"):
+        for text in texts:
+            with suppress(Exception):  # a tokenizer without a token for unknown text raises a bare Exception
+                tokenized[text] = tokenizer(text)["input_ids"]
+    return digest(vocabulary, tokenized, tokenizer.pad_token_id)
 
 
 def load_hf(name: str, model: Any = None) -> Backbone:
