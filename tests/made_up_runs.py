@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from czsl_bench.evaluation.metrics import KEYS
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.records.formats import FORMAT, EpochRecord, Run
 from czsl_bench.records.layout import RunsFolder
@@ -44,7 +43,9 @@ def _changed(method, seed, changes):
 def put(method, seed, level=30, changes=None, folder="runs"):
     """A record of format 1, with made-up figures. `changes` go by their paths, such as "settings/train/lr"."""
     generator = np.random.default_rng([seed, level, len(method)])
-    figures = {part: {key: level + generator.normal() for key in KEYS} for part in ("val", "test")}
+    figures = {
+        part: {key: level + generator.normal() for key in TEMPLATE["metrics"]["test"]} for part in ("val", "test")
+    }
     record = _changed(method, seed, {"metrics": figures, **(changes or {})})
     number = len(list(Path(folder).glob("*")))
     write(Path(folder, str(number), "failure.json" if "error" in record else "result.json"), json.dumps(record))

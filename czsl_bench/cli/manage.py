@@ -37,7 +37,7 @@ def status(as_json: bool, suite: Path | None, **spec: Any) -> None:
     With a suite, or methods and datasets, it shows just those, started or not.
     """
     from czsl_bench.console import say
-    from czsl_bench.records.status import everything_under, statuses
+    from czsl_bench.records.status import everything_under, planned_seeds, statuses
 
     problems: list[str] = []
     if suite or (spec["methods"] and spec["datasets"]):
@@ -46,20 +46,16 @@ def status(as_json: bool, suite: Path | None, **spec: Any) -> None:
 
         with sweep_plan(ResourceOptions(), suite=suite, **spec) as plan:
             problems = plan.refused
-        found = statuses(
-            (planned.experiment.run, *numbered)
-            for planned in plan.experiments
-            for numbered in enumerate(planned.folders)
-        )
+        found = statuses(planned_seeds((planned.experiment.run, planned.folders) for planned in plan.experiments))
     else:
         options.require_used(spec["overrides"], options.PATHS)
         datasets = [options.dataset_name(wanted) for wanted in spec["datasets"]]
         methods = [Path(wanted).name.removesuffix(".py") for wanted in spec["methods"]]
         found = statuses(
-            (run, seed, folder)
-            for run, seed, folder in everything_under(options.paths(spec["overrides"]).runs, problems)
-            if (not methods or {"all", run.method} & {*methods, *spec["methods"]})
-            and run.dataset in (datasets or [run.dataset])
+            (result, seed, folder)
+            for result, seed, folder in everything_under(options.paths(spec["overrides"]).runs, problems)
+            if (not methods or {"all", result.method} & {*methods, *spec["methods"]})
+            and (not datasets or result.run.dataset in datasets)
         )
     for problem in problems:
         say(f"Warning: {problem}")
@@ -82,7 +78,7 @@ def _show_statuses(found: list["SeedStatus"]) -> None:
         print_table(["Dataset", "Method", "Id", "Seeds", "State"], rows)
     if apart := {seed.id: seed.differences for seed in found if seed.differences}:
         click.echo()
-        print_table(["Id", "What sets it apart from the method's other rows"], apart.items())
+        print_table(["Id", "What sets it apart from the method's other experiments"], apart.items())
         click.echo()
     totals = Counter({"done": 0, "running": 0, "failed": 0, "missing": 0})
     totals.update(seed.state for seed in found)
@@ -116,14 +112,14 @@ def reproduce(
     as_json: bool,
     overrides: dict[str, Any],
 ) -> None:
-    """Train a finished row again, and compare the figures.
+    """Train a finished experiment again, and compare the metrics.
 
-    RUN is a method, a variant, a row's id, a run folder or a record. It is left as it is.
+    RUN is a method, a variant, an id, a run folder, a record or a pack. It is left as it is.
     """
     from czsl_bench.config.precedence import UserSettings
     from czsl_bench.console import say, stdout_to_stderr
     from czsl_bench.launch.process import refuse_launcher
-    from czsl_bench.records.row_files import title
+    from czsl_bench.records.result_set import title
     from czsl_bench.records.selection import select
 
     refuse_launcher("reproduce")
@@ -176,25 +172,25 @@ def _show_reproduction(
     print_table(["", "Against the record"], [(topic.title(), text or "same") for topic, text in differences.items()])
     if not pairs:
         return
-    k = pairs[0][0].k
+    headline = pairs[0][0].headline_metric
     rows = [
         (
             record.seed if when == "then" else "",
             when,
             record.epoch or "",
-            f"{record.metrics.val[f'auc@{k}']:.2f}",
-            *(f"{record.metrics.test[f'{name}@{k}']:.2f}" for name in ("auc", "seen", "unseen", "hm")),
+            f"{record.metrics.val[headline.key()]:.2f}",
+            *(f"{record.metrics.test[headline.key(name)]:.2f}" for name in ("auc", "seen", "unseen", "hm")),
         )
         for pair in pairs
         for when, record in zip(("then", "now"), pair, strict=True)
     ]
     click.echo()
-    print_table(["Seed", "", "Epoch", f"Val AUC@{k}", f"Test AUC@{k}", "Seen", "Unseen", "HM"], rows)
+    print_table(["Seed", "", "Epoch", headline.title("val"), headline.title("test"), "Seen", "Unseen", "HM"], rows)
     gap, figure, seed = max((abs(gap), figure, seed) for seed in moved for figure, gap in moved[seed].items())
     if gap < 1e-9:
-        click.echo(f"\nEvery figure of {count(len(pairs), 'seed')} is the same.")
+        click.echo(f"\nEvery metric of {count(len(pairs), 'seed')} is the same.")
     else:
-        click.echo(f"\nThe figures differ, by up to {gap:.3g} points ({figure} of seed {seed}).")
+        click.echo(f"\nThe metrics differ, by up to {gap:.3g} points ({figure} of seed {seed}).")
 
 
 @click.command()
@@ -204,12 +200,13 @@ def _show_reproduction(
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @options.settings(*options.PATHS)
 def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides: dict[str, Any]) -> None:
-    """Delete a row, with its records and models, after asking.
+    """Delete an experiment, with its records and models, after asking.
 
-    RUN is a method, a variant, a row's id or a run folder.
+    RUN is a method, a variant, an id or a run folder.
     """
     from czsl_bench.console import say
     from czsl_bench.records.removal import Removal
+    from czsl_bench.records.result_set import title
     from czsl_bench.records.selection import select
 
     runs = options.paths(overrides).runs
@@ -217,6 +214,9 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
     removal.require_idle()
     for path in removal.left:
         say(f"{path} lies behind a link, so it stays.")
+    if removal.dependants:
+        names = "".join(f"\n  {result.identity}  {title(result.run)}" for result in removal.dependants)
+        say(f"These experiments come from its weights. They stay, and are outdated if it is trained again:{names}")
     paths = "\n".join(printable(f"  {path}") for path in removal.paths)
     if not yes:
         say(f"{removal.title}: {count(removal.finished_seeds, 'finished seed')}, {size(removal.bytes)}, in\n{paths}")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
+from inspect import cleandoc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from czsl_bench.inference.restore import RestoreOptions, TrainedRun
     from czsl_bench.records.formats import Record
     from czsl_bench.records.seed_folder import SeedFolder
+    from czsl_bench.records.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class SelectedRun:
     seeds: list[tuple["SeedFolder", "Record"]]
     moved: "RestoreOptions"
     workspace: "Workspace"
+    selection: "Selection"
 
     def first(self) -> "TrainedRun":
         from czsl_bench.inference.restore import TrainedRun
@@ -54,26 +57,23 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
         from czsl_bench.records.selection import select
 
         paths = options.paths(overrides)
-        selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True)
+        by_val = command.__name__ == "pack"
+        selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True, by_val=by_val)
         seeds = [(SeedFolder(file.parent), record) for file, record in selection.finished()]
         from czsl_bench.experiments.workspace import Workspace
         from czsl_bench.inference.restore import RestoreOptions
 
-        command(
-            SelectedRun(
-                seeds, RestoreOptions(data, method_file, options.accepts_source(trust_source)), Workspace(paths)
-            ),
-            **rest,
-        )
+        moved = RestoreOptions(data, method_file, options.accepts_source(trust_source))
+        command(SelectedRun(seeds, moved, Workspace(paths), selection), **rest)
 
-    choose.__doc__ = f"{command.__doc__}\n\nRUN is a method, a variant, a row's id, a run folder or a pack."
+    choose.__doc__ = f"{cleandoc(command.__doc__ or '')}\n\nRUN is a method, a variant, an id, a run folder or a pack."
     return choose
 
 
 @click.command()
 @takes_a_run
 def rescore(chosen: SelectedRun) -> None:
-    """Evaluate a finished run in the other world, as a row of its own."""
+    """Evaluate a finished run in the other world, as a new experiment."""
     from czsl_bench.inference.rescore import rescore
     from czsl_bench.sweeps.progress import ProgressDisplay
 
@@ -121,7 +121,7 @@ def predict(chosen: SelectedRun, images: tuple[Path, ...], top: int, bias: float
     "--show",
     type=click.Choice(["pictures", "predictions", "retrieval", "embedding"], False),
     default="pictures",
-    help="The method's own pictures, or a figure that any method can give.",
+    help="The method's own pictures, or a picture that any method can give.",
 )
 @click.option("--draw", type=int, default=0, help="Another number shows other images.")
 @outputs.force
@@ -163,11 +163,22 @@ def export(chosen: SelectedRun, part: str, output: Path, force: bool) -> None:
 @click.option("--output", required=True, type=options.FILE, help="The .zip file to write.")
 @outputs.force
 def pack(chosen: SelectedRun, output: Path, force: bool) -> None:
-    """Put a run's records, weights and source into one file, to give to others."""
+    """Put a run's records, weights and source into one file, to give to others.
+
+    A method's name means its experiment that is best on val.
+    """
+    from czsl_bench.console import say
     from czsl_bench.inference.packing import write_pack
+    from czsl_bench.records.packs import Choice
+    from czsl_bench.reporting.marks import val_standing
+    from czsl_bench.reporting.pack_readme import pack_readme
 
     outputs.require_replaceable(output, "pack", force)
-    write_pack(chosen.seeds, chosen.moved.method, output)
+    parts = chosen.selection.results()
+    choice = Choice(parts[0].val_rank, parts[0].alternatives)
+    write_pack(chosen.seeds, chosen.moved.method, output, pack_readme(parts, output.name), choice)
+    if standing := val_standing(parts[0]):
+        say(f"The pack holds {parts[0].method} {parts[0].identity}, which {standing}.")
     click.echo(output)
 
 

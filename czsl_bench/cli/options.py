@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import importlib.util
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +23,7 @@ TRAINING = (*RECORDED, "preset", "authors_protocol")
 
 def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
     """Separated by commas, unless the whole is a path that exists."""
-    parts = [part for value in values for part in ([value] if Path(value).exists() else value.split(","))]
+    parts = [part for value in values for part in ([value] if os.path.exists(value) else value.split(","))]
     return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
 
 
@@ -135,7 +136,7 @@ def dataset_name(wanted: str | None) -> str | None:
 
 
 rescore = click.option(
-    "--rescore/--no-rescore", default=None, help="Also score each seed's model in the other world, as a row of its own."
+    "--rescore/--no-rescore", default=None, help="Also score each seed's model in the other world, as a new experiment."
 )
 
 
@@ -149,5 +150,9 @@ def _axes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict
 
 
 grid = click.option(
-    "--grid", multiple=True, callback=_axes, metavar="KEY=A,B", help="A row for each combination of values; repeatable."
+    "--grid",
+    multiple=True,
+    callback=_axes,
+    metavar="KEY=A,B",
+    help="Try each combination of values; repeatable.",
 )

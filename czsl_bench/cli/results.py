@@ -1,4 +1,4 @@
-"""table, compare, evaluate and import."""
+"""table and compare."""
 
 import gc
 import json
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from czsl_bench.cli import options, outputs
-from czsl_bench.errors import UserError, printable, some
+from czsl_bench.errors import UserError, printable, some, suggestion
 
 if TYPE_CHECKING:
     from czsl_bench.reporting.leaderboard import Leaderboard
+    from czsl_bench.reporting.quotes import Quote
     from czsl_bench.reporting.tables import Style
 
 _SUFFIXES = {".txt": "terminal", ".md": "markdown", ".csv": "csv", ".json": "json", ".tex": "latex", ".html": "html"}
@@ -33,7 +34,8 @@ def _board(
 
     names = [str(options.dataset_name(dataset)) for dataset in datasets]
     with without_collection():
-        board = Leaderboard.read(options.paths(overrides).runs, names, methods, None, where, list(map(opened, packs)))
+        folders = [opened(pack) for pack in packs]
+        board = Leaderboard.read(options.paths(overrides).runs, names, methods, None, where, folders)
         gc.freeze()  # the records last as long as the command
     for problem in board.problems:
         say(f"Warning: {problem}", "yellow")
@@ -43,7 +45,7 @@ def _board(
 @click.command()
 @click.argument("packs", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @_datasets
-@click.option("--where", multiple=True, metavar="KEY=VALUE", help="Keep the rows with this setting; repeatable.")
+@click.option("--where", multiple=True, metavar="KEY=VALUE", help="Keep the experiments with this setting; repeatable.")
 @options.names("--method", "methods", "M[,M...]", "Show only these methods, variants or ids, in this order.")
 @click.option(
     "--layout",
@@ -55,7 +57,7 @@ def _board(
 @click.option("--format", "kind", type=click.Choice(list(_SUFFIXES.values()), False), help="[default: by --output]")
 @click.option("--output", type=options.FILE, help="Write to this file.")
 @options.names("--columns", "columns", "C[,C...]", "Such as val_auc@1,hm,hm_at_val_bias,train.lr,params,time.")
-@click.option("--published", is_flag=True, help="Add the published figures, unranked, and our means less those.")
+@click.option("--published", is_flag=True, help="Add the published results, unranked, and our means less those.")
 @options.names("--quote", "quoted", "M[,M...]|FILE.csv", "Add papers' rows, under their source and unranked.")
 @click.option("--label", "labelled", multiple=True, metavar="KEY=TEXT", help="Name a column; repeatable.")
 @click.option("--average", is_flag=True, help="Add the mean over the datasets, in the paper's layout.")
@@ -68,7 +70,7 @@ def _board(
     show_default=True,
     help="Bold for the best and all that are within noise of it; or for the best, with the second underlined.",
 )
-@click.option("--mean-rank", is_flag=True, help="Add each row's mean rank over the figures shown.")
+@click.option("--mean-rank", is_flag=True, help="Add each row's mean rank over the metrics shown.")
 @click.option("--plot", type=options.FILE, help="Also draw the seeds and curves, as .png, .svg or .pdf.")
 @click.option("--x", metavar="KEY", help="Plot val AUC, or the first of --columns, against this setting.")
 @click.option("--y", metavar="KEY", help="And against this one, as a heat map.")
@@ -93,7 +95,7 @@ def table(
 ) -> None:
     """Print the leaderboards: mean ± standard deviation over seeds.
 
-    The rows of any PACKS, which `czsl-bench pack` makes, stand beside those of paths.runs.
+    The experiments of any PACKS, which `czsl-bench pack` makes, stand beside those of paths.runs.
     """
     from rich.console import Console
 
@@ -104,13 +106,15 @@ def table(
 
     if (x and not plot) or (y and not x):
         raise UserError("--x needs a --plot to draw into, and --y needs an --x.")
+    if x and y and x == y:
+        raise UserError("--x and --y name the same setting. Give two different ones.")
     if output and plot and output.resolve() == plot.resolve():
         raise UserError("--output and --plot name the same file. Give each a file of its own.")
     outputs.require_replaceable(output, "table", force)
     outputs.require_replaceable(plot, "picture", force)
     board = _board(overrides, datasets, methods, where, packs)
-    style = _style(board, quoted, labelled, styling)
     kind = kind or _SUFFIXES.get(output.suffix.lower() if output else "", "terminal")
+    style = _style(board, quoted, labelled, styling | {"purpose": "terminal" if kind == "terminal" else "ranking"})
     if by and (kind == "html" or style.layout == "paper" or style.quotes or style.published):
         raise UserError("--by makes tables of its own. Leave out html, --layout, --average, --quote and --published.")
     if not output and kind == "terminal" and Console().is_terminal:
@@ -128,21 +132,37 @@ def table(
         save_overview(board, plot)
 
 
-def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], styling: dict[str, Any]) -> "Style":
+def _quotes(board: "Leaderboard", wanted: list[str]) -> list["Quote"]:
+    """The quoted rows that fit the table's datasets and worlds. The others are named."""
     from czsl_bench.console import say
     from czsl_bench.reporting.cards import Cards
     from czsl_bench.reporting.quotes import chosen_quotes
+
+    quotes, cards, shown, elsewhere = chosen_quotes(wanted), Cards(), [], []
+    for quote in quotes:
+        if any(quote.world == ranking.world and cards.is_on(quote, ranking.dataset) for ranking in board.rankings):
+            shown.append(quote)
+        elif quote.place:
+            known = {*cards.dataset_names(), *(result.run.dataset for result in board.scanned)}
+            if not any(cards.is_on(quote, dataset) for dataset in known):
+                hint = suggestion(quote.dataset, known)
+                raise UserError(f"{quote.place}: there is no dataset '{quote.dataset}', installed or with runs. {hint}")
+            elsewhere.append(f"{quote.title} on {quote.dataset} in the {quote.world} world")
+    # The shipped table has every dataset for each method, so only a method with no row at all is worth a warning.
+    elsewhere += sorted({quote.title for quote in quotes if not quote.place} - {quote.title for quote in shown})
+    if elsewhere:
+        say(f"Warning: the table's datasets and worlds leave out these quoted rows: {some(elsewhere)}.", "yellow")
+    return shown
+
+
+def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], styling: dict[str, Any]) -> "Style":
     from czsl_bench.reporting.tables import Style
 
-    quotes, cards = chosen_quotes(quoted), Cards()
-    shown = [q for q in quotes if any(q.world == r.world and cards.is_on(q, r.dataset) for r in board.rankings)]
-    if absent := sorted({quote.title for quote in quotes} - {quote.title for quote in shown}):
-        say(f"Warning: no figures of {some(absent)} are for these datasets and worlds.", "yellow")
     labels = {key.strip(): text.strip() for key, _, text in (label.partition("=") for label in labelled)}
     if not all(labels.values()):
         raise UserError("--label takes KEY=TEXT, such as train.lr='Learning rate'.")
     styling["layout"] = "paper" if styling["average"] else styling["layout"]
-    return Style(**styling, quotes=shown, labels=labels)
+    return Style(**styling, quotes=_quotes(board, quoted), labels=labels)
 
 
 @click.command()
@@ -150,7 +170,7 @@ def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], sty
 @click.argument("others", metavar="B...", nargs=-1, required=True)
 @_datasets
 @options.names(
-    "--metric", "metrics", "M[,M...]", "auc, auc_exact or hm, with @1, @3 or @5.  [default: AUC at the dataset's k]"
+    "--metric", "metrics", "M[,M...]", "Such as auc or hm_exact, with @1, @3 or @5.  [default: AUC at the dataset's k]"
 )
 @click.option(
     "--size",
@@ -171,85 +191,23 @@ def compare(
 ) -> None:
     """Say whether A is really better than B on test.
 
-    Each is a method, a variant, a row's id or a run folder. B can be several, or 'all'.
+    Each is a method, a variant, an id, a run folder or a pack. B can be several, or 'all'. A method's name means
+    its experiment that is best on val.
     """
     from czsl_bench.console import say
+    from czsl_bench.records.selection import is_pack
     from czsl_bench.reporting import comparison
 
     metrics = [metric.lower().removeprefix("test_") for metric in metrics]
-    board = _board(overrides, datasets, [])
+    packs = [Path(name).expanduser() for name in (first, *others) if is_pack(name)]
+    board = _board(overrides, datasets, [], packs=packs)
     found = comparison.compare(board, first, others, metrics, size)
     if left_out := comparison.left_out(board, first, others, found):
-        say(f"Left out: {'; '.join(left_out)}. To compare two protocols, give the rows' ids.", "yellow")
+        say(f"Left out: {'; '.join(left_out)}. To compare two protocols, give the ids.", "yellow")
     if as_json:
         click.echo(json.dumps([each.as_dict() for each in found], indent=1))
     else:
         click.echo("\n\n".join("\n".join(map(printable, each.lines())) for each in found))
 
 
-@click.command()
-@click.argument("file", type=options.FILE, metavar="FILE.npz")
-@click.option("--val", type=options.FILE, help="Val scores, to add the figures at the bias that they choose.")
-@options.as_json
-def evaluate(file: Path, val: Path | None, as_json: bool) -> None:
-    """Evaluate scores made by any program."""
-    from czsl_bench.console import print_table, say
-    from czsl_bench.data.split import GROUPS
-    from czsl_bench.evaluation import metrics
-    from czsl_bench.evaluation.scorefile import ScoreFile
-    from czsl_bench.evaluation.summary import KS
-
-    files = {path: ScoreFile.load(path) for path in (file, val) if path}
-    summaries = {path: scores.summary() for path, scores in files.items()}
-    figures = files[file].figures(summaries[file])
-    figures |= metrics.at_val_bias(summaries[val].judged(True), summaries[file].judged(True)) if val else {}
-    for path, summary in summaries.items():
-        if effect := metrics.margin_effect(summary):
-            say(f"Warning: in {path}, {metrics.margin_warning(effect)}", "yellow")
-    if as_json:
-        click.echo(json.dumps(figures, indent=1))
-        return
-    for names, corner in ((metrics.NAMES, "k"), (metrics.FILTERED_NAMES, "filtered, k"), (metrics.VAL_BIAS_NAMES, "k")):
-        if f"{names[0]}@1" in figures:
-            rows = [(k, *(f"{figures[f'{name}@{k}']:.2f}" for name in names)) for k in KS]
-            print_table([corner, *(name.removesuffix("_filtered") for name in names)], rows)
-    if groups := [name for name in GROUPS if name in figures]:
-        print_table(groups, [[f"{figures[name]:.2f}" for name in groups]])
-
-
-@click.command("import")
-@click.argument("name")
-@click.option("--dataset", required=True, metavar="D", help="The dataset that was scored.")
-@click.option("--val", required=True, type=options.FILE, help="The val scores, as .npz.")
-@click.option("--test", required=True, type=options.FILE, help="The test scores, as .npz.")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
-@click.option("--heldout-names", is_flag=True, help="The program trained with the names of the held-out pairs.")
-@click.option(
-    "--world",
-    type=click.Choice(["closed", "open"], False),
-    help="Whose candidates count.  [default: open if the files score every pair]",
-)
-@options.settings(*options.PATHS)
-def import_(
-    name: str,
-    dataset: str,
-    val: Path,
-    test: Path,
-    seed: int,
-    heldout_names: bool,
-    world: str | None,
-    overrides: dict[str, Any],
-) -> None:
-    """Put another program's scores in the table, as a marked row."""
-    from czsl_bench.experiments.workspace import Workspace
-    from czsl_bench.inference.import_scores import import_scores
-
-    if not name.strip():
-        raise UserError("The row needs a name.")
-    workspace = Workspace(options.paths(overrides))
-    record = import_scores(name, dataset, {"val": val, "test": test}, seed, heldout_names, workspace, world)
-    figure = record.headline("test")
-    click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {figure}"))
-
-
-COMMANDS = [table, compare, evaluate, import_]
+COMMANDS = [table, compare]

@@ -69,7 +69,7 @@ def run(
         click.echo(needs[1], nl=False)
     elif any(len(planned.pending()) < len(planned.folders) for planned in plan.experiments):
         board = Leaderboard.read(plan.paths.runs, identities=plan.identities())
-        terminal.show(Layout(board, Style()).tables(), Console())
+        terminal.show(Layout(board, Style(purpose="terminal")).tables(), Console())
     if unfinished:
         say(
             f"Error: {count(len(unfinished), 'seed')} failed: {'; '.join(unfinished[:8])}. "
@@ -81,7 +81,7 @@ def run(
 
 
 def _needs(plan: "Plan", resource_options: "ResourceOptions") -> tuple[list[tuple[object, ...]], str]:
-    """A row for each experiment, and what to say below them."""
+    """A table row for each experiment, and what to say below them."""
     from czsl_bench.launch.memory import PROCESS_BYTES
     from czsl_bench.sweeps.banking import bytes_to_bank, wanted_banks
     from czsl_bench.sweeps.runner import dry_run_requests

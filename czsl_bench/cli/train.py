@@ -3,12 +3,15 @@
 import bdb
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from czsl_bench.cli import options
 from czsl_bench.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    from czsl_bench.records.formats import Record
 
 
 @click.command()
@@ -21,16 +24,23 @@ from czsl_bench.errors import UserError, suggestion
 @options.trackers
 @click.option("--cpu", is_flag=True, help="Train on the CPU, even if there is a GPU.")
 @click.option("--threads", type=click.IntRange(1), metavar="T", help="For each process.  [default: 1; with a GPU, 8]")
+@click.option("--show-test", is_flag=True, help="Also print the test metrics. Never choose a setting by them.")
 @options.settings(*options.TRAINING)
 def train(
-    seed: int, variant: str | None, trackers: tuple[str, ...], cpu: bool, threads: int | None, **arguments: Any
+    seed: int,
+    variant: str | None,
+    trackers: tuple[str, ...],
+    cpu: bool,
+    threads: int | None,
+    show_test: bool,
+    **arguments: Any,
 ) -> None:
     """Train one seed in this process, where prints and debuggers work.
 
     It obeys `accelerate launch -m czsl_bench train ...` and `torchrun -m czsl_bench train ...`.
     """
     from czsl_bench.config.precedence import Source
-    from czsl_bench.console import print_table, say
+    from czsl_bench.console import say
     from czsl_bench.launch import gpus
     from czsl_bench.launch.external import ExternalLaunch
     from czsl_bench.records.formats import Record
@@ -62,13 +72,20 @@ def train(
         for note in record.notes:
             say(note)
         say(f"The record is in {folder.path}" + (f". Its epoch is {record.epoch}." if record.epoch else ""))
-        columns = {"AUC@1": "auc@1", "AUC@3": "auc@3", "AUC@5": "auc@5"}
-        columns |= {"Seen": f"seen@{record.k}", "Unseen": f"unseen@{record.k}", "HM": f"hm@{record.k}"}
-        columns |= {"Filtered AUC": record.auc_key} if record.filtered else {}
-        parts = {"val": record.metrics.val, "test": record.metrics.test}
-        print_table(
-            ["", *columns], [(part, *(f"{parts[part][key]:.1f}" for key in columns.values())) for part in parts]
-        )
+        _print_metrics(record, ("val", "test") if show_test else ("val",))
+
+
+def _print_metrics(record: "Record", splits: tuple[str, ...]) -> None:
+    from czsl_bench.console import print_table
+    from czsl_bench.evaluation.summary import KS
+    from czsl_bench.reporting.columns import Column
+
+    headline = record.headline_metric
+    keys = [*(headline.key("auc", k) for k in KS), *map(headline.key, ("seen", "unseen", "hm"))]
+    columns = [Column.named(key, headline.k, ()) for key in keys]
+    headings = [column.heading(with_k=column.name == "auc" or headline.k != 1) for column in columns]
+    rows = [(split, *(f"{getattr(record.metrics, split)[key]:.1f}" for key in keys)) for split in splits]
+    print_table(["", *headings], rows)
 
 
 COMMANDS = [train]

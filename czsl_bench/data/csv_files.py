@@ -49,12 +49,17 @@ def read_limited(path: Path) -> str:
 
 @dataclass(frozen=True)
 class CsvFile:
+    path: Path
     header: list[str]  # as it was typed
     header_line: int
     rows: Iterator[tuple[int, list[str]]]  # line number and stripped cells, as many as the header has
 
     def column(self, name: str) -> int:
-        return [tidy(cell) for cell in self.header].index(tidy(name))
+        """The place of a column that is read. If it is there twice, one of the two would be ignored."""
+        names = [tidy(cell) for cell in self.header]
+        if names.count(tidy(name)) > 1:
+            raise UserError(f"{self.path}, line {self.header_line}: there are two '{name}' columns. Keep one.")
+        return names.index(tidy(name))
 
 
 def read_csv(
@@ -73,13 +78,13 @@ def read_csv(
         cells = re.split(f"[\n{separator}]", text.replace('"', ""))
         return text.count(separator) >= len(filled) - 1 and any(names_a_row(cell.strip()) for cell in cells)
 
-    table = CsvFile(header, len(above) + 1, iter(()))
+    table = CsvFile(path, header, len(above) + 1, iter(()))
     for number, line in enumerate(above, start=1):
         cells = _cells(line, separator) + [""] * len(header)
         if all(cells[table.column(name)] for name in filled) and names_a_row(cells[table.column(required[0])]):
             raise UserError(f"{path}, line {number}: a row stands above the header. Move it below.")
     records = _records(path, lines, table.header_line, separator, holds_a_row)
-    return CsvFile(table.header, table.header_line, _rows(path, records, separator, table, filled))
+    return CsvFile(path, table.header, table.header_line, _rows(path, records, separator, table, filled))
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -1,22 +1,20 @@
-"""The figures of generalised CZSL, in percent. docs/evaluation.md defines them."""
+"""The metrics of generalised CZSL, in percent. Each is declared once, in METRICS; docs/evaluation.md defines them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from czsl_bench.data.split import GROUPS
+from czsl_bench.data.split import GROUPS, Split
 from czsl_bench.evaluation.summary import KS, Summary
 
-NAMES = ("auc", "hm", "seen", "unseen", "attr", "obj", "auc_exact")
-KEYS = tuple(f"{name}@{k}" for k in KS for name in NAMES)
-FILTERED_NAMES = tuple(f"{name}_filtered" for name in NAMES)
-FILTERED_KEYS = tuple(f"{name}@{k}" for k in KS for name in FILTERED_NAMES)
-VAL_BIAS_NAMES = ("seen_at_val_bias", "unseen_at_val_bias", "hm_at_val_bias")
-VAL_BIAS_KEYS = tuple(f"{name}@{k}" for k in KS for name in VAL_BIAS_NAMES)
 _GAP_MARGIN = 1e-4
 _POINTS = 20
-_NOTICEABLE_POINTS, _NOTICEABLE_IMAGES = 0.25, 2.5
+# The standard biases always miss the best HM by a few images. A large gap is worth more images than this, and the
+# limit is kept between these numbers of points.
+_USUAL_GAP_IMAGES, _LARGE_GAP_POINTS = 4, (2.0, 40.0)
 
 
 class Curve(NamedTuple):
@@ -29,10 +27,6 @@ class Curve(NamedTuple):
 
     def harmonic_means(self) -> np.ndarray:
         return 2 * self.seen * self.unseen / np.maximum(self.seen + self.unseen, np.finfo(float).tiny)
-
-    def figures(self) -> np.ndarray:
-        """AUC, HM, Seen and Unseen."""
-        return np.array([self.area(), self.harmonic_means().max(), self.seen.max(), self.unseen.max()])
 
 
 @dataclass(frozen=True)
@@ -62,6 +56,11 @@ class Thresholds:
         return Thresholds(self.seen[seen_rows], self.unseen[unseen_rows], self.gaps[unseen_rows])
 
     def curve(self) -> Curve:
+        """The curve through the standard biases."""
+        return self._standard_curve
+
+    @cached_property
+    def _standard_curve(self) -> Curve:
         gaps = np.sort(self.gaps[self.unseen < np.inf])
         return self.at(np.append(gaps[:: max(len(gaps) // _POINTS, 1)], np.inf))
 
@@ -76,21 +75,120 @@ class Thresholds:
         couples = np.searchsorted(np.sort(self.unseen), self.seen, side="left").sum()
         return float(100 * couples / (len(self.seen) * len(self.unseen)))
 
+    def exact_harmonic_mean(self) -> float:
+        """The best bias lies just above some unseen image's threshold, so only those are tried."""
+        edges = np.sort(self.unseen[self.unseen < np.inf])
+        seen = len(self.seen) - np.searchsorted(np.sort(self.seen), edges, side="right")
+        unseen = np.searchsorted(edges, edges, side="right")
+        curve = Curve(edges, 100 * seen / len(self.seen), 100 * unseen / len(self.unseen))
+        return float(curve.harmonic_means().max(initial=0))
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Records, tables, `evaluate`, `compare` and the report's glossary all take a metric from this declaration."""
+
+    name: str  # its key is NAME@k, and NAME_filtered@k for the filtered version
+    heading: str
+    explanation: str
+    of_thresholds: Callable[[Thresholds], float] | None = None  # `compare` can resample these
+    of_summary: Callable[[Summary, int], float] | None = None
+
+
+def _by_name(*declared: Metric) -> dict[str, Metric]:
+    return {metric.name: metric for metric in declared}
+
+
+METRICS = _by_name(
+    Metric(
+        "auc",
+        "AUC",
+        "The area under the curve of seen against unseen accuracy as the bias grows, through about 20 points.",
+        lambda thresholds: thresholds.curve().area(),
+    ),
+    Metric(
+        "hm",
+        "HM",
+        "The best harmonic mean of seen and unseen accuracy at the curve's 20 or so biases. "
+        "It is not the harmonic mean of Seen and Unseen, which come from the two ends of the curve.",
+        lambda thresholds: thresholds.curve().harmonic_means().max(),
+    ),
+    Metric(
+        "seen",
+        "Seen",
+        "The best accuracy on images of seen pairs, at a bias so low that almost no unseen pair is predicted.",
+        lambda thresholds: thresholds.curve().seen.max(),
+    ),
+    Metric(
+        "unseen",
+        "Unseen",
+        "The best accuracy on images of unseen pairs, at a bias so high that unseen pairs always come first.",
+        lambda thresholds: thresholds.curve().unseen.max(),
+    ),
+    Metric(
+        "attr",
+        "Attr",
+        "The share of all images whose top k pairs have the true attribute, when unseen pairs always come first.",
+        of_summary=lambda summary, k: 100 * float(np.mean(summary.attr_ahead < k)),
+    ),
+    Metric(
+        "obj",
+        "Obj",
+        "The share of all images whose top k pairs have the true object, when unseen pairs always come first.",
+        of_summary=lambda summary, k: 100 * float(np.mean(summary.obj_ahead < k)),
+    ),
+    Metric(
+        "auc_exact",
+        "Exact AUC",
+        "The area under the whole curve. It does not depend on the scale of the scores.",
+        Thresholds.exact_area,
+    ),
+    Metric(
+        "hm_exact",
+        "Exact HM",
+        "The best harmonic mean over all biases. It does not depend on the scale of the scores.",
+        Thresholds.exact_harmonic_mean,
+    ),
+)
+_UNDER_VAL_BIAS = "on test, under the one bias that had the best HM on val. A deployed model would score this."
+# `at_val_bias` computes these.
+VAL_BIAS_METRICS = _by_name(
+    Metric("seen_at_val_bias", "Seen at val bias", f"The accuracy on seen pairs {_UNDER_VAL_BIAS}"),
+    Metric("unseen_at_val_bias", "Unseen at val bias", f"The accuracy on unseen pairs {_UNDER_VAL_BIAS}"),
+    Metric("hm_at_val_bias", "HM at val bias", f"The harmonic mean of both accuracies {_UNDER_VAL_BIAS}"),
+)
+_GROUP_ACCURACY = "Top-1 accuracy, at the bias with the best HM, on images whose"
+# `group_accuracies` computes these. Their keys have no @k.
+GROUP_METRICS = _by_name(
+    Metric("seen_pair", "Seen pair", f"{_GROUP_ACCURACY} pair is a training pair."),
+    Metric("unseen_pair", "Unseen pair", f"{_GROUP_ACCURACY} pair is a new combination of two trained words."),
+    Metric("new_attr", "New attr", f"{_GROUP_ACCURACY} attribute is in no training pair."),
+    Metric("new_obj", "New obj", f"{_GROUP_ACCURACY} object is in no training pair."),
+    Metric("new_both", "New both", f"{_GROUP_ACCURACY} attribute and object are both in no training pair."),
+)
+KEYS = tuple(f"{name}@{k}" for k in KS for name in METRICS)
+
 
 def metrics(summary: Summary) -> dict[str, float]:
-    figures: dict[str, float] = {}
+    values: dict[str, float] = {}
     for k in KS:
         thresholds = Thresholds.of(summary, k)
-        values = (
-            *thresholds.curve().figures(),
-            100 * np.mean(summary.attr_ahead < k),
-            100 * np.mean(summary.obj_ahead < k),
-            thresholds.exact_area(),
-        )
-        figures |= {f"{name}@{k}": float(value) for name, value in zip(NAMES, values, strict=True)}
+        for metric in METRICS.values():
+            if metric.of_thresholds:
+                values[f"{metric.name}@{k}"] = float(metric.of_thresholds(thresholds))
+            elif metric.of_summary:
+                values[f"{metric.name}@{k}"] = metric.of_summary(summary, k)
     if summary.filtered:
-        figures |= {key.replace("@", "_filtered@"): value for key, value in metrics(summary.filtered).items()}
-    return figures
+        values |= {key.replace("@", "_filtered@"): value for key, value in metrics(summary.filtered).items()}
+    return values
+
+
+def metrics_on(split: Split, part: str, world: str, summary: Summary, filtered: bool) -> dict[str, float]:
+    """The metrics of val or test, with the groups' accuracies if the dataset has new words."""
+    if not split.new_share("val", "test"):
+        return metrics(summary)
+    groups = split.groups(summary.pairs @ [len(split.objs), 1], part, world)
+    return metrics(summary) | group_accuracies(summary.judged(filtered), groups)
 
 
 def group_accuracies(summary: Summary, groups: np.ndarray) -> dict[str, float]:
@@ -122,29 +220,27 @@ def at_val_bias(val: Summary, test: Summary) -> dict[str, float]:
     for k in KS:
         point = Thresholds.of(test, k).at(np.array([balancing_bias(val, k)]))
         values = (point.seen, point.unseen, point.harmonic_means())
-        figures |= {f"{name}@{k}": float(value[0]) for name, value in zip(VAL_BIAS_NAMES, values, strict=True)}
+        figures |= {f"{name}@{k}": float(value[0]) for name, value in zip(VAL_BIAS_METRICS, values, strict=True)}
     return figures
 
 
 def margin_effect(summary: Summary) -> float:
-    """By how many points a standard figure would move if the scores were scaled up without end.
+    """The largest gap between `hm_exact` and `hm`, in points, or 0 if no gap is large.
 
-    It is 0 where that is no more than the margin does at any scale, by tipping an image or two.
+    The standard biases sit a fixed margin below the images' thresholds, which fails for tied or very close scores.
     """
-    effect = 0.0
+    one_image = 100 / min(summary.seen.sum(), (~summary.seen).sum())
+    gaps = []
     for k in KS:
         thresholds = Thresholds.of(summary, k)
-        gaps = summary.seen_rivals[~summary.seen, k - 1] - summary.true[~summary.seen]
-        scaled = replace(thresholds, gaps=np.nextafter(gaps, -np.inf))
-        effect = max(effect, float(abs(scaled.curve().figures() - thresholds.curve().figures()).max()))
-    one_image = 100 / min(summary.seen.sum(), (~summary.seen).sum())
-    return effect if effect > max(_NOTICEABLE_POINTS, _NOTICEABLE_IMAGES * one_image) else 0.0
+        gaps.append(thresholds.exact_harmonic_mean() - float(thresholds.curve().harmonic_means().max()))
+    return max(gaps) if max(gaps) > np.clip(_USUAL_GAP_IMAGES * one_image, *_LARGE_GAP_POINTS) else 0.0
 
 
 def margin_warning(effect: float) -> str:
     return (
-        f"the scores lie so close together that the standard evaluation's fixed margin of {_GAP_MARGIN:g} moves AUC, "
-        f"HM, Seen or Unseen by up to {effect:.1f} points. Scale the scores up, or go by auc_exact."
+        f"the standard HM is up to {effect:.1f} points below the exact one, as happens with tied or very close scores. "
+        "Use hm_exact and auc_exact instead."
     )
 
 

@@ -35,6 +35,7 @@ class ScoreFile:
     labels: np.ndarray
     images: np.ndarray | None = None  # optional: each row's file name
     also: np.ndarray | None = None  # optional: bool [images, candidates], each image's other true pairs
+    world: str | None = None  # optional: says that the pairs are exactly the candidates of this world
 
     @classmethod
     def load(cls, path: Path) -> "ScoreFile":
@@ -51,7 +52,11 @@ class ScoreFile:
             pairs, images = _text(arrays["pairs"]), _text(arrays["images"]) if "images" in arrays else None
         except UnicodeDecodeError:
             raise UserError(f"{path}: some names are bytes that are not UTF-8. Save text with dtype=str.") from None
-        file = cls(arrays["scores"], pairs, arrays["seen"].astype(bool), arrays["labels"], images, arrays.get("also"))
+        world = arrays["world"].tolist() if "world" in arrays else None
+        if world not in (None, "closed", "open"):
+            raise UserError(f"{path}: 'world' is neither 'closed' nor 'open'. Correct it or leave it out.")
+        seen = arrays["seen"].astype(bool)
+        file = cls(arrays["scores"], pairs, seen, arrays["labels"], images, arrays.get("also"), world)
         if fault := file._fault():
             raise UserError(f"{path}: {fault}")
         return file
@@ -70,7 +75,7 @@ class ScoreFile:
         if len(set(map(tuple, self.pairs.tolist()))) < candidates:
             return "a pair is listed twice. Give each candidate one column."
         if self.seen[self.labels].all() or not self.seen[self.labels].any():
-            return "the figures need images of both seen and unseen pairs. Check 'seen' and 'labels'."
+            return "the metrics need images of both seen and unseen pairs. Check 'seen' and 'labels'."
         if not np.isfinite([self.scores.min(), self.scores.max()]).all():
             return "some scores are NaN or infinite. To rule a pair out, give it a low finite score."
         return None
@@ -88,6 +93,16 @@ class ScoreFile:
         groups = group_of(summary.pairs, pairs[self.seen])
         with_groups = groups.max() >= GROUPS.index("new_attr")
         return metrics(summary) | (group_accuracies(summary.judged(True), groups) if with_groups else {})
+
+    def doubtful_candidates(self) -> int:
+        """How many unseen candidates have no image, in a file that may hold the pairs of other splits too.
+
+        A file that names its world, or scores every attribute with every object, leaves no doubt.
+        """
+        attrs, objs = (len(np.unique(names)) for names in self.pairs.T)
+        if self.world or len(self.pairs) == attrs * objs:
+            return 0
+        return len(np.setdiff1d(np.flatnonzero(~self.seen), self.labels))
 
     def _indices(self) -> np.ndarray:
         return np.stack([np.unique(names, return_inverse=True)[1] for names in self.pairs.T], axis=1)
@@ -149,7 +164,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise UserError(f"{path} holds more than {size(MAX_BYTES)}, which is the limit. Save fewer scores.")
         with np.load(path, allow_pickle=False) as arrays:
-            return {name: np.asarray(arrays[name]) for name in (*_LAYOUT, "images", "also") if name in arrays}
+            return {name: np.asarray(arrays[name]) for name in (*_LAYOUT, "images", "also", "world") if name in arrays}
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError):

@@ -2,14 +2,14 @@
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-from czsl_bench.evaluation.metrics import Thresholds
+from czsl_bench.evaluation.metrics import METRICS, Thresholds
 
 ALPHA = 0.05
 POWER = 0.8
@@ -67,30 +67,25 @@ def welch_p(first: Seeds, second: Seeds) -> float | None:
 def tied_with_best(rows: Sequence[Seeds]) -> list[bool]:
     """True for the best mean, and for each row near it that Welch's test with Holm's correction cannot tell from it.
 
-    With few seeds that test is weak, so it alone would call any gap a tie.
+    With few seeds that test is weak, so it alone would call any gap a tie. A row with a better mean than a tied one is
+    tied too, even if its small spread lets the test tell it from the best.
     """
     best = max(range(len(rows)), key=lambda row: rows[row].mean)
     tests = [welch_p(rows[best], row) for row in rows]
     rivals = sorted((p, row) for row, p in enumerate(tests) if p is not None and row != best)
-    tied = [p is not None for p in tests]  # an untested row in bold would pass for a tie
+    tied = [p is not None for p in tests]  # a row with one seed cannot be tested
     for place, (p, row) in enumerate(rivals):
         if p > ALPHA / (len(rivals) - place):
             break
         tied[row] = False
-    return [tie and _is_near(rows[best], row) for tie, row in zip(tied, rows, strict=True)]
+    lowest = min(row.mean for tie, row in zip(tied, rows, strict=True) if tie and _is_near(rows[best], row))
+    return [row.mean >= lowest for row in rows]
 
 
 def _is_near(best: Seeds, other: Seeds) -> bool:
     varying = [(len(seeds.values) - 1, seeds.std) for seeds in (best, other) if seeds.std is not None]
     squares, freedom = sum(own * std**2 for own, std in varying), sum(own for own, _ in varying)
     return best.mean - other.mean <= _POOLED_DEVIATIONS_OF_A_TIE * math.sqrt(squares / max(freedom, 1))
-
-
-FIGURES: dict[str, Callable[[Thresholds], float]] = {
-    "auc": lambda thresholds: thresholds.curve().area(),
-    "auc_exact": Thresholds.exact_area,
-    "hm": lambda thresholds: float(thresholds.curve().harmonic_means().max()),
-}
 
 
 def _quantile(freedom: float, share: float) -> float:
@@ -145,7 +140,7 @@ class Difference:
 def difference(
     sides: Sequence[Sequence[Thresholds]],
     exact: Sequence[bool],
-    figure: str,
+    metric: str,
     comparisons: int = 1,
     same_rows: bool = True,
     resamples: int = RESAMPLES,
@@ -154,7 +149,8 @@ def difference(
 
     Seen and unseen images are resampled apart, and alike for both sides if their rows are the same images.
     """
-    measure, generator = FIGURES[figure], np.random.default_rng(0)
+    measure, generator = METRICS[metric].of_thresholds, np.random.default_rng(0)
+    assert measure is not None
     sizes = len(sides[0][0].seen), len(sides[0][0].unseen)
     resampled = [np.empty((resamples, len(runs))) for runs in sides]
     for sample in range(resamples):
@@ -164,7 +160,7 @@ def difference(
             resampled[side][sample] = [measure(run.take(*rows)) for run in runs]
     image_variance = float(np.var(resampled[0].mean(1) - resampled[1].mean(1), ddof=1))
 
-    seeds = [Seeds([measure(run) for run in runs], fixed) for runs, fixed in zip(sides, exact, strict=True)]
+    seeds = [Seeds([float(measure(run)) for run in runs], fixed) for runs, fixed in zip(sides, exact, strict=True)]
     estimate, seeds_alone, both = seeds[0].mean - seeds[1].mean, _spread(seeds), _spread(seeds, image_variance)
     if both is None or seeds_alone is None:
         return Difference(estimate, None, math.sqrt(image_variance), None)

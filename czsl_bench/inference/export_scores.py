@@ -52,7 +52,8 @@ def scores_of(
         if (others := dataset.other_pairs(part)) is not None:
             also[np.nonzero(known := np.isin(others, codes))[0], columns_of(others[known])] = True
     seen, names = np.arange(len(codes)) < len(split.seen), split.images[rows].astype(str)
-    return ScoreFile(scores, np.array(split.names(codes)), seen, columns_of(split.labels[rows]), names, also)
+    world = trained.record.settings.protocol.world
+    return ScoreFile(scores, np.array(split.names(codes)), seen, columns_of(split.labels[rows]), names, also, world)
 
 
 def _fill(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: str, codes: np.ndarray) -> None:
@@ -67,7 +68,10 @@ def _fill(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: s
         return
     method, seen = evaluator.model.method, len(split.seen)
     blockwise.start(evaluator.model)
-    images = blockwise.embed_images(evaluator.model, evaluator.reader(part), torch.arange(len(scores)))
-    for side in (slice(seen), slice(seen, None)):  # in the blocks that the run used, so that the rounding is the same
-        for block in blockwise.score_blocks(method, images, torch.tensor(split.decode(codes[side]))):
-            scores[:, side][block.rows, block.columns] = blockwise.under_option(method, block, option).cpu().numpy()
+    # The groups and blocks are those that the run used, so that the rounding is the same.
+    for group in blockwise.embed_in_groups(evaluator.model, evaluator.reader(part), torch.arange(len(scores))):
+        for side in (slice(seen), slice(seen, None)):
+            candidates = torch.tensor(split.decode(codes[side]))
+            for block in blockwise.score_blocks(method, group.embeddings, candidates, group.pair_cache):
+                values = blockwise.under_option(method, block, option).cpu().numpy()
+                scores[group.rows, side][block.rows, block.columns] = values

@@ -1,20 +1,22 @@
-"""`pack`: a finished row as one file, which holds no path of this machine and no image."""
+"""`pack`: a finished experiment as one file, which holds no path of this machine and no image."""
 
 import json
 import logging
-import shlex
+import os
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from czsl_bench.data.images import OTHER_FORMATS, SUFFIXES
-from czsl_bench.errors import UserError, some
-from czsl_bench.evaluation.statistics import Seeds
+from czsl_bench.errors import UserError, printable, some
 from czsl_bench.files import replacing
 from czsl_bench.plugins import registry
 from czsl_bench.records import packs
+from czsl_bench.records.consistency import require_consistent
 from czsl_bench.records.formats import Record
 from czsl_bench.records.kept_source import is_the_rows, side_file_places, source_of
 from czsl_bench.records.layout import ORIGIN, Origin, StoredRow, file_name
@@ -23,12 +25,17 @@ from czsl_bench.version import __version__
 
 log = logging.getLogger(__name__)
 Content = Path | bytes
+# From the root, the home folder or a drive, at the start of a word.
+_ABSOLUTE_PATH = re.compile(r"(?:^|[\s=,;:'\"])(?:/[^/\s]+/|~\w*/|[A-Za-z]:(?:\\|/(?!/))|\\\\\w)|file://")
 
 
-def write_pack(seeds: list[tuple[SeedFolder, Record]], method_file: str | None, output: Path) -> None:
+def write_pack(
+    seeds: list[tuple[SeedFolder, Record]], method_file: str | None, output: Path, readme: str, choice: packs.Choice
+) -> None:
     if output.suffix.lower() != ".zip":
         raise UserError(f"A pack is a zip file. End {output} with .zip.")
     first = seeds[0][1]
+    _require_packable(seeds)
     row = StoredRow(first, seeds[0][0].path.parent)
     inside = f"{file_name(first.dataset)}/{file_name(first.method)}-{first.identity()}"
     origin = Origin(
@@ -45,16 +52,48 @@ def write_pack(seeds: list[tuple[SeedFolder, Record]], method_file: str | None, 
         raise UserError(f"A pack holds no image, and the method has {some(images, 3)} among its files.")
     if undeclared := sorted({name for _, record in seeds for name in record.reads}):
         log.warning(f"The pack lacks {some(undeclared)}, which the method reads but does not declare.")
+        readme += printable(f"The method also reads these files, which the pack lacks: {', '.join(undeclared)}.") + "\n"
     total = sum(each.stat().st_size if isinstance(each, Path) else len(each) for each in files.values())
     packs.require_size(output, len(files), total)
+    manifest = {"pack": packs.PACK_FORMAT, "czsl-bench": __version__, "choices": {first.identity(): choice._asdict()}}
     with replacing(output) as scratch, zipfile.ZipFile(scratch, "w", strict_timestamps=False) as zipped:
-        zipped.writestr(packs.MANIFEST, json.dumps({"pack": packs.PACK_FORMAT, "czsl-bench": __version__}))
-        zipped.writestr("README.txt", _readme([record for _, record in seeds], output.name, undeclared))
+        zipped.writestr(packs.MANIFEST, json.dumps(manifest))
+        zipped.writestr("README.txt", readme)
         for name, content in files.items():
             if isinstance(content, Path):
                 zipped.write(content, f"{inside}/{name}")
             else:
                 zipped.writestr(f"{inside}/{name}", content)
+
+
+def _require_packable(seeds: list[tuple[SeedFolder, Record]]) -> None:
+    for folder, record in seeds:
+        if not record.marks.imported and not folder.model.exists():
+            raise UserError(
+                f"Seed {record.seed} has no {folder.model.name} in {folder.path}, and a pack holds each seed's model. "
+                "Copy it from where the seed was trained, or choose another --seed."
+            )
+        require_consistent(record, folder)
+        for name, value in record.settings.method.items():
+            if path := next(filter(_is_path, _texts(value)), None):
+                raise UserError(
+                    f"method.{name} holds a path of this machine ({path}), and a pack holds none. "
+                    "Give the setting the type Path in the method's Config, so that the pack holds the file instead."
+                )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts([*value, *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+
+
+def _is_path(text: str) -> bool:
+    return bool(_ABSOLUTE_PATH.search(text)) or (len(text) > 1 and os.path.isabs(text) and os.path.exists(text))
 
 
 def _source_and_files(row: StoredRow, method_file: str | None) -> Iterator[tuple[str, Content]]:
@@ -80,28 +119,3 @@ def _source_and_files(row: StoredRow, method_file: str | None) -> Iterator[tuple
     for digest, (path, name) in declared.items():
         for file in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
             yield Path(packs.FILES, digest, name, file.relative_to(path)).as_posix(), file
-
-
-def _readme(records: list[Record], name: str, undeclared: list[str]) -> str:
-    first, pack, protocol = records[0], shlex.quote(name), records[0].settings.protocol
-    lines = [f"{first.method} on {first.dataset}, {protocol.world} world, row {first.identity()}", ""]
-    lines.append(
-        f"Test figures in percent at k = {first.k}, over seeds {', '.join(str(each.seed) for each in records)}:"
-    )
-    for metric in ("auc", "hm", "seen", "unseen"):
-        seeds = Seeds([record.metrics.test[f"{metric}@{first.k}"] for record in records])
-        lines.append(f"  {metric:7}{seeds.mean:5.1f}" + ("" if seeds.std is None else f" ± {seeds.std:.1f}"))
-    lines += [
-        "",
-        f"With czsl-bench {__version__} or later:",
-        f"  czsl-bench table {pack}",
-        f"  czsl-bench predict {pack} PHOTO.jpg",
-        f"  czsl-bench reproduce {pack} --data DATASET",
-        f"  czsl_bench.load({name!r}, dataset='DATASET').scores('test')",
-        "",
-        f"You also need the backbone {protocol.backbone}.",
-        f"To train again takes the dataset, and the word vectors {' + '.join(protocol.words)}.",
-        *([f"The method also reads: {', '.join(undeclared)}."] if undeclared else []),
-        "The commands ask before they run source from this pack.",
-    ]
-    return "\n".join(lines) + "\n"

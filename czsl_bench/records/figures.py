@@ -1,11 +1,11 @@
-"""The figures in a record."""
+"""The metrics in a record, and the details that the report shows."""
 
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from czsl_bench.evaluation.metrics import KEYS
-
+# Every record has these. A metric that a later release added may be absent, and the record is still whole.
+_REQUIRED = [f"{name}@{k}" for k in (1, 3, 5) for name in ("auc", "hm", "seen", "unseen", "attr", "obj", "auc_exact")]
 Percent = Annotated[float, Field(ge=0, le=100 + 1e-9)]
 
 
@@ -21,7 +21,7 @@ class Metrics(Stored):
     @field_validator("val", "test")
     @classmethod
     def _complete(cls, figures: dict[str, float]) -> dict[str, float]:
-        if absent := [key for key in KEYS if key not in figures]:
+        if absent := [key for key in _REQUIRED if key not in figures]:
             raise ValueError(f"{absent[0]} is absent")
         return figures
 
@@ -59,4 +59,4 @@ class Details(Stored):
     attr_confusion: Confusion | None = None  # on test, at that bias
     obj_confusion: Confusion | None = None
     new_share: float = 0  # of the test images: those with a word that no training pair has
-    margin_effect: float = 0  # in points, where the scores are too close together for the standard figures
+    margin_effect: float = 0  # in points, where tied or close scores make the standard metrics wrong

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 from czsl_bench.config.values import renamed, without_infinities
 from czsl_bench.files import digest
 from czsl_bench.records.figures import Details, Metrics, Stored
+from czsl_bench.records.headline import Headline
 from czsl_bench.records.probes import Probe
 
 FORMAT: Final = 4
@@ -206,9 +207,13 @@ class Run(Stored):
         return self.marks.rescored or bool(self.settings.train.get("init_from"))
 
     @property
+    def headline_metric(self) -> Headline:
+        return Headline(self.filtered, self.k)
+
+    @property
     def auc_key(self) -> str:
-        """Of the figure by which it is chosen and ranked."""
-        return f"auc{'_filtered' * self.filtered}@{self.k}"
+        """The key of the metric by which the run is chosen and ranked."""
+        return self.headline_metric.key()
 
     @property
     def borrowed_preset(self) -> str | None:
@@ -247,7 +252,7 @@ class Record(Run):
     times: dict[str, Any] = Field(default_factory=dict)
 
     def headline(self, part: str) -> str:
-        return f"{'filtered ' * self.filtered}{part} AUC@{self.k} {getattr(self.metrics, part)[self.auc_key]:.1f}"
+        return f"{self.headline_metric.name(part)} {getattr(self.metrics, part)[self.auc_key]:.1f}"
 
 
 class Failure(Run):

@@ -12,10 +12,10 @@ from czsl_bench.errors import UserError
 from czsl_bench.files import read_text, write_atomically
 from czsl_bench.records.formats import RESULT, Run
 from czsl_bench.records.io import read_run, reads_of
-from czsl_bench.records.scanning import folders_under
+from czsl_bench.records.scanning import PLAN, stored_files
 from czsl_bench.records.seed_folder import SeedFolder
 
-PLAN, ORIGIN = "plan.json", "origin.json"  # beside the seeds' folders
+ORIGIN = "origin.json"  # beside the seeds' folders
 
 
 def file_name(name: str) -> str:
@@ -64,16 +64,17 @@ class RunsFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
-        self._finished: dict[str, dict[str, Path]] = defaultdict(
-            dict
-        )  # by the names of the row's and the seed's folder
-        self._headers: dict[Path, Path] = {}  # a file for each row, by the row's folder
-        for folder, files in folders_under(self.root):
-            if RESULT in files:
+        # The finished seeds' folders, by the names of the experiment's folder and of their own.
+        self._finished = defaultdict[str, dict[str, Path]](dict)
+        self._headers: dict[Path, Path] = {}  # a file for each experiment, by its folder
+        # Only the files' places are taken from the scan, as planning reads just the records that it needs.
+        for path in stored_files(self.root):
+            folder = path.parent
+            if path.name == RESULT:
                 self._finished[folder.parent.name][folder.name] = folder
-                self._headers.setdefault(folder.parent, folder / RESULT)
-            elif PLAN in files:
-                self._headers[folder] = folder / PLAN
+                self._headers.setdefault(folder.parent, path)
+            elif path.name == PLAN:
+                self._headers[folder] = path
 
     def rows_of(self, method: str) -> Iterator[StoredRow]:
         """Each row of this method that has been started."""

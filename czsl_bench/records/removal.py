@@ -1,4 +1,4 @@
-"""Deletes a row, or one seed of it."""
+"""Deletes an experiment, or one seed of it."""
 
 import shutil
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from filelock import Timeout
 
 from czsl_bench.errors import UserError
 from czsl_bench.records.formats import FAILURE, RESULT
-from czsl_bench.records.layout import PLAN
-from czsl_bench.records.row_files import rows_under, title
+from czsl_bench.records.result_set import ResultSet, title
+from czsl_bench.records.scanning import PLAN, scan
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.selection import Selection
 
@@ -23,12 +23,12 @@ def _paths_of(selection: Selection) -> Iterator[Path]:
         yield named
     for file, run in row.files.items():
         folder = file.parent if file.name == PLAN else file.parent.parent
-        is_the_rows = folder.name.endswith(f"-{row.identity}") and len(rows_under(folder, [])) == 1
+        is_its_own = folder.name.endswith(f"-{row.identity}") and len(scan(folder).experiments) == 1
         if named and file.name not in (PLAN, RESULT, FAILURE):
             yield file
         elif named in (file, file.parent) and file.name != PLAN:
             yield file.parent if file.parent.name.startswith("seed-") else file
-        elif is_the_rows:
+        elif is_its_own:
             yield folder if seed is None else folder / f"seed-{seed}"
         elif seed is None or (seed == run.seed and file.name != PLAN):
             yield file.parent if file.parent.name == f"seed-{run.seed}" else file
@@ -38,12 +38,26 @@ def _link_above(path: Path, root: Path) -> Path | None:
     return next((folder for folder in path.parents if root in folder.parents and folder.is_symlink()), None)
 
 
+def _dependants(selection: Selection) -> list[ResultSet]:
+    """Its children, their children, and so on."""
+    found, parents = list[ResultSet](), {selection.row.identity}
+    while children := [
+        result
+        for result in selection.others
+        if result.run.parent and result.run.parent.id in parents and result not in found
+    ]:
+        found += children
+        parents |= {child.identity for child in children}
+    return found
+
+
 @dataclass(frozen=True)
 class Removal:
     title: str
     paths: list[Path]
     finished_seeds: int
     left: list[Path]  # copies that lie behind a link, and so may be someone else's
+    dependants: list[ResultSet]  # the experiments that were derived from this one's weights
 
     @classmethod
     def of(cls, selection: Selection, runs: Path) -> "Removal":
@@ -65,7 +79,8 @@ class Removal:
             for file, run in row.files.items()
             if file.name == RESULT and any(file.is_relative_to(path) for path in paths)
         }
-        return cls(title(row.run) + ("" if seed is None else f", seed {seed}"), paths, len(finished), left)
+        name = title(row.run) if seed is None else f"{title(row.run)}, seed {seed}"
+        return cls(name, paths, len(finished), left, _dependants(selection))
 
     @property
     def bytes(self) -> int:

@@ -83,15 +83,16 @@ def write_result(
     **history: Any,
 ) -> Record:
     """Saves the summaries and then the record, whose presence means that the run is done."""
-    val, test = judged = [summaries[part].judged(run.filtered) for part in ("val", "test")]
-    figures = {part: metrics.metrics(summaries[part]) for part in ("val", "test")}
+    val, test = (summaries[part].judged(run.filtered) for part in ("val", "test"))
+    world = run.settings.protocol.world
+    values = {
+        part: metrics.metrics_on(split, part, world, summary, run.filtered) if split else metrics.metrics(summary)
+        for part, summary in summaries.items()
+    }
     details = _details(val, test, run.k, names, same_rows)
-    if split and split.new_share("val", "test"):
+    if split:
         details = details.model_copy(update={"new_share": split.new_share("test")})
-        for part, summary in zip(figures, judged, strict=True):
-            groups = split.groups(summary.pairs @ [len(split.objs), 1], part, run.settings.protocol.world)
-            figures[part] |= metrics.group_accuracies(summary, groups)
-    found = Metrics(**figures, at_val_bias=metrics.at_val_bias(val, test))
+    found = Metrics(val=values["val"], test=values["test"], at_val_bias=metrics.at_val_bias(val, test))
     record = Record(**run.header(), metrics=found, details=details, **history)
     if effect := record.details.margin_effect:
         log.warning(f"{run.method}, seed {run.seed}: {metrics.margin_warning(effect)}")

@@ -1,17 +1,18 @@
 """What is done, running, failed and missing under a runs folder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from czsl_bench.errors import UserError
-from czsl_bench.records.formats import FAILURE, RESULT, Failure, Record, Run
+from czsl_bench.records.formats import RESULT, Failure, Record, Run
 from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder
-from czsl_bench.records.row_files import differences, rows_under
+from czsl_bench.records.result_set import ResultSet, labels
+from czsl_bench.records.scanning import PLAN, number_versions, scan
 from czsl_bench.records.seed_folder import SeedFolder
 
-Seed = tuple[Run, int, SeedFolder]
+Seed = tuple[ResultSet, int, SeedFolder]
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,22 @@ class SeedStatus:
     state: str
     detail: str
     variant: str | None
-    differences: str  # from the other rows of this method and dataset
+    differences: str  # from the other experiments of this method and dataset
 
 
 def statuses(seeds: Iterable[Seed]) -> list[SeedStatus]:
     seeds = list(seeds)
-    apart = differences(run for run, _, _ in seeds)
-    return [
-        SeedStatus(run.dataset, run.method, run.identity(), seed, *_state(folder), run.variant, apart[run.identity()])
-        for run, seed, folder in seeds
-    ]
+    apart = labels(dict.fromkeys(result for result, _, _ in seeds))
+    found = []
+    for result, seed, folder in seeds:
+        run = result.run
+        state, detail = _state(folder)
+        # Only the scan can tell that a seed's parent has changed.
+        if state == "done" and seed in result.records and result.records[seed].marks.outdated:
+            state = "outdated"
+        variant = next(iter(result.variants), None)
+        found.append(SeedStatus(run.dataset, run.method, result.identity, seed, state, detail, variant, apart[result]))
+    return found
 
 
 def _state(folder: SeedFolder) -> tuple[str, str]:
@@ -49,13 +56,24 @@ def _state(folder: SeedFolder) -> tuple[str, str]:
     return state, detail
 
 
+def planned_seeds(experiments: Iterable[tuple[Run, Sequence[SeedFolder]]]) -> list[Seed]:
+    folders = {ResultSet(run.identity(), run): own for run, own in experiments}
+    number_versions(list(folders))
+    return [(result, seed, folder) for result, own in folders.items() for seed, folder in enumerate(own)]
+
+
 def everything_under(root: Path, problems: list[str]) -> Iterator[Seed]:
     """The seeds that commands have asked for, whether or not they have started."""
-    runs = RunsFolder(root)
-    for row in rows_under(root, problems):
-        files = row.seed_files(FAILURE) | row.seed_files(RESULT)
-        asked = {
-            seed for run in row.files.values() for seed in (run.seed, *range(0 if run.marks.imported else run.seeds))
-        }
+    runs, found = RunsFolder(root), scan(root)
+    problems += found.problems
+    number_versions(found.experiments)
+    for result in found.experiments:
+        stored: dict[int, Path] = {}
+        for path, run in result.files.items():
+            if path.name != PLAN and (run.seed not in stored or stored[run.seed].name != RESULT):
+                stored[run.seed] = path
+        asked = {run.seed for run in result.files.values()}
+        if not result.marks.imported:
+            asked.update(range(max(run.seeds for run in result.files.values())))
         for seed in sorted(asked):
-            yield row.run, seed, SeedFolder(files[seed].parent) if seed in files else runs.seed(row.run, seed)
+            yield result, seed, SeedFolder(stored[seed].parent) if seed in stored else runs.seed(result.run, seed)

@@ -16,10 +16,11 @@ from czsl_bench.config.validation import validated
 from czsl_bench.data.csv_files import tidy
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
+from czsl_bench.records.conditions import as_typed
+from czsl_bench.records.result_set import ResultSet
 from czsl_bench.reporting.quotes import Quote, shipped
-from czsl_bench.reporting.rows import Row, as_typed
 
-OTHER_SPLIT = "the split does not have the published counts, so the figures are not comparable"
+OTHER_SPLIT = "the split does not have the published counts, so the results are not comparable"
 _LONGEST_DATASET_TITLE = 20  # a longer one is a description
 Card = TypeVar("Card")
 
@@ -66,6 +67,9 @@ class Cards:
         title = self._datasets.get(dataset, DatasetCard()).title
         return title if 0 < len(title) <= _LONGEST_DATASET_TITLE else dataset
 
+    def dataset_names(self) -> list[str]:
+        return list(self._datasets)
+
     def is_on(self, quote: Quote, dataset: str) -> bool:
         return quote.dataset in (tidy(dataset), tidy(self.dataset_title(dataset)))
 
@@ -91,10 +95,18 @@ class Cards:
     def published(self, dataset: str, world: str) -> dict[str, Quote]:
         return {quote.method: quote for quote in self._published if quote.world == world and self.is_on(quote, dataset)}
 
-    def behind(self, row: Row, dataset: str) -> Quote | None:
-        """The published figures of a row's method: those of its world, or else of the other."""
-        world = row.run.settings.protocol.world
-        return (self.published(dataset, OTHER_WORLD[world]) | self.published(dataset, world)).get(row.run.method)
+    def behind(self, result: ResultSet, dataset: str) -> Quote | None:
+        """The published figures of an experiment's method: those of its world, or else of the other."""
+        world = result.run.settings.protocol.world
+        return (self.published(dataset, OTHER_WORLD[world]) | self.published(dataset, world)).get(result.run.method)
+
+    def lead(self, result: ResultSet, dataset: str, key: str) -> float | None:
+        """Our mean of a metric less the published one. None if either is unknown."""
+        quote = self.behind(result, dataset)
+        theirs = quote.figure(key, result.run.k) if quote else None
+        if theirs is None or not (ours := result.metric(key)).values:
+            return None
+        return ours.mean - theirs
 
     def _protocol_of(self, quote: Quote, dataset: str) -> dict[str, Any] | None:
         """That of the authors who printed the figures, who often reran the method in a protocol of their own."""
@@ -106,9 +118,9 @@ class Cards:
             stated = VISION_LANGUAGE_VIEWS | stated
         return validated(Protocol, stated, f"The card of {quote.run_as}").model_dump(mode="json")
 
-    def departures(self, row: Row, dataset: str) -> list[str]:
-        """How a row's split and protocol differ from those behind its method's published figures."""
-        run, quote = row.run, self.behind(row, dataset)
+    def departures(self, result: ResultSet, dataset: str) -> list[str]:
+        """How an experiment's split and protocol differ from those behind its method's published figures."""
+        run, quote = result.run, self.behind(result, dataset)
         assert quote is not None
         found = [] if run.published_split else [OTHER_SPLIT]
         if run.marks.imported:
@@ -132,18 +144,18 @@ class Cards:
     def still_differs(self, method: str) -> list[str]:
         return self._methods.get(method, MethodCard()).still_differs
 
-    def changed_settings(self, row: Row, dataset: str) -> list[str] | None:
-        """Those in which a row departs from its authors' for this dataset, defaults too. None if that is unknown."""
-        if row.marks.imported:
+    def changed_settings(self, result: ResultSet, dataset: str) -> list[str] | None:
+        """The settings that are not the authors' for this dataset, defaults included. None if that is unknown."""
+        if result.marks.imported:
             return None
-        card, config = self._with_config(row.run.method)
+        card, config = self._with_config(result.run.method)
         if not (preset := card.presets.get(dataset)) or not preset.authors:
             return None
         own = card.published_run(dataset)[1] if dataset in card.authors_protocol else Preset()
         authors = preset_settings(Preset(train=preset.train | own.train, method=preset.method | own.method), config)
-        # One that was added later is outside the id at its default, and older rows lack it.
+        # One that was added later is outside the id at its default, and older records lack it.
         stated = {f"{table}.{name}" for table in ("train", "method") for name in getattr(own, table)}
-        ours, idle = preset_settings(preset, config) | row.settings, _idle(row) - stated
+        ours, idle = preset_settings(preset, config) | result.settings, _idle(result) - stated
         return [key for key, value in authors.items() if ours.get(key) != value and key not in idle]
 
     def _with_config(self, method: str) -> tuple[MethodCard, type[BaseModel] | None]:
@@ -160,6 +172,6 @@ class Cards:
         return self._loaded[method]
 
 
-def _idle(row: Row) -> set[str]:
-    """The settings whose value moves no figure."""
-    return {*row.run.id_rule.omitted, *row.run.id_rule.counted_as}
+def _idle(result: ResultSet) -> set[str]:
+    """The settings whose value changes no result."""
+    return {*result.run.id_rule.omitted, *result.run.id_rule.counted_as}

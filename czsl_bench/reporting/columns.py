@@ -1,113 +1,227 @@
-"""What a column can hold: a figure, a cost or a setting."""
+"""What a column can hold: a metric, a cost or a setting. Each cost is declared once, in COSTS."""
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
-from czsl_bench.data.split import GROUPS
 from czsl_bench.errors import UserError, size, suggestion
-from czsl_bench.evaluation.metrics import NAMES, VAL_BIAS_NAMES
+from czsl_bench.evaluation.metrics import GROUP_METRICS, KEYS, METRICS, VAL_BIAS_METRICS
+from czsl_bench.evaluation.statistics import Seeds
 from czsl_bench.evaluation.summary import KS
-from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.rows import COSTS, FIGURES, MORE_FIGURES, Row, grouped
-from czsl_bench.reporting.tables import Heading
+from czsl_bench.records.formats import Record
+from czsl_bench.records.headline import Headline
+from czsl_bench.records.result_set import ResultSet, metric_of
 
-DEFAULTS = {
-    "ranking": (*(f"{part}_auc@{k}" for part in ("val", "test") for k in KS), "hm", "seen", "unseen", "attr", "obj"),
-    # A phone shows only the first few.
-    "report": ("auc", "hm", "seen", "unseen", "attr", "obj", *(f"{p}_auc@{k}" for p in ("test", "val") for k in KS)),
-    "paper": ("seen", "unseen", "hm", "auc"),
-}
-HEADINGS = {
-    **dict(zip(NAMES, ("AUC", "HM", "Seen", "Unseen", "Attr", "Obj", "Exact AUC"), strict=True)),
-    **dict(zip(GROUPS, ("Seen pair", "Unseen pair", "New attr", "New obj", "New both"), strict=True)),
-    **dict(zip(VAL_BIAS_NAMES, ("Seen", "Unseen", "HM"), strict=True)),
-    **dict(
-        zip(
-            COSTS,
-            ("Params", "Time", "Memory", "GPU memory", "All params", "FLOPs", "Latency", "Train time", "Eval time"),
-            strict=True,
-        )
-    ),
-}
-HEADINGS |= {f"{name}_filtered": f"Filtered {HEADINGS[name]}" for name in NAMES}
+Purpose = Literal["terminal", "ranking", "report", "paper"]
+_SPLITS = ("val", "test")
+_ALL_METRICS = METRICS | VAL_BIAS_METRICS | GROUP_METRICS
+METRIC_KEYS = (
+    *(f"{split}_{key}" for split in _SPLITS for key in KEYS),
+    *(f"test_{name}@{k}" for k in KS for name in VAL_BIAS_METRICS),
+)
+# Only some datasets have these.
+OPTIONAL_METRIC_KEYS = tuple(
+    f"{split}_{key}" for split in _SPLITS for key in (*(key.replace("@", "_filtered@") for key in KEYS), *GROUP_METRICS)
+)
+FILTERED = "An image's other true pairs do not count against it."
 _SHARE_OF_AN_OPEN_VOCABULARY = 0.1  # of the test images; C-GQA has a few new words by accident
 
 
-def default_names(layout: str, rankings: Sequence[Ranking]) -> list[str]:
-    """The usual columns, for the rankings of one dataset."""
-    names = list(DEFAULTS[layout])
-    if any(ranking.run.filtered for ranking in rankings):
-        names = [re.sub("(@|$)", r"_filtered\1", name, count=1) for name in names]
-    records = [record for ranking in rankings for row in ranking.rows for record in row.records.values()]
-    share = max((record.details.new_share for record in records), default=0)
-    return names + (list(GROUPS) if share > (_SHARE_OF_AN_OPEN_VOCABULARY if layout == "paper" else 0) else [])
+def _count(value: float) -> str:
+    if value >= 1e6:
+        return f"{value / 1e6:.1f}M"
+    return f"{value / 1e3:.1f}k" if value >= 1e3 else f"{value:.0f}"
+
+
+def _operations(value: float) -> str:
+    return f"{value / 1e9:.2f}G" if value >= 1e8 else f"{value / 1e6:.2f}M"
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`--columns`, JSON, CSV and the report's glossary all take a cost from this declaration."""
+
+    key: str
+    heading: str
+    explanation: str
+    read: Callable[[Record], Any]
+    text: Callable[[float], str]
+    of_inference: bool = False  # seed 0 measures it for the whole experiment, without test-time adaptation
+    depends_on_hardware: bool = True
+
+
+_COSTS = (
+    Cost(
+        "params",
+        "Params",
+        "The number of trained parameters.",
+        lambda record: record.parameters,
+        _count,
+        depends_on_hardware=False,
+    ),
+    Cost(
+        "time",
+        "Time",
+        "One seed's training and evaluation, without the backbone's one pass over the images.",
+        lambda record: record.times.get("total"),
+        _duration,
+    ),
+    Cost(
+        "memory",
+        "Memory",
+        "The peak memory of a seed's first process.",
+        lambda record: record.hardware.get("peak_memory"),
+        size,
+    ),
+    Cost(
+        "gpu_memory",
+        "GPU memory",
+        "The peak memory on a seed's first GPU.",
+        lambda record: record.hardware.get("peak_gpu_memory") or None,
+        size,
+    ),
+    Cost(
+        "total_params",
+        "All params",
+        "All parameters that scoring uses, with those of the frozen backbone.",
+        lambda record: record.inference.get("total_params"),
+        _count,
+        of_inference=True,
+        depends_on_hardware=False,
+    ),
+    Cost(
+        "flops",
+        "FLOPs",
+        "The operations of the matrix products for one image, from its pixels to its scores for all test candidates.",
+        lambda record: record.inference.get("flops"),
+        _operations,
+        of_inference=True,
+        depends_on_hardware=False,
+    ),
+    Cost(
+        "latency",
+        "Latency",
+        "The time for one image, from its pixels to its scores for all test candidates.",
+        lambda record: record.inference.get("latency"),
+        lambda seconds: f"{1000 * seconds:.1f} ms",
+        of_inference=True,
+    ),
+    Cost(
+        "train_time",
+        "Train time",
+        "The time of one seed's epochs, without val.",
+        lambda record: record.times.get("train"),
+        _duration,
+    ),
+    Cost(
+        "eval_time",
+        "Eval time",
+        "The time of one seed's passes over val and test.",
+        lambda record: record.times.get("eval"),
+        _duration,
+    ),
+)
+COSTS = {cost.key: cost for cost in _COSTS}
+
+
+def measured(record: Record, key: str) -> float | None:
+    """One seed's metric or cost. None if the record lacks it."""
+    if key not in COSTS:
+        return metric_of(record, key)
+    cost = None if record.marks.rescored else COSTS[key].read(record)  # rescoring is not what the model cost
+    return cost if isinstance(cost, int | float) else None
+
+
+def seeds_of(result: ResultSet, key: str) -> Seeds:
+    """The seeds' values of a metric or a cost. It is empty if a seed lacks one that it should have."""
+    if key not in COSTS:
+        return result.metric(key)
+    values = [value for record in result.records.values() if (value := measured(record, key)) is not None]
+    return Seeds(values if len(values) == len(result.records) or COSTS[key].of_inference else [])
 
 
 @dataclass(frozen=True)
 class Column:
-    kind: Literal["figure", "cost", "setting"]
+    kind: Literal["metric", "cost", "setting"]
     key: str  # as in JSON
-    part: str = ""  # "val" or "test"
-    metric: str = ""  # a key of HEADINGS
+    split: str = ""  # "val" or "test"
+    name: str = ""  # of the metric or the cost
+    filtered: bool = False
     k: int = 0
 
     @classmethod
     def named(cls, name: str, k: int, settings: Collection[str]) -> "Column":
         """`hm` is short for test_hm at the dataset's k."""
-        key = name.strip().lower()
-        if key in COSTS:
-            return cls("cost", key, metric=key)
-        if found := [setting for setting in settings if setting.lower() == key]:
+        typed = name.strip().lower()
+        if typed in COSTS:
+            return cls("cost", typed, name=typed)
+        if found := [setting for setting in settings if setting.lower() == typed]:
             return cls("setting", name if name in found else found[0])
-        figure = key if key.startswith(("val_", "test_")) else f"test_{key}"
-        figure = figure if "@" in figure or figure in MORE_FIGURES else f"{figure}@{k}"
-        if figure not in FIGURES and figure not in MORE_FIGURES:
-            short = [*HEADINGS, *settings]
-            tails = [setting for setting in settings if setting.endswith(f".{key}")]
-            hint = suggestion(*((tails[0], tails) if tails else (figure, FIGURES) if "@" in key else (key, short)))
-            raise UserError(f"There is no column '{name}'. {hint}")
-        part, _, rest = figure.partition("_")
+        key = typed if typed.startswith(("val_", "test_")) else f"test_{typed}"
+        if "@" not in key and key not in OPTIONAL_METRIC_KEYS:
+            key = f"{key}@{k}"
+        if key not in METRIC_KEYS and key not in OPTIONAL_METRIC_KEYS:
+            raise UserError(f"There is no column '{name}'. {_hint(typed, key, settings)}")
+        split, _, rest = key.partition("_")
         metric, _, at = rest.partition("@")
-        return cls("figure", figure, part, metric, int(at or 0))
+        return cls("metric", key, split, metric.removesuffix("_filtered"), metric.endswith("_filtered"), int(at or 0))
 
-    def heading(self, with_k: bool = False) -> str:
+    @property
+    def term(self) -> str:
+        """Its entry in the glossary."""
         if self.kind == "setting":
             return self.key
-        name = f"{HEADINGS[self.metric]}@{self.k}" if with_k and self.k else HEADINGS[self.metric]
-        return f"{name} at val bias" if self.metric in VAL_BIAS_NAMES else name
+        return COSTS[self.name].heading if self.kind == "cost" else _ALL_METRICS[self.name].heading
+
+    @property
+    def explanation(self) -> str:
+        if self.kind == "setting":
+            return "A setting, under the name that --set takes."
+        return COSTS[self.name].explanation if self.kind == "cost" else _ALL_METRICS[self.name].explanation
+
+    def heading(self, with_k: bool = False) -> str:
+        name, at, rest = self.term.partition(" at ") if self.kind == "metric" else (self.term, "", "")
+        if with_k and self.k:
+            name = f"{name}@{self.k}"
+        return f"Filtered {name}" if self.filtered else name + at + rest
 
     def text(self, value: float) -> str:
-        if self.key == "flops":
-            return f"{value / 1e9:.2f}G" if value >= 1e8 else f"{value / 1e6:.2f}M"
-        if self.key == "latency":
-            return f"{1000 * value:.1f} ms"
-        if self.key.endswith("params"):
-            return f"{value / 1e6:.1f}M" if value >= 1e6 else f"{value / 1e3:.1f}k" if value >= 1e3 else f"{value:.0f}"
-        if self.key.endswith("time"):
-            unit, name = (3600, "h") if value >= 7200 else (60, "min") if value >= 120 else (1, "s")
-            return f"{value / unit:.1f} {name}"
-        return size(value) if self.kind == "cost" else f"{value:.1f}"
+        return COSTS[self.name].text(value) if self.kind == "cost" else f"{value:.1f}"
 
 
-def known_settings(rows: Sequence[Row], names: Sequence[str]) -> set[str]:
-    """All that `names` could mean."""
-    return {key for row in rows for key in row.settings} if names else set()
+def _hint(typed: str, key: str, settings: Collection[str]) -> str:
+    if endings := [setting for setting in settings if setting.endswith(f".{typed}")]:
+        return suggestion(endings[0], endings)
+    if "@" in typed:
+        return suggestion(key, METRIC_KEYS)
+    return suggestion(typed, [*_ALL_METRICS, *(f"{name}_filtered" for name in METRICS), *COSTS, *settings])
 
 
-def ablated(rankings: Sequence[Ranking]) -> list[str]:
-    """The settings that differ within a method, if most rows are one of several of their method."""
-    groups = [own for ranking in rankings for own in grouped(ranking.rows, lambda row: row.run.method).values()]
-    rows = [row for own in groups if len(own) > 1 for row in own]
-    if 2 * len(rows) <= sum(map(len, groups)):
-        return []
-    return list(dict.fromkeys(key for row in rows for key in row.distinct if key in row.settings))
+def default_names(purpose: Purpose, headline: Headline, results: Sequence[ResultSet]) -> list[str]:
+    """The usual columns for these experiments of one dataset. Val comes first, so that it is beside the settings."""
+    val = f"val_{headline.key()}"
+    test_aucs = [headline.key("auc", k) for k in KS]
+    val_aucs = [f"val_{key}" for key in test_aucs]
+    accuracies = [headline.key(name) for name in ("hm", "seen", "unseen", "attr", "obj")]
+    if purpose == "terminal":
+        return [val, *test_aucs, headline.key("hm")]
+    names = {
+        "ranking": [*val_aucs, *test_aucs, *accuracies],
+        "report": [val, headline.key(), *accuracies, *test_aucs, *val_aucs],  # a phone shows only the first few
+        "paper": [headline.key(name) for name in ("seen", "unseen", "hm", "auc")],
+    }[purpose]
+    new_share = max((record.details.new_share for result in results for record in result.records.values()), default=0)
+    if new_share > (_SHARE_OF_AN_OPEN_VOCABULARY if purpose == "paper" else 0):
+        names += GROUP_METRICS
+    return list(dict.fromkeys(names))
 
 
-class Slot(NamedTuple):
-    """A column on one dataset, or on none if it is about the whole line."""
-
-    dataset: str
-    column: Column
-    heading: Heading
+def known_settings(results: Sequence[ResultSet], names: Sequence[str]) -> set[str]:
+    """All the settings that `names` could mean."""
+    return {key for result in results for key in result.settings} if names else set()

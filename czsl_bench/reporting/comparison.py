@@ -1,4 +1,4 @@
-"""`compare`: whether one row is really better than another."""
+"""`compare`: whether one experiment is really better than another."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,27 +6,45 @@ from dataclasses import dataclass
 from typing import Any
 
 from czsl_bench.errors import UserError, count, suggestion
-from czsl_bench.evaluation.metrics import Thresholds, margin_warning
-from czsl_bench.evaluation.statistics import ALPHA, FIGURES, POWER, Difference, difference
+from czsl_bench.evaluation.metrics import METRICS, Thresholds
+from czsl_bench.evaluation.statistics import ALPHA, POWER, Difference, difference
 from czsl_bench.evaluation.summary import KS, Summary
+from czsl_bench.records.conditions import as_typed, differing
+from czsl_bench.records.consistency import require_consistent
+from czsl_bench.records.headline import Headline
+from czsl_bench.records.result_set import ResultSet, differences, grouped
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.reporting import marks
+from czsl_bench.reporting.columns import Column
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.rows import Row, as_typed, differing, grouped, unlike_choices
-from czsl_bench.reporting.selection import matching, the_one
+from czsl_bench.reporting.selection import finished_matching, the_one
 
-METRICS = [f"{figure}{kind}@{k}" for kind in ("", "_filtered") for figure in FIGURES for k in KS]
-_SAID_ELSEWHERE = ("failed", "missing", "margin_effect")
+Couple = tuple[ResultSet, ResultSet]
+_COMPARABLE = [
+    Headline(filtered, k).key(metric.name)
+    for filtered in (False, True)
+    for metric in METRICS.values()
+    for k in KS
+    if metric.of_thresholds
+]
+# Marks that have lines of their own, and are not listed as differences.
+_COUNTED = ("failed", "missing")
+_WARNINGS = ("margin_effect", "outdated", "shared_images", "unseen_in_training")
 
 
 @dataclass(frozen=True)
 class Comparison:
-    first: Row
-    second: Row
+    first: ResultSet
+    second: ResultSet
+    names: tuple[str, str]
     metric: str
     result: Difference
     comparisons: int
     asked_size: float | None = None
+
+    @property
+    def sides(self) -> Couple:
+        return self.first, self.second
 
     @property
     def size(self) -> float:
@@ -38,59 +56,62 @@ class Comparison:
         return self.result.outlook.seeds_needed(self.size) if self.result.outlook else None
 
     @property
-    def better(self) -> Row | None:
+    def better(self) -> ResultSet | None:
         interval = self.result.interval
-        return (
-            None
-            if interval is None or interval[0] <= 0 <= interval[1]
-            else self.first
-            if interval[0] > 0
-            else self.second
-        )
+        if interval is None or interval[0] <= 0 <= interval[1]:
+            return None
+        return self.first if interval[0] > 0 else self.second
 
     @property
     def protocol_differences(self) -> list[str]:
-        rows = (self.first, self.second)
-        if any(row.run.marks.imported for row in rows):
+        if any(side.marks.imported for side in self.sides):
             return ["unknown, as scores were imported"]
-        return differing([row.run.conditions() for row in rows])
+        return differing([side.protocol for side in self.sides])
+
+    @property
+    def _unlike_conditions(self) -> list[str]:
+        """Two methods share no `method.*` settings and no code, so those are not compared."""
+        if any(side.marks.imported for side in self.sides):
+            return []
+        keys = [key for key in differences(self.sides) if key not in marks.MARKS and key not in ("reads", "parent")]
+        if self.first.method != self.second.method:
+            keys = [key for key in keys if key.startswith(("protocol.", "train.", "processes"))]
+        if not (self.first.marks.trained and self.second.marks.trained):
+            keys = [key for key in keys if not key.startswith(("train.", "processes"))]
+        return keys
 
     @property
     def differences(self) -> dict[str, list[Any]]:
-        """The two sides' values of each mark and setting that they do not share. Two methods share no `method.*`."""
-        rows = self.first, self.second
-        keys = unlike_choices(rows)
-        sides = [marks.values([row]) | {key: row.settings.get(key) for key in keys} for row in rows]
-        kinds: tuple[str, ...] = tuple(key for key in marks.MARKS if key not in _SAID_ELSEWHERE)
-        if not (self.first.marks.imported or self.second.marks.imported):
-            if self.first.marks.trained and self.second.marks.trained:
-                kinds += ("train.", "processes")
-            if self.first.run.method == self.second.run.method:
-                kinds += ("method.",)
-        return {key: [side.get(key) for side in sides] for key in differing(sides) if key.startswith(kinds)}
+        """Both sides' values of each mark and condition that they do not share."""
+        values = [marks.values([side]) for side in self.sides]
+        unlike = [key for key in differing(values) if key not in (*_COUNTED, "margin_effect")]
+        found = {key: [own[key] for own in values] for key in unlike}
+        for key in self._unlike_conditions:
+            conditions = [side.conditions.get(key) for side in self.sides]
+            found[key] = json.loads(json.dumps(conditions, default=str))
+        return found
 
     def _difference_lines(self) -> Iterator[str]:
         for key, both in self.differences.items():
             if key not in marks.MARKS:
-                yield f"{key}: " + " against ".join(
-                    "the default" if value is None else as_typed(value) for value in both
-                )
-                continue
-            for row in (self.first, self.second):
-                for remark in marks.MARKS[key].remarks(row):
-                    yield f"{self.label(row)}: {remark.meaning[0].lower()}{remark.meaning[1:]}"
-        for row in (self.first, self.second):
-            if row.namesakes > 1 and "rows_of_method" in self.differences:
-                yield f"{self.label(row)}: one of {row.namesakes} rows of this method."
+                first, second = ("the default" if value is None else as_typed(value) for value in both)
+                yield f"{key}: {first} against {second}"
+            elif key not in _WARNINGS:
+                for side in self.sides:
+                    if remark := marks.MARKS[key].remark(side):
+                        yield f"{self.label(side)} {remark}."
 
-    def label(self, row: Row) -> str:
-        return f"{row.name} {row.identity}" if self.first.name == self.second.name else row.name
+    def label(self, side: ResultSet) -> str:
+        name = self.names[self.sides.index(side)]
+        return f"{name} {side.identity}" if self.names[0] == self.names[1] else name
 
     def verdict(self) -> str:
-        if late := [self.label(row) for row in (self.first, self.second) if row.still_improving]:
-            caveat = f"Still improving {marks.IMPROVING}, so more epochs may change this: {', '.join(late)}."
-            return f"{self._finding()} {caveat}"
-        return self._finding()
+        sentences = [self._finding()]
+        if self.first.method != self.second.method:
+            sentences += [f"{self.label(side)} {said}." for side in self.sides if (said := marks.val_standing(side))]
+        if late := [self.label(side) for side in self.sides if side.still_improving]:
+            sentences.append(f"Still improving {marks.IMPROVING}, so more epochs may change this: {', '.join(late)}.")
+        return " ".join(sentences)
 
     def _finding(self) -> str:
         if self.result.interval is None:
@@ -125,6 +146,8 @@ class Comparison:
             "image_error": self.result.image_error,
             "comparisons": self.comparisons,
             "better": self.better and self.label(self.better),
+            "val_rank": [side.val_rank for side in self.sides],
+            "rows_of_method": [side.alternatives for side in self.sides],
             "protocol_differences": self.protocol_differences,
             "differences": self.differences,
             "verdict": self.verdict(),
@@ -135,14 +158,17 @@ class Comparison:
         }
 
     def lines(self) -> list[str]:
-        result, run = self.result, self.first.run
-        lines = [f"{run.dataset}, {run.settings.protocol.world} world, test {self.metric.upper()}"]
-        for row in (self.first, self.second):
-            unfinished = len(row.failed) + len(row.missing)
-            seeds = count(len(row.records), "seed") + (f"; {unfinished} more failed or missing" if unfinished else "")
-            lines.append(f"  {self.label(row)}: {row.seeds(f'test_{self.metric}').mean:.2f} ({seeds})")
-            if row.margin_effect and not self.metric.startswith("auc_exact"):
-                lines.append(f"    Warning: {margin_warning(row.margin_effect)}")
+        result, column = self.result, Column.named(self.metric, self.first.run.k, ())
+        metric = Headline(column.filtered, column.k).name("test", column.term)
+        lines = [f"{self.first.run.dataset}, {self.first.world} world, {metric}"]
+        for side in self.sides:
+            unfinished = len(side.failed) + len(side.missing)
+            seeds = count(len(side.records), "seed") + (f"; {unfinished} more failed or missing" if unfinished else "")
+            lines.append(f"  {self.label(side)}: {side.metric(column.key).mean:.2f} ({seeds})")
+            for key in _WARNINGS:
+                is_exact = key == "margin_effect" and column.name.endswith("_exact")
+                if (remark := marks.MARKS[key].remark(side)) and not is_exact:
+                    lines.append(f"    Warning: it {remark}.")
         lines.append(f"  Difference: {result.estimate:+.2f}")
         if result.interval:
             corrected = f", corrected for {self.comparisons} comparisons" if self.comparisons > 1 else ""
@@ -156,96 +182,106 @@ class Comparison:
             )
         if unlike := list(self._difference_lines()):
             lines += ["  What differs:", *(f"    {line}" for line in unlike)]
-        if self.first.shared_images:
-            lines.append(f"  Val and test share {count(self.first.shared_images, 'image')} with train.")
         advice = self.advice() if self.asked_size or not self.better else None
         return [*lines, *(f"  {sentence}" for sentence in (self.verdict(), advice) if sentence)]
 
 
-def _test_of(row: Row) -> tuple[str, str]:
-    return row.run.content.split, row.run.settings.protocol.world
+def _test_of(result: ResultSet) -> tuple[str, str]:
+    return result.run.content.split, result.world
 
 
-def _protocol_of(row: Row) -> str:
-    return json.dumps(row.run.conditions(), sort_keys=True)
+def _protocol_of(result: ResultSet) -> str:
+    """The protocol's settings alone. `compare` also sets rankings side by side that differ in what they read."""
+    return json.dumps(result.run.conditions(), sort_keys=True)
 
 
-def _against_all(board: Leaderboard, first: str) -> list[tuple[Row, Row]]:
-    """The rows of its protocol. Imported rows have no protocol, so they meet every row on their split and world."""
-    mine, couples = matching(board, first), dict[frozenset[Row], tuple[Row, Row]]()
-    for ranking in board.rankings:
-        if own := [row for row in ranking.rows if row in mine]:
-            one = the_one(own, first)
-            for row in board.rows:
-                meets = (
-                    row in ranking.rows
-                    or _protocol_of(row) == _protocol_of(one)
-                    or (_test_of(row) == _test_of(one) and (row.marks.imported or one.marks.imported))
-                )
-                if meets and row.records and row is not one:
-                    couples.setdefault(frozenset((one, row)), (one, row))
+def _meets(one: ResultSet, other: ResultSet) -> bool:
+    """Imported scores have no protocol, so they meet every experiment on their split and world."""
+    if one.marks.imported or other.marks.imported:
+        return _test_of(one) == _test_of(other)
+    return one.protocol_key == other.protocol_key or _protocol_of(one) == _protocol_of(other)
+
+
+def _against_all(board: Leaderboard, first: str) -> list[Couple]:
+    """Against val's choice for each other method, and against the other experiments of its own method."""
+    mine, couples = finished_matching(board, first), dict[frozenset[ResultSet], Couple]()
+    chosen = {result for ranking in board.rankings for result in ranking.val_choices()}
+    for own in grouped(mine, lambda result: result.protocol_key).values():
+        one = the_one(own, first)
+        for other in board.results:
+            competes = other in chosen or (other.method == one.method and other.records)
+            if competes and other is not one and _meets(one, other):
+                couples.setdefault(frozenset((one, other)), (one, other))
     return list(couples.values())
 
 
-def _against_one(board: Leaderboard, first: str, second: str) -> list[tuple[Row, Row]]:
-    """Within each protocol that has both. On a split and world that has no such protocol, one row each."""
-    mine, theirs, couples = matching(board, first), matching(board, second), []
+def _against_one(board: Leaderboard, first: str, second: str) -> list[Couple]:
+    """Within each protocol that has both. On a split and world that has no such protocol, one experiment each."""
+    mine, theirs, couples = finished_matching(board, first), finished_matching(board, second), []
     for protocol, own in grouped(mine, _protocol_of).items():
-        if rivals := [row for row in theirs if _protocol_of(row) == protocol]:
+        if rivals := [result for result in theirs if _protocol_of(result) == protocol]:
             couples.append((the_one(own, first), the_one(rivals, second)))
-    done = {_test_of(row) for row, _ in couples}
+    done = {_test_of(result) for result, _ in couples}
     for test, own in grouped(mine, _test_of).items():
-        rivals = [row for row in theirs if _test_of(row) == test]
+        rivals = [result for result in theirs if _test_of(result) == test]
         if rivals and test not in done and (not done or len(own) == len(rivals) == 1):
             couples.append((the_one(own, first), the_one(rivals, second)))
     return couples
 
 
-def _couples(board: Leaderboard, first: str, second: str) -> list[tuple[Row, Row]]:
+def _couples(board: Leaderboard, first: str, second: str) -> list[Couple]:
     couples = _against_all(board, first) if second == "all" else _against_one(board, first, second)
-    if not couples or any(a is b for a, b in couples):
+    if not couples or any(one is other for one, other in couples):
         raise UserError(
-            f"'{first}' and '{second}' are not two rows on one split and in one world. See `czsl-bench table`."
+            f"'{first}' and '{second}' are not two experiments on one split and in one world. See `czsl-bench table`."
         )
     return couples
 
 
 def left_out(board: Leaderboard, first: str, seconds: Sequence[str], made: Sequence[Comparison]) -> list[str]:
-    """The rows that were asked for, on the datasets of the first, and are in no comparison."""
-    datasets = {row.run.dataset for row in matching(board, first)}
-    compared = {row for each in made for row in (each.first, each.second)}
-    asked = board.rows if "all" in seconds else [row for second in seconds for row in matching(board, second)]
-    return [
-        f"{row.name} {row.identity} on {ranking.dataset} "
-        f"({'another split or protocol' if row.records else 'no finished seed'})"
-        for ranking in board.rankings
-        for row in ranking.rows
-        if row in asked and row.run.dataset in datasets and row not in compared
-    ]
+    """The experiments that were asked for and are in no comparison, apart from those that val did not choose."""
+    datasets = {result.run.dataset for result in finished_matching(board, first)}
+    compared = {(side.method, side.protocol_key) for each in made for side in each.sides}
+    asked = board.results if "all" in seconds else [x for second in seconds for x in finished_matching(board, second)]
+    found = []
+    for result in asked:
+        if result.run.dataset in datasets and (result.method, result.protocol_key) not in compared:
+            reason = "another split or protocol" if result.records else "no finished seed"
+            found.append(f"{board.name(result)} {result.identity} on {result.run.dataset} ({reason})")
+    return found
 
 
-def compare_rows(first: Row, second: Row, metric: str, comparisons: int, size: float | None = None) -> Comparison:
-    rows, (figure, _, k) = (first, second), metric.partition("@")
-    filtered, figure = figure.endswith("_filtered"), figure.removesuffix("_filtered")
-    if lacking := next((row for row in rows if not row.seeds(f"test_{metric}").values), None):
-        raise UserError(f"{lacking.name} has no {metric}. Choose another --metric.")
-    tests = [[Summary.load(SeedFolder(row.folders[seed]).summary("test")) for seed in row.records] for row in rows]
-    sides = [[Thresholds.of(test.judged(filtered), int(k)) for test in own] for own in tests]
-    same_rows = all(record.details.same_rows for row in rows for record in row.records.values())
-    result = difference(sides, [not row.marks.trained for row in rows], figure, comparisons, same_rows)
-    return Comparison(first, second, metric, result, comparisons, size)
+def compare_two(
+    couple: Couple, names: tuple[str, str], metric: str, comparisons: int, size: float | None = None
+) -> Comparison:
+    column, sides = Column.named(metric, couple[0].run.k, ()), []
+    for result, name in zip(couple, names, strict=True):
+        if not result.metric(column.key).values:
+            raise UserError(f"{name} has no {metric}. Choose another --metric.")
+        tests = []
+        for seed, path in result.folders.items():
+            require_consistent(result.records[seed], SeedFolder(path))
+            tests.append(Summary.load(SeedFolder(path).summary("test")))
+        sides.append([Thresholds.of(test.judged(column.filtered), column.k) for test in tests])
+    same_images = all(record.details.same_rows for result in couple for record in result.records.values())
+    found = difference(sides, [not result.marks.trained for result in couple], column.name, comparisons, same_images)
+    return Comparison(*couple, names, metric, found, comparisons, size)
+
+
+def _shared_headline(couple: Couple) -> str:
+    first, second = (result.headline() for result in couple)
+    return Headline(first.filtered and second.filtered, first.k).key()
 
 
 def compare(
     board: Leaderboard, first: str, seconds: Sequence[str], metrics: Sequence[str] = (), size: float | None = None
 ) -> list[Comparison]:
     for metric in metrics:
-        if metric not in METRICS:
-            raise UserError(f"Cannot compare by '{metric}'. {suggestion(metric, METRICS)}")
+        if metric not in _COMPARABLE:
+            raise UserError(f"Cannot compare by '{metric}'. {suggestion(metric, _COMPARABLE)}")
     couples = dict.fromkeys(couple for second in seconds for couple in _couples(board, first, second))
-    asked = [
-        (a, b, metric)
-        for a, b in couples
-        for metric in metrics or [a.run.auc_key if b.run.filtered else f"auc@{a.run.k}"]
+    asked = [(couple, metric) for couple in couples for metric in metrics or [_shared_headline(couple)]]
+    return [
+        compare_two(couple, (board.name(couple[0]), board.name(couple[1])), metric, len(asked), size)
+        for couple, metric in asked
     ]
-    return [compare_rows(*each, len(asked), size) for each in asked]

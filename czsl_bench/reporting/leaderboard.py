@@ -1,107 +1,136 @@
-"""Groups rows like with like, into rankings."""
+"""Groups experiments into rankings, each of which has one split and one protocol."""
 
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from czsl_bench.errors import UserError, suggestion
+from czsl_bench.records import packs
+from czsl_bench.records.conditions import describe, differing
 from czsl_bench.records.formats import Run
-from czsl_bench.records.scanning import StoredRuns
-from czsl_bench.records.selection import called
-from czsl_bench.reporting.rows import (
-    LAST_STAGE,
-    READS,
-    Row,
-    as_typed,
-    differing,
-    grouped,
-    in_order_of_use,
-    methods_and_variants,
-    rows_of,
-    tell_apart,
-)
+from czsl_bench.records.headline import Headline
+from czsl_bench.records.result_set import LAST_STAGE, READS, ResultSet, differences, grouped
+from czsl_bench.records.scanning import scan, unequal_copies
+from czsl_bench.records.selection import matching
+from czsl_bench.reporting.labels import Label, labels_of, methods_and_variants
 from czsl_bench.reporting.where import kept_where
 
-_LATER = {
+# The parts of a protocol that its description leaves out while they have their defaults.
+_OPTIONAL_PHRASES = {
     "resize": "the {}'s resize",
     "augment": "augmentation: {}",
     "normalize": "normalisation: {}",
     "shots": "shots: {}",
 }
+_IN_OTHER_PHRASES = {"split", "k", "imported", "finetune", "backbone_precision", "test_time", "reads"}
 
 
 @dataclass(eq=False)
 class Ranking:
-    """The rows of one split and one protocol: best first, or in the order asked for."""
+    """The experiments of one split and one protocol, in the order in which they are shown."""
 
     dataset: str
-    rows: list[Row]
-    differences: list[str] = field(default_factory=list)  # from the dataset's other rankings
+    results: list[ResultSet]
+    unlike: list[str] = field(default_factory=list)  # the keys of `protocol` in which the dataset's rankings differ
 
-    @cached_property
+    @property
     def run(self) -> Run:
-        return self.rows[0].run
+        return self.results[0].run
 
     @property
-    def conditions(self) -> dict[str, Any]:
-        return self.rows[0].conditions
-
-    @property
-    def kind(self) -> tuple[bool, bool, bool, int]:
-        """In the order of a table's blocks."""
-        return (
-            self.run.marks.imported,
-            self.conditions["test_time"],
-            self.conditions["finetune"],
-            READS.index(self.conditions["reads"]),
-        )
+    def protocol(self) -> dict[str, Any]:
+        return self.results[0].protocol
 
     @property
     def world(self) -> str:
-        return self.run.settings.protocol.world
+        return self.results[0].world
+
+    def headline(self) -> Headline:
+        return self.results[0].headline()
 
     @property
-    def headline(self) -> str:
-        return f"test_{self.run.auc_key}"
+    def kind(self) -> tuple[bool, bool, bool, int, str]:
+        """It sorts a table's blocks."""
+        protocol = self.protocol
+        reads = READS.index(protocol["reads"])
+        return protocol["imported"], protocol["test_time"], protocol["finetune"], reads, protocol.get("parent", "")
 
-    def auc_name(self, part: str) -> str:
-        return f"{'Filtered ' + part if self.run.filtered else part.title()} AUC@{self.run.k}"
+    @property
+    def has_alternatives(self) -> bool:
+        """Whether some method has several experiments here, so that val must choose."""
+        return len({result.method for result in self.results}) < len(self.results)
 
-    def best_first(self) -> list[Row]:
-        return sorted(self.rows, key=lambda row: (-row.seeds(self.headline).mean if row.records else 1, row.name))
+    def val_choices(self) -> list[ResultSet]:
+        """For each method, the finished experiment that is best on val. The one that is best on test comes first."""
+        finished = grouped((result for result in self.results if result.records), lambda result: result.method)
+        chosen = [min(own, key=lambda result: result.val_order) for own in finished.values()]
+        return sorted(chosen, key=lambda result: (-result.auc("test").mean, result.method))
 
+    def _condition(self, key: str) -> Any:
+        conditions = self.results[0].conditions
+        if key == "finetune":  # a tower that trained whole counts too
+            return self.protocol[key]
+        return conditions.get(f"protocol.{key}", conditions.get(key))
+
+    @property
+    def differences(self) -> list[str]:
+        """What sets it apart from the dataset's other rankings."""
+        return [text for key in self.unlike if (text := describe(key, self._condition(key)))]
+
+    @cached_property
     def phrases(self) -> dict[str, str]:
-        """The protocol in words."""
-        protocol = self.run.settings.protocol
-        if self.run.marks.imported:
-            return {"world": f"{protocol.world} world", "backbone": "scores from other programs"}
-        precision = " in bfloat16" if protocol.backbone_precision == "bf16" else ""
-        stated = protocol.model_dump()
-        reads = {} if self.conditions["reads"] == LAST_STAGE else {"reads": f"reading {self.conditions['reads']}"}
-        return {
-            "world": f"{protocol.world} world",
-            "backbone": ("fine-tuned " if self.conditions["finetune"] else "") + protocol.backbone + precision,
-            "image_size": f"{protocol.image_size} px",
-            "views": {"0": "no augmentation", "1": "1 view"}.get(str(protocol.views), f"{protocol.views} views"),
-            **{key: wording.format(stated[key]) for key, wording in _LATER.items() if key in self.conditions},
-            "words": f"words: {' + '.join(protocol.words)}",
-            **({"filtered": "several true attributes"} if self.run.filtered else {}),
-            **reads,
-            **({"test_time": "adapted at test time"} if self.conditions["test_time"] else {}),
-        }
+        """The protocol in words. Two rankings of one dataset never have the same."""
+        protocol = self.protocol
+        phrases = {"world": f"{self.world} world"}
+        if protocol["imported"]:
+            phrases["backbone"] = "scores from other programs"
+        else:
+            phrases |= self._training_phrases()
+        if protocol.get("filtered"):
+            phrases["filtered"] = "several true attributes"
+        if "split" in self.unlike:
+            phrases["split"] = f"split: {self._condition('split')}"
+        if "k" in self.unlike:
+            phrases["k"] = f"top {protocol['k']}"
+        if not protocol["imported"]:
+            unsaid = [key for key in protocol if key not in phrases and key not in _IN_OTHER_PHRASES]
+            phrases |= {key: describe(key, self._condition(key)) for key in unsaid}
+        return phrases
 
-    def protocol(self) -> str:
-        return ", ".join(self.phrases().values())
+    def _training_phrases(self) -> dict[str, str]:
+        protocol = self.protocol
+        backbone = str(self._condition("backbone"))
+        if protocol["finetune"]:
+            backbone = f"fine-tuned {backbone}"
+        if protocol["backbone_precision"] == "bf16":
+            backbone += " in bfloat16"
+        views = {0: "no augmentation", 1: "1 view"}.get(protocol["views"], f"{protocol['views']} views")
+        phrases = {"backbone": backbone, "image_size": f"{protocol['image_size']} px", "views": views}
+        for key, wording in _OPTIONAL_PHRASES.items():
+            if key in protocol:
+                phrases[key] = wording.format(self._condition(key))
+        phrases["words"] = f"words: {self._condition('words')}"
+        if protocol["reads"] != LAST_STAGE:
+            phrases["reads"] = f"reading {protocol['reads']}"
+        if protocol["test_time"]:
+            phrases["test_time"] = "adapted at test time"
+        if "parent" in protocol:
+            phrases["parent"] = describe("parent", protocol["parent"])
+        return phrases
+
+    def description(self) -> str:
+        return ", ".join(self.phrases.values())
 
 
 @dataclass
 class Leaderboard:
     rankings: list[Ranking]
+    labels: dict[ResultSet, Label]
+    asked: dict[ResultSet, int]  # each experiment's place in the order that the user gave
+    scanned: list[ResultSet]  # with the experiments that the user's options left out
     problems: list[str]
-    asked: dict[str, int] = field(default_factory=dict)  # each row's place in the order that the user gave
 
     @classmethod
     def read(
@@ -111,63 +140,86 @@ class Leaderboard:
         methods: Sequence[str] = (),
         identities: Collection[str] | None = None,
         where: Sequence[str] = (),
-        more: Sequence[Path] = (),
+        opened_packs: Sequence[Path] = (),
     ) -> "Leaderboard":
-        """`methods` may also hold variants and ids. `more` are other folders of runs."""
-        stored, datasets = StoredRuns.read(runs, *more), [dataset] if isinstance(dataset, str) else list(dataset or ())
-        rows = rows_of(stored)
-        for namesakes in grouped(rows, lambda row: (row.run.method, _protocol(row))).values():
-            for row in namesakes:
-                row.namesakes = len(namesakes)
-        rows = [row for row in rows if identities is None or row.run.identity() in identities]
-        if not rows:
-            found = "".join(f"{problem}\n" for problem in stored.problems)
+        """`methods` may also hold variants and ids."""
+        found = scan(runs, *opened_packs)
+        scanned = found.results()
+        _add_choices_of_packs(scanned, opened_packs)
+        problems = [*found.problems, *unequal_copies(scanned)]
+        results = [result for result in scanned if identities is None or result.run.identity() in identities]
+        if not results:
+            said = "".join(f"{problem}\n" for problem in problems)
             raise UserError(
-                f"{found}There are no runs under {runs}. Make some with `czsl-bench run`, or set paths.runs."
+                f"{said}There are no runs under {runs}. Make some with `czsl-bench run`, or set paths.runs."
             )
-        rows = kept_where(rows, where)
-        names = _dataset_names(rows, datasets)
-        rows = [row for row in rows if (row.run.content.split, row.run.k) in names]
-        groups = list(grouped(rows, _protocol).values())
-        asked = _asked_order(groups, methods)
-        groups = [[row for row in group if not methods or row.identity in asked] for group in groups]
-        rankings = []
-        for group in groups:
-            tell_apart(group)
-            for alike in grouped(group, lambda row: row.conditions["reads"]).values():
-                rankings.append(ranking := Ranking(names[alike[0].run.content.split, alike[0].run.k], alike))
-                ranking.rows = sorted(ranking.best_first(), key=lambda row: asked.get(row.identity, 0))
-        rankings.sort(
-            key=lambda ranking: (
-                datasets.index(ranking.dataset) if datasets else ranking.dataset,
-                ranking.kind,
-                ranking.protocol(),
-                json.dumps(ranking.run.conditions()),
-            )
-        )
-        for peers in grouped(rankings, lambda ranking: (ranking.dataset, ranking.run.marks.imported)).values():
-            for key in differing([peer.conditions for peer in peers]):
-                for ranking in peers:
-                    ranking.differences.append(_condition(key, ranking, peers))
-        return cls(rankings, stored.problems, asked)
+        datasets = [dataset] if isinstance(dataset, str) else list(dataset or ())
+        names = _dataset_names(results, datasets)
+        results = kept_where([result for result in results if _split_of(result) in names], where)
+        asked = _asked_order(results, methods)
+        results = [result for result in results if not methods or result in asked]
+        rankings = [
+            Ranking(names[_split_of(own[0])], _in_order(own, asked))
+            for own in grouped(results, lambda result: result.protocol_key).values()
+        ]
+        for peers in grouped(rankings, lambda ranking: (ranking.dataset, ranking.protocol["imported"])).values():
+            unlike = differing([peer.protocol for peer in peers])
+            for ranking in peers:
+                ranking.unlike = unlike
+        rankings.sort(key=lambda ranking: (ranking.kind, ranking.description()))
+        rankings.sort(key=lambda ranking: datasets.index(ranking.dataset) if datasets else ranking.dataset)
+        return cls(rankings, _labels(results), asked, scanned, problems)
 
     @property
-    def rows(self) -> list[Row]:
-        return [row for ranking in self.rankings for row in ranking.rows]
+    def results(self) -> list[ResultSet]:
+        return [result for ranking in self.rankings for result in ranking.results]
+
+    def name(self, result: ResultSet) -> str:
+        return self.labels[result].text()
+
+    def ablated(self, rankings: Sequence[Ranking]) -> list[str]:
+        """The settings that differ within a method, if most experiments are one of several of their method."""
+        groups = [own for ranking in rankings for own in grouped(ranking.results, lambda each: each.method).values()]
+        several = [own for own in groups if len(own) > 1]
+        if 2 * sum(map(len, several)) <= sum(map(len, groups)):
+            return []
+        return list(dict.fromkeys(key for own in several for key in differences(own) if key in own[0].settings))
 
 
-def _protocol(row: Row) -> str:
-    """With the split. A row whose own tower was fine-tuned is grouped with those that the protocol fine-tuned."""
-    return json.dumps({**row.conditions, "reads": None}, sort_keys=True)
+def _add_choices_of_packs(results: Sequence[ResultSet], folders: Sequence[Path]) -> None:
+    """A pack holds one experiment, and says among how many it was chosen."""
+    choices = {identity: choice for folder in folders for identity, choice in packs.choices(folder).items()}
+    for result in results:
+        if (choice := choices.get(result.identity)) and choice.alternatives > result.alternatives:
+            result.val_rank, result.alternatives = choice
 
 
-def _dataset_names(rows: Sequence[Row], wanted: Sequence[str]) -> dict[tuple[str, int], str]:
-    """For each wanted split and k. One split may have gone by several names; they are all the same dataset."""
-    aliases = {
-        key: {row.run.dataset for row in own}
-        for key, own in grouped(rows, lambda row: (row.run.content.split, int(row.run.k))).items()
-    }
-    known = {row.run.dataset for row in rows}
+def _in_order(results: Sequence[ResultSet], asked: Mapping[ResultSet, int]) -> list[ResultSet]:
+    """A method's experiments stand together, ordered by val. Methods are ordered by the test AUC of val's choice."""
+
+    def place(own: list[ResultSet]) -> tuple[int, float, str]:
+        first = own[0]
+        return asked.get(first, 0), -first.auc("test").mean if first.records else 1, first.method
+
+    by_val = sorted(results, key=lambda result: result.val_order)
+    groups = grouped(by_val, lambda result: (asked.get(result, 0), result.method))
+    return [result for own in sorted(groups.values(), key=place) for result in own]
+
+
+def _labels(results: Sequence[ResultSet]) -> dict[ResultSet, Label]:
+    """Experiments that differ only in what they read are ranked apart, but `compare` still sets them side by side."""
+    groups = grouped(results, lambda result: repr(sorted((result.protocol | {"reads": ""}).items())))
+    return {result: label for group in groups.values() for result, label in labels_of(group).items()}
+
+
+def _split_of(result: ResultSet) -> tuple[str, int]:
+    return result.run.content.split, result.run.k
+
+
+def _dataset_names(results: Sequence[ResultSet], wanted: Sequence[str]) -> dict[tuple[str, int], str]:
+    """A name for each wanted split. One split may have gone by several names, and is still one dataset."""
+    aliases = {key: {result.run.dataset for result in own} for key, own in grouped(results, _split_of).items()}
+    known = {result.run.dataset for result in results}
     for name in wanted:
         if name not in known:
             raise UserError(f"There are no runs on '{name}'. {suggestion(name, known)}")
@@ -176,29 +228,13 @@ def _dataset_names(rows: Sequence[Row], wanted: Sequence[str]) -> dict[tuple[str
     return {key: name for name in reversed(wanted) for key, own in aliases.items() if name in own}
 
 
-def _asked_order(groups: Sequence[list[Row]], methods: Sequence[str]) -> dict[str, int]:
-    for group in groups if methods else ():
-        tell_apart(group)
-    rows, places = [row for group in groups for row in group], dict[str, int]()
+def _asked_order(results: Sequence[ResultSet], methods: Sequence[str]) -> dict[ResultSet, int]:
+    labels = _labels(results) if methods else {}
+    places: dict[ResultSet, int] = {}
     for place, wanted in enumerate(methods):
-        if not (found := called(rows, wanted)):
-            raise UserError(f"There are no runs of '{wanted}'. {suggestion(wanted, methods_and_variants(rows))}")
-        places = dict.fromkeys((row.identity for row in found), place) | places
+        found = matching(results, wanted) or [result for result in results if labels[result].text() == wanted]
+        if not found:
+            raise UserError(f"There are no runs of '{wanted}'. {suggestion(wanted, methods_and_variants(results))}")
+        for result in found:
+            places.setdefault(result, place)
     return places
-
-
-def _condition(key: str, ranking: Ranking, peers: Sequence[Ranking]) -> str:
-    """Three conditions are digests. They go by their names, and by a number where one name has had several."""
-    if key not in ("split", "backbone", "words"):
-        return f"{key}={as_typed(ranking.conditions.get(key, 'default'))}"
-
-    def name(run: Run) -> str:
-        protocol = run.settings.protocol
-        return {"split": "split", "backbone": f"backbone={protocol.backbone}"}.get(
-            key, f"words={'+'.join(protocol.words)}"
-        )
-
-    namesakes = [row for peer in peers if name(peer.run) == name(ranking.run) for row in peer.rows]
-    numbers = in_order_of_use(namesakes, lambda row: getattr(row.run.content, key))
-    number = f" (version {numbers[getattr(ranking.run.content, key)]} of {len(numbers)})" if len(numbers) > 1 else ""
-    return name(ranking.run) + number

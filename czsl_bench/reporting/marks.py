@@ -1,115 +1,152 @@
-"""What a row had beyond its rivals, or lacks. Every table, JSON and `compare` take it from the one table here."""
+"""What an experiment had beyond the others, or lacks. Each mark is declared once, in MARKS.
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+Signs, notes, LaTeX, JSON, `compare`, a pack's README and the report's glossary all take a mark from here.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from czsl_bench.errors import count, some
-from czsl_bench.evaluation.metrics import margin_warning
-from czsl_bench.reporting.rows import Row, grouped
+from czsl_bench.records.formats import Inherited, Marks
+from czsl_bench.records.result_set import ResultSet, grouped
 
 IMPROVING = "↗"
 _INPUTS = {"pooled": "the pooled feature", "maps": "the last map", "tokens": "the last tokens", "id": "images' ids"}
 
 
-class Remark(NamedTuple):
-    sign: str  # beside the row's name; empty if the note alone says it
-    meaning: str
-    particular: bool = True  # whether the note must say which row it means
+@dataclass(frozen=True)
+class Mark:
+    key: str  # in JSON and CSV; also the field of Marks that holds its value, unless `read` is given
+    # What the experiment did, in the past tense, so that it can follow one name or several. Empty for no note.
+    meaning: str = ""
+    sign: str = ""  # beside the experiment's name
+    latex: str = ""  # the sign, if it is not ASCII
+    read: Callable[[ResultSet], Any] | None = None
+    detail: Callable[[ResultSet], str] | None = None  # `meaning` with this experiment's own values; empty for no note
+    warns: bool = False  # its note appears even if every experiment of the table has it, as that of a sign does
+    joined: Callable[[list[Any]], Any] = max  # for one row of a table with several datasets
+    field: str = ""  # the field of Marks that it is read from, if that is not `key`
+
+    def value(self, result: ResultSet) -> Any:
+        return self.read(result) if self.read else getattr(result.marks, self.key)
+
+    def remark(self, result: ResultSet) -> str:
+        """What a note says of this experiment. It is empty if the mark does not apply."""
+        if self.detail:
+            return self.detail(result)
+        return self.meaning if self.value(result) else ""
+
+    def seeds(self, result: ResultSet) -> list[int]:
+        """The seeds that have a plain yes-or-no mark, if only some do."""
+        if self.read or self.detail:
+            return []
+        seeds = [run.seed for run in result.runs if getattr(run.marks, self.key)]
+        return seeds if len(seeds) < len(result.runs) else []
+
+    @property
+    def inherited(self) -> bool:
+        """Whether an experiment that starts from another one's weights gets it too."""
+        field = Marks.model_fields.get(self.field or self.key)
+        return field is not None and any(isinstance(marker, Inherited) for marker in field.metadata)
+
+    @property
+    def explanation(self) -> str:
+        inherited = " An experiment that starts from its weights gets the mark too." if self.inherited else ""
+        return f"The experiment {self.meaning}.{inherited}"
 
 
-class Mark(NamedTuple):
-    value: Callable[[Row], Any]  # in JSON and CSV
-    remarks: Callable[[Row], Iterator[Remark]]
-    joined: Callable[[list[Any]], Any] = max  # the values of one line on several datasets
+def _if(value: Any, text: str) -> str:
+    return text if value else ""
 
 
-def _flag(name: str, sign: str, meaning: str) -> Mark:
-    def remarks(row: Row) -> Iterator[Remark]:
-        if seeds := [run.seed for run in row.runs if getattr(run.marks, name)]:
-            yield Remark(sign, meaning, False)
-            if len(seeds) < len(row.runs):
-                yield Remark(sign, f"true only of seeds {some(seeds)}.")
-
-    return Mark(lambda row: getattr(row.marks, name), remarks)
-
-
-def _said(value: Callable[[Row], Any], sign: str, meaning: Callable[[Row], str], joined: Any = max) -> Mark:
-    """With a remark wherever the value is not empty."""
-    return Mark(value, lambda row: iter([Remark(sign, meaning(row))] if value(row) else []), joined)
-
-
-def _reads(row: Row) -> Iterator[Remark]:
-    if (names := row.marks.reads_from_backbone) is None:
-        if not row.marks.imported:
-            yield Remark("", "stored before records said what a method reads.")
-        return
+def _inputs(result: ResultSet) -> str:
+    names = result.marks.reads_from_backbone or ()
     kinds = dict.fromkeys(name.removesuffix("_2") for name in names)
     words = [_INPUTS.get(kind, kind) for kind in kinds if not kind.startswith("stage")]
     if stages := [kind.removeprefix("stage") for kind in kinds if kind.startswith("stage")]:
         words.append(f"{'stages' if len(stages) > 1 else 'stage'} {', '.join(stages)}")
-    views = ", of two views" if any(name.endswith("_2") for name in names) else ""
-    if row.marks.own_network:
-        yield Remark("⊕", f"reads {' and '.join(words)}{views}, so its features need not be the backbone's.")
-    else:
-        yield Remark("", f"reads {' and '.join(words)}{views}.")
+    return " and ".join(words) + _if(any(name.endswith("_2") for name in names), ", of two views")
 
 
-def _backbone_trained(row: Row) -> Iterator[Remark]:
-    share = row.marks.backbone_trained
-    if row.marks.adapted and row.records and share is None:
-        yield Remark("◊", "stored before records said how much of the backbone trained.")
-    elif row.marks.adapted and share:
-        yield Remark("◊", f"trained {100 * share:.3g}% of the backbone's own weights.")
+def _reads(result: ResultSet) -> str:
+    """The pooled feature is the usual input, and gets no note."""
+    marks = result.marks
+    if marks.reads_from_backbone is None:
+        return _if(not marks.imported, "did not record which features were read")
+    return _if(marks.reads_from_backbone not in ((), ("pooled",)) and not marks.own_network, f"read {_inputs(result)}")
 
 
-def _tuned(row: Row) -> Iterator[Remark]:
-    for budget, runs in grouped(row.runs, lambda run: run.marks.tuned).items():
+def _backbone_trained(result: ResultSet) -> str:
+    share = result.marks.backbone_trained
+    if not result.marks.adapted:
+        return ""
+    if share is None:
+        return _if(result.records, "did not record how much of the backbone was trained")
+    return _if(share, f"trained {100 * share:.3g}% of the backbone's own weights")
+
+
+def _tuned(result: ResultSet) -> str:
+    budgets = []
+    for budget, runs in grouped(result.runs, lambda run: run.marks.tuned).items():
         if budget:
-            origin = f", not in this protocol but with {budget.origin}" if budget.origin else ""
-            which = f" (seeds {some(run.seed for run in runs)})" if len(runs) < len(row.runs) else ""
-            yield Remark(
-                "‡", f"tuned on val, {count(budget.trials, 'trial')} of up to {budget.epochs} epochs{origin}{which}."
-            )
+            origin = _if(budget.origin, f", in another protocol ({budget.origin})")
+            seeds = _if(len(runs) < len(result.runs), f", for {_seeds([run.seed for run in runs])}")
+            budgets.append(f"{count(budget.trials, 'trial')} of up to {budget.epochs} epochs{origin}{seeds}")
+    return _if(budgets, f"had a search on val of {' and '.join(budgets)}")
 
 
-def _untrained(row: Row) -> Iterator[Remark]:
-    if not row.marks.trained:
-        yield Remark("°", "Has nothing to train, so it ran once.", False)
+def _budget(name: str) -> Callable[[ResultSet], Any]:
+    return lambda result: result.marks.tuned and getattr(result.marks.tuned, name)
 
 
-def _improving(row: Row) -> Iterator[Remark]:
-    if row.still_improving:
-        yield Remark(
-            IMPROVING,
-            "Still improving: val was best in the last tenth of the epochs, in half its seeds or more.",
-            False,
-        )
+def _init_from(result: ResultSet) -> str | None:
+    return result.run.settings.train.get("init_from") or None
 
 
-def _one_of_several(row: Row) -> Iterator[Remark]:
-    if row.hidden_namesakes:
-        yield Remark("", f"one of {row.namesakes} rows of this method; not all are shown.")
+def _started_from(result: ResultSet) -> str:
+    parent = result.run.parent
+    method = f"{parent.method} " if parent and not result.marks.rescored else ""
+    return _if(_init_from(result), f"started from the weights of {method}{_init_from(result)}")
 
 
-def _first_row(row: Row) -> str | None:
-    return row.run.settings.train.get("init_from") or None
+def _parents_protocol(result: ResultSet) -> str:
+    had = result.protocol.get("parent")
+    return _if(had, f"used weights that were trained with {had}")
 
 
-def _unadapted(row: Row) -> float | None:
-    found = [
-        record.without_adaptation["test"][row.run.auc_key]
-        for record in row.records.values()
-        if record.without_adaptation
-    ]
+def _unadapted(result: ResultSet) -> float | None:
+    key = result.headline().key()
+    found = [record.without_adaptation["test"][key] for record in result.records.values() if record.without_adaptation]
     return sum(found) / len(found) if found else None
 
 
-def _of_budget(name: str) -> Callable[[Row], Any]:
-    return lambda row: row.marks.tuned and getattr(row.marks.tuned, name)
+def _without_adaptation(result: ResultSet) -> str:
+    auc = _unadapted(result)
+    return "" if auc is None else f"had a {result.headline().name('test')} of {auc:.1f} without adaptation"
 
 
-def _nothing(_: Row) -> Iterator[Remark]:
-    return iter(())
+def _margin_effect(result: ResultSet) -> float:
+    return max((record.details.margin_effect for record in result.records.values()), default=0.0)
+
+
+def _close_scores(result: ResultSet) -> str:
+    effect = _margin_effect(result)
+    return _if(effect, f"had tied or very close scores, so the standard metrics are off by up to {effect:.1f} points")
+
+
+def _shared_images(result: ResultSet) -> str:
+    images = result.shared_images or 0
+    return _if(images, f"had {count(images, 'val or test image')} with the pixels of a training image")
+
+
+def _unseen_in_training(result: ResultSet) -> str:
+    images = result.marks.unseen_in_training or 0
+    return _if(images, f"trained on {count(images, 'image')} in which an unseen pair also shows")
+
+
+def _seeds(seeds: Sequence[int]) -> str:
+    return f"{'seed' if len(seeds) == 1 else 'seeds'} {some(seeds)}"
 
 
 def _union(lists: list[list[Any]]) -> list[Any]:
@@ -120,54 +157,139 @@ def _listed(names: list[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-MARKS = {
-    "heldout_names": _flag("heldout_names", "†", "Trained with the names of the held-out pairs."),
-    "adapted": _flag("adapted", "◊", "Trained parts of its own inside the backbone."),
-    "backbone_trained": Mark(lambda row: row.marks.backbone_trained, _backbone_trained),
-    "rescored": _flag("rescored", "§", "Trained, and its checkpoint chosen, in the other world."),
-    "imported": _flag("imported", "¶", "Scored by another program; its protocol is not checked."),
-    "weighted": _flag("weighted", "≋", "Chose how often to see each training image, so it had another stream."),
-    "init_from": _said(_first_row, "→", lambda row: f"started from the models of row {_first_row(row)}.", _listed),
-    "closed_vocabulary": _flag(
-        "closed_vocabulary", "∅", "Cannot name a word that it was not trained on: it has a classifier, or random words."
+_MARKS = (
+    Mark("heldout_names", "trained with the names of the held-out pairs", "†", r"\dag{}"),
+    Mark("adapted", "trained added parts inside the backbone", "◊", r"$\diamond$"),
+    Mark("backbone_trained", "trained some of the backbone's own weights", detail=_backbone_trained, warns=True),
+    Mark("rescored", "trained in the other world, and chose the checkpoint there", "§", r"\S{}"),
+    Mark("imported", "came from another program, with an unchecked protocol", "¶", r"\P{}"),
+    Mark("weighted", "chose how often to see each training image", "≋", r"$\sim$"),
+    Mark(
+        "init_from",
+        "started from another experiment's weights",
+        "→",
+        r"$\rightarrow$",
+        _init_from,
+        _started_from,
+        joined=_listed,
     ),
-    "test_time": Mark(lambda row: row.marks.test_time, _nothing),
-    "test_auc_without_adaptation": _said(
-        _unadapted, "", lambda row: f"without adaptation, its test AUC@{row.run.k} is {_unadapted(row):.1f}."
+    Mark(
+        "parent_protocol",
+        "used weights that were trained in another protocol",
+        read=lambda result: result.protocol.get("parent"),
+        detail=_parents_protocol,
+        warns=True,
+        joined=_listed,
     ),
-    "tuned_trials": Mark(_of_budget("trials"), _tuned),
-    "tuned_epochs": Mark(_of_budget("epochs"), _nothing),
-    "tuned_origin": Mark(_of_budget("origin"), _nothing, _listed),
-    "trained": Mark(lambda row: row.marks.trained, _untrained),
-    "margin_effect": _said(lambda row: row.margin_effect, "≈", lambda row: margin_warning(row.margin_effect)),
-    "still_improving": Mark(lambda row: row.still_improving, _improving),
-    "outdated": _said(
-        lambda row: row.marks.outdated, "≠", lambda _: "its figures are from before a correction. Run it again."
+    Mark("closed_vocabulary", "could not name the words that only val and test have", "∅", r"$\emptyset$"),
+    Mark("test_time", "adapted to the val and test images"),
+    Mark(
+        "test_auc_without_adaptation",
+        "also scored test without adaptation",
+        read=_unadapted,
+        detail=_without_adaptation,
+        warns=True,
     ),
-    "reads_from_backbone": Mark(
-        lambda row: row.marks.reads_from_backbone and list(row.marks.reads_from_backbone), _reads, _union
+    Mark("tuned_trials", "had a search for settings on val", "‡", r"\ddag{}", _budget("trials"), _tuned, field="tuned"),
+    Mark("tuned_epochs", read=_budget("epochs")),
+    Mark("tuned_origin", read=_budget("origin"), joined=_listed),
+    Mark(
+        "trained",
+        "had nothing to train, and ran once",
+        "°",
+        r"$^\circ$",
+        detail=lambda result: _if(not result.marks.trained, "had nothing to train, and ran once"),
     ),
-    "borrowed_preset": _said(
-        lambda row: row.run.borrowed_preset,
-        "",
-        lambda row: f"borrows the preset of {row.run.borrowed_preset}.",
-        _listed,
+    Mark(
+        "margin_effect",
+        "had tied or very close scores, which hm_exact and auc_exact measure better than the standard metrics",
+        "≈",
+        r"$\approx$",
+        _margin_effect,
+        _close_scores,
     ),
-    "shared_images": _said(
-        lambda row: row.shared_images,
-        "",
-        lambda row: f"val and test share {count(row.shared_images or 0, 'image')} with train.",
-        sum,
+    Mark(
+        "still_improving",
+        "peaked on val in the last tenth of training, so more epochs may help",
+        IMPROVING,
+        r"$\nearrow$",
+        lambda result: result.still_improving,
     ),
-    "rows_of_method": Mark(lambda row: row.namesakes, _one_of_several),
-    "failed": _said(
-        lambda row: sorted(row.failed), "!", lambda row: f"failed seeds {some(sorted(row.failed))}.", _union
+    Mark("outdated", "ran before a correction or a change of parent, and must run again", "≠", r"$\neq$"),
+    Mark(
+        "reads_from_backbone",
+        "read more of the backbone than its pooled feature",
+        read=lambda result: result.marks.reads_from_backbone and list(result.marks.reads_from_backbone),
+        detail=_reads,
+        joined=_union,
     ),
-    "missing": _said(lambda row: row.missing, "?", lambda row: f"missing seeds {some(row.missing)}.", _union),
-}
+    Mark(
+        "own_network",
+        "computed features without the backbone",
+        "⊕",
+        r"$\oplus$",
+        detail=lambda result: _if(result.marks.own_network, f"read {_inputs(result)}, without the backbone"),
+    ),
+    Mark(
+        "borrowed_preset",
+        "used a preset from another dataset",
+        read=lambda result: result.run.borrowed_preset,
+        joined=_listed,
+    ),
+    Mark(
+        "shared_images",
+        "had val or test images with the pixels of a training image",
+        read=lambda result: result.shared_images,
+        detail=_shared_images,
+        warns=True,
+        joined=sum,
+    ),
+    Mark(
+        "unseen_in_training",
+        "trained on images in which an unseen pair also shows",
+        detail=_unseen_in_training,
+        warns=True,
+        joined=sum,
+    ),
+    Mark("rows_of_method", read=lambda result: result.alternatives),
+    Mark("val_rank", read=lambda result: result.val_rank),
+    Mark(
+        "failed",
+        "failed on some seeds",
+        "!",
+        read=lambda result: result.failed,
+        detail=lambda result: _if(result.failed, f"failed on {_seeds(result.failed)}"),
+        joined=_union,
+    ),
+    Mark(
+        "missing",
+        "did not finish some seeds",
+        "?",
+        read=lambda result: result.missing,
+        detail=lambda result: _if(result.missing, f"did not finish {_seeds(result.missing)}"),
+        joined=_union,
+    ),
+)
+MARKS = {mark.key: mark for mark in _MARKS}
 
 
-def values(rows: Sequence[Row]) -> dict[str, Any]:
-    """Of one row, or of one line's rows on several datasets."""
-    known = {key: [value for row in rows if (value := mark.value(row)) is not None] for key, mark in MARKS.items()}
-    return {key: MARKS[key].joined(own) if own else None for key, own in known.items()}
+def signs(results: Sequence[ResultSet]) -> str:
+    return "".join(mark.sign for mark in _MARKS if mark.sign and any(map(mark.remark, results)))
+
+
+def values(results: Sequence[ResultSet]) -> dict[str, Any]:
+    """The marks' values for one experiment, or for one row's experiments on several datasets."""
+    found = {}
+    for mark in _MARKS:
+        known = [value for result in results if (value := mark.value(result)) is not None]
+        found[mark.key] = mark.joined(known) if known else None
+    return found
+
+
+def val_standing(result: ResultSet) -> str:
+    """How val placed an experiment among its method's others, as a remark. It is empty if there are none."""
+    if result.alternatives == 1:
+        return ""
+    if result.val_rank == 1:
+        return f"came first on val among {result.alternatives} experiments of the same method"
+    return f"came only number {result.val_rank} on val among {result.alternatives} experiments of the same method"

@@ -1,17 +1,22 @@
-"""Figures from papers: the table that comes with the harness, and a user's own."""
+"""Results from papers: the table that comes with the harness, and a user's own."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from czsl_bench.data.csv_files import read_csv, tidy
-from czsl_bench.errors import UserError, suggestion
-from czsl_bench.reporting.rows import FIGURES
+from czsl_bench.data.csv_files import CsvFile, read_csv, tidy
+from czsl_bench.errors import UserError, closest, suggestion
+from czsl_bench.evaluation.metrics import METRICS
+from czsl_bench.reporting.columns import METRIC_KEYS, OPTIONAL_METRIC_KEYS
 
 _SHIPPED = Path(__file__).with_name("published.csv")
-_NO_FIGURE = ("", "-", "–", "—", "n/a", "na")
+_TEXT_COLUMNS = ("method", "dataset", "world", "source", "protocol", "backbone")
+_SHIPPED_COLUMNS = (*_TEXT_COLUMNS, "title", "run_as")
+_KEYS = {*METRIC_KEYS, *OPTIONAL_METRIC_KEYS}
+_NO_NUMBER = ("", "-", "–", "—", "n/a", "na")
 _MOST_ROWS = 10_000
 
 
@@ -23,8 +28,9 @@ class Quote:
     world: str
     source: str
     protocol: str
-    figures: Mapping[str, float]  # under the keys of FIGURES; one with no @k is at the dataset's k
+    figures: Mapping[str, float]  # under the keys of JSON; one with no @k is at the dataset's k
     run_as: str = ""  # the method whose authors' protocol gave them, if that is known
+    place: str = field(default="", compare=False)  # its file and line, if it is from the user's own file
 
     def figure(self, key: str, k: int) -> float | None:
         return self.figures.get(key, self.figures.get(key.removesuffix(f"@{k}")))
@@ -40,54 +46,84 @@ def shipped() -> list[Quote]:
 
 
 def chosen_quotes(wanted: Sequence[str]) -> list[Quote]:
-    """Each is a method of the shipped table, by its name or title; or a file."""
+    """Each name is a file, or a method of the shipped table, by its name or title."""
     quotes = []
     for name in wanted:
-        if name.lower().endswith((".csv", ".tsv", ".txt")) or Path(name).is_file():
+        if name.lower().endswith((".csv", ".tsv", ".txt")) or os.path.isfile(name):
             quotes += read_quotes(Path(name).expanduser())
         elif found := [quote for quote in shipped() if tidy(name) in (quote.method, tidy(quote.title), "all")]:
             quotes += found
         else:
             hint = suggestion(name, {quote.method for quote in shipped()})
-            raise UserError(f"No published figures come with '{name}'. {hint} For your own, give a CSV file.")
+            raise UserError(f"No published results come with '{name}'. {hint} For your own, give a CSV file.")
     return list({id(quote): quote for quote in quotes}.values())
 
 
 def read_quotes(path: Path) -> list[Quote]:
-    table = read_csv(path, ["method", "dataset"], lambda _: False)
+    """Every column and row of the file is used, or refused by name."""
+    table, is_ours = read_csv(path, ["method", "dataset"], lambda _: False), path == _SHIPPED
     names = [tidy(cell) for cell in table.header]
-    figure_keys = {name: key for name in names if (key := _figure_key(name))}
-    if not figure_keys:
-        raise UserError(f"{path} has no column of figures. Name them as auc, hm, seen, unseen or val_auc@3.")
-    if len(set(figure_keys.values())) < sum(name in figure_keys for name in names):
-        raise UserError(f"{path} has two columns for one figure. Keep one.")
+    metric_keys = _metric_columns(table, _SHIPPED_COLUMNS if is_ours else _TEXT_COLUMNS)
     quotes: dict[tuple[str, ...], Quote] = {}
     for line, cells in table.rows:
-        row, where = dict(zip(names, cells, strict=True)), f"{path}, line {line}"
-        if (world := tidy(row.get("world") or "closed").removesuffix("world").strip(" -")) not in ("closed", "open"):
-            raise UserError(f"{where}: the world is '{row['world']}'. Write closed or open.")
-        figures = {
-            key: _percent(row[name], where) for name, key in figure_keys.items() if tidy(row[name]) not in _NO_FIGURE
-        }
+        row, place = dict(zip(names, cells, strict=True)), f"{path}, line {line}"
+        if stray := [cell for name, cell in zip(names, cells, strict=True) if cell and not name]:
+            raise UserError(f"{place}: '{stray[0]}' is in a column without a heading. Name the column or delete it.")
+        world = tidy(row.get("world") or "closed").removesuffix("world").strip(" -")
+        if world not in ("closed", "open"):
+            raise UserError(f"{place}: the world is '{row['world']}'. Write closed or open.")
+        given = {name: row[name] for name in metric_keys if tidy(row[name]) not in _NO_NUMBER}
+        values = {metric_keys[name]: _percent(cell, place) for name, cell in given.items()}
+        says_percent = any("%" in text for text in (*given, *given.values()))
+        if not is_ours and not says_percent and 0 < max(values.values(), default=0) <= 1:
+            raise UserError(
+                f"{place}: no number is above 1, so they look like fractions. Write them in percent, such as 84.3. "
+                "If they are in percent already, write % after one."
+            )
         method, dataset, source = tidy(row["method"]), tidy(row["dataset"]), row.get("source") or path.name
-        protocol = row.get("protocol") or row.get("backbone", "")
-        quote = Quote(
-            method, row.get("title") or row["method"], dataset, world, source, protocol, figures, row.get("run_as", "")
-        )
+        protocol = ", ".join(filter(None, [row.get("backbone"), row.get("protocol")]))
+        title, run_as = row.get("title") or row["method"], row.get("run_as", "")
+        quote = Quote(method, title, dataset, world, source, protocol, values, run_as, "" if is_ours else place)
         if quotes.setdefault((method, dataset, world, source, protocol), quote) != quote:
-            raise UserError(f"{where}: {quote.title} on {dataset} is there already, with other figures. Keep one.")
+            raise UserError(f"{place}: {quote.title} on {dataset} is there already, with other results. Keep one.")
         if len(quotes) > _MOST_ROWS:
             raise UserError(f"{path} has more than {_MOST_ROWS:,} rows, which is the limit.")
+    if not quotes:
+        raise UserError(f"{path} has a header and no rows. Add a row for each quoted result.")
     return list(quotes.values())
 
 
-def _figure_key(column: str) -> str | None:
-    key = re.sub(r"\s*\(?%\)?$", "", column).replace(" ", "_")
+def _metric_columns(table: CsvFile, text_columns: Sequence[str]) -> dict[str, str]:
+    """The key of each column that holds a metric, by its heading."""
+    keys = {}
+    for heading in filter(None, table.header):
+        name = tidy(heading)
+        table.column(name)  # it refuses a column that is there twice
+        if key := _metric_key(name):
+            keys[name] = key
+        elif name not in text_columns:
+            match = "world" if name == "setting" else closest(name, [*text_columns, *METRICS])
+            fix = f"Call it '{match}', or delete it." if match else "Delete it."
+            raise UserError(
+                f"{table.path}: the column '{heading}' would not be used. {fix} "
+                f"The columns are {', '.join(text_columns)}, and metrics such as auc, hm or val_auc@3."
+            )
+    if not keys:
+        raise UserError(f"{table.path} has no column of metrics. Name them as auc, hm, seen, unseen or val_auc@3.")
+    if len(set(keys.values())) < len(keys):
+        raise UserError(f"{table.path} has two columns for one metric. Keep one.")
+    return keys
+
+
+def _metric_key(heading: str) -> str | None:
+    """Papers also write "Best HM" and "AUC (%)"."""
+    key = re.sub(r"\s*\(?%\)?$", "", heading).replace(" ", "_")
+    key = re.sub("best_(?=hm|seen|unseen)", "", key)
     key = key if key.startswith(("val_", "test_")) else f"test_{key}"
-    return key if key in FIGURES or f"{key}@1" in FIGURES else None
+    return key if key in _KEYS or f"{key}@1" in _KEYS else None
 
 
-def _percent(cell: str, where: str) -> float:
+def _percent(cell: str, place: str) -> float:
     if not re.fullmatch(r"\d+([.,]\d+)?\s*%?", cell) or (value := float(cell.rstrip("% ").replace(",", "."))) > 100:
-        raise UserError(f"{where}: '{cell}' is not a figure. Write a number from 0 to 100, or leave it empty.")
+        raise UserError(f"{place}: '{cell}' is not a percentage. Write a number from 0 to 100, or leave it empty.")
     return value

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from czsl_bench.reporting import terminal
 from czsl_bench.reporting.cards import Cards
-from czsl_bench.reporting.frame import row_dicts
+from czsl_bench.reporting.dicts import experiment_dicts
 from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.markup.csv import as_csv
@@ -21,14 +21,13 @@ from czsl_bench.reporting.tables import Style, Table
 def _data(board: Leaderboard, style: Style) -> list[dict[str, Any]]:
     if style.layout == "paper":
         return Layout(board, style).tables()[0].as_dicts()
-    dicts = row_dicts(board, style.columns, Cards() if style.published else None, style.quotes)
+    dicts = experiment_dicts(board, style.columns, Cards() if style.published else None, style.quotes)
     if style.mean_rank:
-        layout = Layout(board, style)
-        entries = iter(dicts)  # the published rows come after ours
-        for ranking in board.rankings:
-            ranks = layout.mean_ranks([[row] for row in ranking.rows], [ranking])
-            for place in range(len(ranking.rows)):
-                next(entries)["mean_rank"] = ranks.get(place)
+        lines = [line for table in Layout(board, style).tables() for line in table.lines]
+        ranks = {line.results[0].identity: line.cells[-1].value for line in lines if line.results}
+        for entry in dicts:
+            if "id" in entry:  # published rows have none
+                entry["mean_rank"] = ranks[entry["id"]]
     return dicts
 
 

@@ -1,32 +1,35 @@
-"""Finds the rows of a leaderboard that a user means."""
+"""Finds the experiments of a leaderboard that an argument of `compare` means."""
 
+import os
 from pathlib import Path
 
 from czsl_bench.errors import UserError, suggestion
-from czsl_bench.records.selection import at_path, called
+from czsl_bench.records.packs import opened
+from czsl_bench.records.result_set import ResultSet
+from czsl_bench.records.selection import ambiguous, at_path, chosen_on_val, is_pack, matching
+from czsl_bench.reporting.labels import methods_and_variants
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.rows import Row, methods_and_variants
 
 
-def matching(board: Leaderboard, wanted: str) -> list[Row]:
-    """Rows with at least one finished seed."""
-    rows = [row for row in board.rows if row.records]
-    found = called(rows, wanted)
-    if not found and wanted and (path := Path(wanted).expanduser().absolute()).exists():
-        there, seed = at_path(path)
+def finished_matching(board: Leaderboard, wanted: str) -> list[ResultSet]:
+    """The experiments with this name or at this path that have a finished seed."""
+    finished = [result for result in board.results if result.records]
+    found = matching(finished, wanted) or [result for result in finished if board.name(result) == wanted]
+    if not found and wanted and os.path.exists(path := Path(os.path.expanduser(wanted)).absolute()):
+        there, seed = at_path(opened(path) if is_pack(wanted) else path)
         if seed is not None:
-            raise UserError(f"{wanted} is one seed, and whole rows are compared. Give the row's folder or its id.")
-        found = [row for row in rows if row.identity in {other.identity for other in there}]
+            raise UserError(f"{wanted} is one seed, and whole experiments are compared. Give the folder above it.")
+        identities = {result.identity for result in there}
+        found = [result for result in finished if result.identity in identities]
     if not found:
-        raise UserError(f"There is no finished run of '{wanted}'. {suggestion(wanted, methods_and_variants(rows))}")
+        hint = suggestion(wanted, methods_and_variants(finished))
+        raise UserError(f"There is no finished run of '{wanted}'. {hint}")
     return found
 
 
-def the_one(rows: list[Row], wanted: str) -> Row:
-    if len(rows) > 1:
-        options = "\n".join(
-            f"  {row.identity}  {row.name} on {row.run.dataset}, {row.run.settings.protocol.world} world"
-            for row in rows
-        )
-        raise UserError(f"'{wanted}' fits several rows. Give --dataset, or one of these ids in its place:\n{options}")
-    return rows[0]
+def the_one(results: list[ResultSet], wanted: str) -> ResultSet:
+    """A method's name means the experiment that val chooses."""
+    chosen = chosen_on_val(results, wanted)
+    if len(chosen) > 1:
+        raise ambiguous(wanted, chosen)
+    return chosen[0]

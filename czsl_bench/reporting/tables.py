@@ -6,6 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from czsl_bench.data.split import GROUPS
+from czsl_bench.records.result_set import ResultSet
+from czsl_bench.reporting import marks
+from czsl_bench.reporting.columns import Purpose
 from czsl_bench.reporting.quotes import Quote
 
 
@@ -20,7 +23,7 @@ class Style:
     average: bool = False
     quotes: Sequence[Quote] = ()
     labels: Mapping[str, str] = field(default_factory=dict)  # for columns, by their keys or the ends of those
-    report: bool = False  # methods go by their titles
+    purpose: Purpose = "ranking"  # it chooses the usual columns of the ranking layout
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Cell:
     std: float | None = None
     bold: bool = False
     underlined: bool = False
+    muted: bool = False  # a test result of an experiment that val did not choose
 
     def with_std(self, between: str = " ± ") -> str:
         return self.text if self.std is None else f"{self.text}{between}{self.std:.1f}"
@@ -49,7 +53,7 @@ class Line:
     name: str
     marks: str
     cells: list[Cell]
-    facts: Mapping[str, Any] = field(default_factory=dict)  # the marks' values, for JSON and CSV
+    results: Sequence[ResultSet] = ()  # none for a quoted or published row
 
     @property
     def label(self) -> str:
@@ -73,6 +77,7 @@ class Table:
     blocks: list[Block]
     notes: list[str]
     corner: str = "Method"  # the heading of the lines' names
+    glossary: Mapping[str, str] = field(default_factory=dict)  # its columns and signs, for the report
 
     @property
     def lines(self) -> list[Line]:
@@ -114,5 +119,6 @@ class Table:
                         if "@" in heading.key.rpartition("/")[2] or heading.key.endswith(GROUPS)
                         else {}
                     )
-                dicts.append({**entry, **line.facts, "protocol": block.protocol})
+                facts = marks.values(line.results) if line.results else {}
+                dicts.append({**entry, **facts, "protocol": block.protocol})
         return dicts

@@ -7,32 +7,44 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from czsl_bench.reporting.tables import Cell, Table
+from czsl_bench.reporting.tables import Cell, Heading, Table
 
 WIDTH = 80
-_NAME_WIDTH, _TEXT_WIDTH = 22, 28
+_LEAST_NAME_WIDTH, _USUAL_NAME_WIDTH, _TEXT_WIDTH = 12, 22, 28
 # Where there is no bold or underlined type, a sign stands for it.
-_PLAIN_NOTES = {"Bold:": "*:", "its bold": "its *", "Underlined:": "_:"}
+_PLAIN_NOTES = {"Bold marks ": "* marks ", "Underlining marks ": "_ marks "}
 
 
 def _cell(cell: Cell, plain: bool) -> Text:
-    sign, style = ("*", "bold") if cell.bold else ("_", "underline") if cell.underlined else ("", "")
+    sign, style = "", "dim" if cell.muted else ""
+    if cell.bold:
+        sign, style = "*", "bold"
+    elif cell.underlined:
+        sign, style = "_", "underline"
     return Text((sign if plain else "") + cell.with_std("±"), style)
+
+
+def _heading(heading: Heading) -> str:
+    """A longer name takes two lines, so that its column stays narrow."""
+    name = heading.name.replace("Filtered ", "Filtered\n").replace(" at val bias", " at\nval bias")
+    return f"{heading.group}\n{name}"
 
 
 def _show(table: Table, console: Console, width: int) -> None:
     plain = not console.is_terminal
     cells = [[[_cell(cell, plain) for cell in line.cells] for line in block.lines] for block in table.blocks]
-    headings = [Text(f"{heading.group}\n{heading.name}") for heading in table.headings]
+    headings = [Text(_heading(heading)) for heading in table.headings]
     columns = zip(headings, *(line for block in cells for line in block), strict=True)
     # The widths are given, or rich would measure every cell again.
     widths = [
         min(max(*(part.cell_len for part in heading.split()), *(cell.cell_len for cell in own)), _TEXT_WIDTH)
         for heading, *own in columns
     ]
-    name_width = min(
-        max(len(table.corner), *(Text(line.label).cell_len for line in table.lines)), max(_NAME_WIDTH, width // 4)
-    )
+    longest_name = max(len(table.corner), *(Text(line.label).cell_len for line in table.lines))
+    room = width - sum(each + 1 for each in widths)
+    if room < min(longest_name, _LEAST_NAME_WIDTH):  # the columns go on in a second table anyway
+        room = max(_USUAL_NAME_WIDTH, width // 4)
+    name_width = min(longest_name, room)
     for band in table.bands([each + 1 for each in widths], width - name_width):
         console.print()
         for number, (block, lines) in enumerate(zip(table.blocks, cells, strict=True)):
@@ -56,7 +68,8 @@ def _show(table: Table, console: Console, width: int) -> None:
     console.print()
     for note in table.notes:
         for word, sign in _PLAIN_NOTES.items() if plain else ():
-            note = note.replace(word, sign)
+            if note.startswith(word):
+                note = sign + note.removeprefix(word)
         console.print(Text(note, "dim"), width=width)
 
 

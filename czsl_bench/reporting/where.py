@@ -1,35 +1,49 @@
 """`--where KEY=VALUE`, and the short names of settings."""
 
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from czsl_bench.config.precedence import parse_alternatives
 from czsl_bench.errors import UserError, some, suggestion
-from czsl_bench.reporting.rows import Row, as_typed
+from czsl_bench.records.conditions import as_typed
+from czsl_bench.records.result_set import ResultSet
+
+log = logging.getLogger(__name__)
 
 
 def full_key(name: str, keys: Collection[str]) -> str:
     """`world` is short for protocol.world, and `lr` for train.lr."""
     wanted = name.strip().lower()
-    found = [key for key in keys if key.lower() == wanted] or [
-        key for key in keys if key.lower().endswith(f".{wanted}")
-    ]
+    found = [key for key in keys if key.lower() == wanted]
+    found = found or [key for key in keys if key.lower().endswith(f".{wanted}")]
     if len(found) > 1:
         raise UserError(f"'{name}' may mean {some(sorted(found))}. Give one of these.")
     if not found:
-        raise UserError(f"These rows have no '{name}'. {suggestion(name, keys)}")
+        raise UserError(f"These experiments have no '{name}'. {suggestion(name, keys)}")
     return found[0]
 
 
-def kept_where(rows: list[Row], conditions: Sequence[str]) -> list[Row]:
+def kept_where(results: list[ResultSet], conditions: Sequence[str]) -> list[ResultSet]:
     for condition in conditions:
         name, wanted = parse_alternatives(condition, "--where")
-        facts = {row: {"method": row.run.method, "variant": row.run.variant, **row.settings} for row in rows}
+        facts = {result: {"method": result.method, "variant": None, **result.settings} for result in results}
         key = full_key(name, {key for own in facts.values() for key in own})
-        if not (rows := [row for row in rows if any(_same(facts[row].get(key), value) for value in wanted)]):
-            found = some(sorted({as_typed(own[key]) for own in facts.values() if key in own}))
-            raise UserError(f"No row has {condition}. {key} is: {found}.")
-    return rows
+        if lacking := {result.method: None for result in results if key not in facts[result]}:
+            log.warning(f"--where {condition} leaves out experiments that have no {key}: those of {some(lacking)}.")
+        stored = {result: _spellings(result, key, own[key]) for result, own in facts.items() if key in own}
+        results = [result for result, own in stored.items() if any(_same(x, y) for x in own for y in wanted)]
+        if not results:
+            found = some(sorted({as_typed(own[-1]) for own in stored.values()}))
+            raise UserError(f"No experiment has {condition}. {key} is: {found}.")
+    return results
+
+
+def _spellings(result: ResultSet, key: str, setting: Any) -> list[Any]:
+    """The values that select an experiment. A file's name selects all its versions, and its label selects one."""
+    if key == "variant":
+        return list(result.variants) or [None]
+    return [setting, result.conditions.get(key, setting)]
 
 
 def _same(stored: Any, given: Any) -> bool:

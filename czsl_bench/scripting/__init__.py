@@ -1,6 +1,7 @@
 """Running sweeps and reading results from Python."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -46,7 +47,7 @@ def run(
     address: str | None = None,
     stall_timeout: float | None = None,
 ) -> "DataFrame":
-    """As `czsl-bench run`. Returns the rows that it asked for; raises UserError on bad input or a failed seed."""
+    """As `czsl-bench run`. Returns its experiments, and raises UserError on bad input or a failed seed."""
     numbers = {"seeds": seeds, "processes": processes, "cpus_per_trial": cpus_per_trial, "stall_timeout": stall_timeout}
     for name, number in numbers.items():
         if number is not None and number < 1:
@@ -108,7 +109,7 @@ def load(
 
     paths = UserSettings.load({"paths.runs": fspath(runs)} if runs else {}).paths
     data = fspath(dataset) if dataset and Path(dataset).expanduser().exists() else None
-    name = name_of(fspath(dataset)) if dataset and not (data and Path(run).expanduser().exists()) else None
+    name = name_of(fspath(dataset)) if dataset and not (data and os.path.exists(os.path.expanduser(run))) else None
     file, record = select(paths.runs, fspath(run), name, seed, trained=True).finished()[0]
     return LoadedRun(
         SeedFolder(file.parent), record, RestoreOptions(data, None, lambda _: trust_source), Workspace(paths)
@@ -151,10 +152,10 @@ def dataset(
 def _frame(runs: Path, dataset: Datasets, per_seed: bool, identities: Collection[str] | None) -> "DataFrame":
     from pandas import DataFrame
 
-    from czsl_bench.reporting.frame import row_dicts, seed_dicts
+    from czsl_bench.reporting.dicts import experiment_dicts, seed_dicts
     from czsl_bench.reporting.leaderboard import Leaderboard
 
     board = Leaderboard.read(runs, dataset, identities=identities)
     for problem in board.problems:
         warnings.warn(problem, stacklevel=3)
-    return DataFrame(seed_dicts(board) if per_seed else row_dicts(board))
+    return DataFrame(seed_dicts(board) if per_seed else experiment_dicts(board))

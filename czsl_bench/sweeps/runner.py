@@ -32,8 +32,8 @@ from czsl_bench.launch.resources import (
 from czsl_bench.plugins.trust import trust
 from czsl_bench.records.formats import Failure, Record
 from czsl_bench.records.io import read_run, write_run
-from czsl_bench.records.layout import PLAN
 from czsl_bench.records.packs import FILES
+from czsl_bench.records.scanning import PLAN
 from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.planned import PlannedExperiment

@@ -54,6 +54,8 @@ def brute_force(file):
         edges = np.unique(np.r_[-far, far, (scores - true[:, None]).ravel(), (true[:, None] - scores).ravel()])
         hits = np.array([right(k, bias) for bias in (edges[1:] + edges[:-1]) / 2]).astype(np.float32)
         figures[f"auc_exact@{k}"] = (hits[:, seen_image].T @ hits[:, ~seen_image] > 0).mean()
+        s, u = hits[:, seen_image].mean(1, dtype=float), hits[:, ~seen_image].mean(1, dtype=float)
+        figures[f"hm_exact@{k}"] = max(2 * a * b / (a + b) if a + b else 0 for a, b in zip(s, u, strict=True))
     return {key: 100 * value for key, value in figures.items()}
 
 
@@ -125,9 +127,12 @@ def test_the_figures_at_the_val_bias_agree_with_brute_force(seed, levels):
 def test_evaluate_takes_its_bias_from_a_val_file(tmp_path):
     val, test = (made_up(7, None, 150, draw) for draw in (0, 1))
     val.save(tmp_path / "val.npz"), test.save(tmp_path / "test.npz")
-    figures = json.loads(invoke("evaluate", "test.npz", "--val", "val.npz", "--json").stdout)
+    figures = json.loads(invoke("evaluate", "test.npz", "--val", "val.npz", "--json", "--all-candidates").stdout)
     assert figures["hm_at_val_bias@1"] == pytest.approx(brute_force_at_val_bias(val, test, 1)[2])
-    assert f"{figures['hm_at_val_bias@3']:.2f}" in invoke("evaluate", "test.npz", "--val", "val.npz").stdout
+    assert (
+        f"{figures['hm_at_val_bias@3']:.2f}"
+        in invoke("evaluate", "test.npz", "--val", "val.npz", "--all-candidates").stdout
+    )
 
 
 @settings(max_examples=40)
@@ -143,13 +148,21 @@ def test_small_scores_get_the_standard_figure_and_a_warning(tmp_path):
     file = made_up(7, images=300)
     small = ScoreFile(file.scores * 1e-6, file.pairs, file.seen, file.labels)
     file.save(tmp_path / "usual.npz"), small.save(tmp_path / "small.npz")
-    usual, warned = (invoke("evaluate", name, "--json") for name in ("usual.npz", "small.npz"))
+    usual, warned = (invoke("evaluate", name, "--json", "--all-candidates") for name in ("usual.npz", "small.npz"))
     assert json.loads(warned.stdout)["hm@1"] == 0 < json.loads(usual.stdout)["hm@1"]
-    assert usual.stderr == "" and "fixed margin of 0.0001" in warned.stderr
-    moved = [
-        abs(json.loads(warned.stdout)[key] - value) for key, value in json.loads(usual.stdout).items() if "@" in key
-    ]
-    assert margin_effect(small.summary()) == pytest.approx(max(moved), abs=0.5)
+    assert usual.stderr == "" and "tied or very close" in warned.stderr
+    gaps = [json.loads(usual.stdout)[f"hm_exact@{k}"] - json.loads(warned.stdout)[f"hm@{k}"] for k in (1, 3, 5)]
+    assert margin_effect(small.summary()) == pytest.approx(max(gaps))
+
+
+def test_a_model_that_answers_in_words_has_an_exact_hm_and_a_warning():
+    pairs = [["red", "cup"], ["blue", "hat"], ["red", "hat"], ["blue", "cup"]]
+    np.savez(
+        "answers.npz", scores=np.eye(4)[[0, 0, 2, 2]], seen=[True, True, False, False], labels=range(4), pairs=pairs
+    )
+    result = invoke("evaluate", "answers.npz", "--json")
+    found = json.loads(result.stdout)
+    assert (found["hm@1"], found["hm_exact@1"]) == (0, 50) and "up to 50.0 points below" in result.stderr
 
 
 def test_names_may_be_bytes(tmp_path):
@@ -191,7 +204,7 @@ def test_each_kind_of_score_file_against_the_literal_evaluator(scale):
     scores = scale(torch.tensor(file.scores))
     np.savez("scores.npz", scores=scores, pairs=file.pairs, seen=file.seen, labels=file.labels)
     theirs = literal.evaluate(scores, *map(torch.tensor, (file.pairs.astype(int), file.seen, file.labels)))
-    ours = json.loads(invoke("evaluate", "scores.npz", "--json").stdout)
+    ours = json.loads(invoke("evaluate", "scores.npz", "--json", "--all-candidates").stdout)
     assert {key: ours[key] for key in theirs} == pytest.approx(theirs, abs=1e-3)
 
 
@@ -199,8 +212,8 @@ def test_each_kind_of_score_file_against_the_literal_evaluator(scale):
 @pytest.mark.parametrize("name", ["cosine", "probability", "distance", "few-pairs", "weak-model"])
 def test_the_answers_of_the_released_evaluator(name):
     expected = json.loads((SHARED / "scores" / "expected.json").read_text())[name]
-    printed = invoke("evaluate", SHARED / "scores" / f"{name}.npz", "--json").stdout
-    assert json.loads(printed) == pytest.approx(expected, abs=1e-3)
+    printed = invoke("evaluate", SHARED / "scores" / f"{name}.npz", "--json", "--all-candidates").stdout
+    assert {key: json.loads(printed)[key] for key in expected} == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,16 @@ def test_welch_and_holm_against_scipy():
         near = [
             rows[best].mean() - row.mean() <= 2 * both.std(ddof=2) for row, both in zip(rows, residuals, strict=True)
         ]
-        assert tied_with_best([Seeds(list(row)) for row in rows]) == list((adjusted > 0.05) & near)
+        means = np.array([np.mean(row) for row in rows])
+    assert tied_with_best([Seeds(list(row)) for row in rows]) == list(means >= means[(adjusted > 0.05) & near].min())
+
+
+def test_if_a_row_is_bold_so_is_every_better_one():
+    best, steady, noisy, far = (
+        Seeds([mean - std, mean, mean + std]) for mean, std in [(24, 0.1), (23.2, 0.1), (22.3, 3), (9, 1)]
+    )
+    assert tied_with_best([best, steady, far]) == [True, False, False]
+    assert tied_with_best([best, steady, noisy, far]) == [True, True, True, False]
     weak = Seeds([7.0, 9.4]), Seeds([0.2, 0.2])
     assert welch_p(*weak) > 0.05 and tied_with_best(weak) == [True, False]
     assert welch_p(Seeds([1, 2, 4]), Seeds([9], exact=True)) == pytest.approx(stats.ttest_1samp([1, 2, 4], 9).pvalue)

@@ -7,8 +7,8 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.columns import METRIC_KEYS
 from czsl_bench.reporting.quotes import chosen_quotes, shipped
-from czsl_bench.reporting.rows import FIGURES
 from czsl_bench.sweeps.suites import make_sweep_spec
 from support import ROOT, SEVEN, SHARED, needs_shared
 
@@ -45,7 +45,7 @@ def test_every_preset_and_space_is_valid():
 def test_published_figures_are_possible():
     assert not any(card_of(name).published for name in registry.methods())
     for figures in (quote.figures for quote in shipped()):
-        assert figures.keys() <= set(FIGURES)
+        assert figures.keys() <= set(METRIC_KEYS)
         for k in (1, 3):
             if {f"test_{name}@{k}" for name in ("auc", "hm", "seen", "unseen")} <= figures.keys():
                 auc, hm, seen, unseen = (figures[f"test_{name}@{k}"] for name in ("auc", "hm", "seen", "unseen"))

@@ -118,7 +118,7 @@ def test_both_families_share_a_table(toy, model):
     assert {row["method"]: (row["n"], row["missing"], row["ranking"]) for row in rows} == {
         name: (1 if name == "zero-shot" else 2, [], 1) for name in ("zero-shot", "coop", "csp", "oadis")
     }
-    assert "so it ran once" in invoke("table").stdout
+    assert "nothing to train" in invoke("table").stdout
     saved = {record["method"]: list(checkpoints.load_model(folder.model)[0]) for folder, record in results}
     assert [saved[name] for name in ("zero-shot", "coop", "csp")] == [[], ["method.context"], ["method.tokens"]]
     assert plan("zero-shot", toy, settings, seeds=5).experiments[0].pending() == []

@@ -45,7 +45,8 @@ def test_an_average_that_did_not_warm_up_is_not_done_but_is_reproduced(toy):
     shutil.copytree(RELEASED / "format-2", ".", dirs_exist_ok=True)
     assert plan("compcos", toy, WORDS).experiments[0].pending() == [0]
     found = json.loads(invoke("reproduce", "compcos", "--data", toy, "--json").stdout)
-    assert found["seeds"][0]["now"]["test"] == pytest.approx(found["seeds"][0]["then"]["test"])
+    then, now = (found["seeds"][0][when]["test"] for when in ("then", "now"))
+    assert {key: now[key] for key in then} == pytest.approx(then)
 
 
 def test_a_folder_method_and_a_tuning_of_format_2_still_count(toy):

@@ -60,7 +60,7 @@ def test_remove_asks_and_takes_only_what_was_named(toy):
     (first, _), (second, _) = train("compcos", toy, SHORT, seeds=2)
     (other,) = announced("compcos", toy, {"train.lr": 0.5})
     row = first.path.parent
-    with pytest.raises(UserError, match=r"(?s)several rows.*train\.lr=0\.5"):
+    with pytest.raises(UserError, match=r"(?s)several experiments.*train\.lr=0\.5"):
         invoke("remove", "compcos", "--yes")
     with pytest.raises(UserError, match="give --yes"):
         invoke("remove", row)
@@ -147,7 +147,7 @@ def test_reproduce_trains_from_the_kept_source_and_leaves_the_original(own_toy):
     row = shutil.copytree(next(Path("runs/toy").iterdir()), "from a colleague")
     before = everything_in(row)
     write("methods/mine/width", "2"), write("bench.toml", "train.lr = 1e-9\ntrain.clip_norm = 1e-9")
-    assert "Every figure of 1 seed is the same." in invoke("reproduce", row, "--output", "again").stdout
+    assert "Every metric of 1 seed is the same." in invoke("reproduce", row, "--output", "again").stdout
     assert records("again")["mine", 1]["val_curve"] == records()["mine", 1]["val_curve"]
     assert [path.name for path in Path("again/toy").iterdir()] == [path.name for path in Path("runs/toy").iterdir()]
     differences, gap = reproduced(row, "--method-file", "methods/mine")

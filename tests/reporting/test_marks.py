@@ -44,7 +44,7 @@ def test_what_a_row_read_and_trained_decides_whom_it_is_ranked_with(toy):
         "tmn": (4, ["pooled"], 1),
     }
     text = markdown(*PAPER)
-    for said in ("reading earlier stages*", "OADis: reads the last map", "⊕ ownnet: reads pixels", "trained 0.652% of"):
+    for said in ("reading earlier stages*", "OADis read the last map", "⊕ ownnet read pixels", "trained 0.652% of"):
         assert said in text
     assert not any("**" in line for line in text.splitlines() if line.startswith(("| ownnet", "| CoT")))
     (each,) = json.loads(invoke("compare", "cot", "compcos", "--json").stdout)
@@ -75,7 +75,13 @@ def test_every_layout_in_every_format_has_every_mark(layout, kind):
         assert table.loc["a", "reads_from_backbone"] == (["maps"] if kind == "json" else "maps")
     else:
         text = " ".join(text.replace("~", " ").replace("\\%", "%").split())
-        for said in ("a: reads the last map", "trained 25%", "Still improving", "share 17 images", "preset of cgqa"):
+        for said in (
+            "a read the last map",
+            "trained 25%",
+            "peaked on val",
+            "17 val or test images",
+            "a used a preset from another",
+        ):
             assert said in text
 
 
@@ -91,7 +97,7 @@ def test_compare_says_what_differs():
     for seed in range(3):
         put_scored("a", seed, 2, tuned), put_scored("b", seed, 0.5, peak=10)
     text = invoke("compare", "a", "b").stdout
-    for said in ("train.lr: 0.5 against 0.003", "train.epochs: 10 against 2", "a: tuned on val, 20 trials"):
+    for said in ("train.lr: 0.5 against 0.003", "train.epochs: 10 against 2", "a had a search on val of 20 trials"):
         assert said in text
     (found,) = json.loads(invoke("compare", "a", "b", "--json").stdout)
     assert found["better"] == "a" and found["verdict"].endswith("↗, so more epochs may change this: b.")
@@ -100,8 +106,9 @@ def test_compare_says_what_differs():
 def test_a_row_that_is_shown_without_its_namesakes_says_so():
     for rate in (0.1, 0.2, 0.3):
         put("a", 0, changes={"settings/train/lr": rate})
-    assert "rows of this method" not in markdown()
-    assert "a: one of 3 rows of this method" in markdown("--method", rows()[0]["id"])
+    assert "among 3 experiments" not in markdown()
+    assert "a came first on val among 3 experiments" in markdown("--method", rows()[0]["id"])
+    assert "a came only number 3 on val among 3 experiments" in markdown("--method", rows()[2]["id"])
 
 
 def test_images_shared_with_train_are_counted(own_toy):
@@ -111,7 +118,7 @@ def test_images_shared_with_train_are_counted(own_toy):
     write(own_toy, own_toy.read_text() + "".join(f"{image}.png,{attr},{obj},train\n" for image, attr, obj in copies))
     ((_, record),) = train("compcos", own_toy)
     assert record["marks"]["shared_images"] == rows()[0]["shared_images"] == len(copies) == 12
-    assert "val and test share 12 images with train" in markdown()
+    assert "had 12 val or test images with the pixels of a training image" in markdown()
 
 
 @pytest.mark.parametrize(

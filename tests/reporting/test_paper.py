@@ -50,7 +50,7 @@ def test_three_datasets_fit_a_two_column_paper(figures):
     invoke("table", *ASKED, "--output", "table.tex")
     text = compiled()
     assert re.search(r"UT-Zappos +MIT-States +VAW-CZSL \(top 3\)", text) and "over 3 seeds" in text
-    lines = re.findall(r"^ *(TMN|LabelEmbed\+|OADis) (.*)", text, re.MULTILINE)
+    lines = re.findall(r"^ *(TMN|LabelEmbed\+|OADis) +(\d.*)", text, re.MULTILINE)
     assert [title for title, _ in lines] == list(TITLES.values())
     for (_, line), own in zip(lines, figures, strict=True):
         cells = [(f"{seeds.mean():.1f}", f"{seeds.std(ddof=1):.1f}") for seeds in own]
@@ -115,7 +115,7 @@ def test_other_protocols_join_as_labelled_blocks(figures):
     assert blocks.index[4:].tolist() == ["Published, not ranked", "Our mean less the published figure"]
     text = markdown(*PAPER, "--columns", "auc", "--no-std")
     assert f"| OADis | 3 | **{figures[2, 7].mean():.1f}** |" in text  # though three rows of other blocks are higher
-    assert "first block in: backbone." in text and "first block in: views, fine-tuning." in text
+    assert "first block in backbone." in text and "first block in views, fine-tuning." in text
     assert "training and model selection are unknown" in text
 
 

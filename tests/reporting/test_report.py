@@ -12,15 +12,16 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+from czsl_bench.plotting import plain_text
 from czsl_bench.records.figures import OTHER
 from czsl_bench.reporting.cards import Cards
-from czsl_bench.reporting.columns import HEADINGS
+from czsl_bench.reporting.columns import COSTS, METRIC_KEYS
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.report import confusion, plots
+from czsl_bench.reporting.report.panels import figure_of
 from czsl_bench.reporting.report.verdict import verdict
-from czsl_bench.reporting.rows import FIGURES
 from made_up_runs import IMPORTED, NASTY, on, put, put_scored, rows
-from support import ROOT, invoke, needs_programs, write
+from support import invoke, needs_programs, write
 
 MIT = on("mit-states")
 # Chromium's window cannot be as narrow as a phone, so the report is put in a frame.
@@ -71,7 +72,7 @@ def test_every_kind_of_row_on_a_phone():
     dumped = chromium('<meta charset="utf-8">' + PHONE.replace("REPORT", html.escape(page)), "--dump-dom")
     found = json.loads(html.unescape(re.search("<body>(.*)</body>", dumped, re.DOTALL)[1]))
 
-    assert (found["title"], found["pictures"]) == ("czsl-bench report", [True] * 5)
+    assert (found["title"], found["pictures"]) == ("czsl-bench report", [True] * 6)
     assert found["width"] <= 390 and found["scrolled"] > 200
     assert all(box["left"] >= 0 and box["right"] <= found["last"]["left"] for box in found["names"])
     assert found["last"]["right"] <= 390
@@ -83,7 +84,13 @@ def test_every_kind_of_row_on_a_phone():
         "MIT-States: tiny, closed world",
         "MIT-States: scores from other programs, closed world",
     ]
-    notes = ("OADis: missing seeds 1", "TMN: failed seeds 0", "theirs ¶", "↗ Still improving", "often taken for")
+    notes = (
+        "OADis did not finish seed 1",
+        "TMN failed on seed 0",
+        "theirs ¶",
+        "↗ marks experiments",
+        "often taken for",
+    )
     assert [note for note in notes if note not in found["text"]] == []
     assert not re.search("[0-9a-f]{12}", found["text"])
 
@@ -94,13 +101,15 @@ def test_a4_loses_no_column():
         put_scored("a-method-with-a-long-name", seed)
     (row,) = rows()
     chromium(
-        report(*(f"--columns={figure}" for figure in FIGURES)), "--no-pdf-header-footer", "--print-to-pdf=report.pdf"
+        report(*(f"--columns={figure}" for figure in METRIC_KEYS)),
+        "--no-pdf-header-footer",
+        "--print-to-pdf=report.pdf",
     )
     boxes = subprocess.run(["pdftotext", "-bbox", "report.pdf", "-"], capture_output=True, text=True).stdout
     assert float(re.search(r'<page width="([\d.]+)"', boxes)[1]) == pytest.approx(595, abs=1)
     words = re.findall(r'yMin="([\d.]+)" xMax="([\d.]+)" yMax="([\d.]+)">(\d+\.\d)<', boxes)
     printed = [text for top, right, bottom, text in words if float(right) < 565 and float(bottom) - float(top) > 8]
-    for figure in FIGURES:  # whole, within the margins, and not shrunk to fit
+    for figure in METRIC_KEYS:  # whole, within the margins, and not shrunk to fit
         printed.remove(f"{row[figure]:.1f}")
 
 
@@ -114,20 +123,20 @@ def test_thirty_methods_are_all_drawn_and_told_apart():
     assert len({(each.line["marker"], each.line["linestyle"]) for each in series}) == 30
     assert elsewhere.line == next(each.line for each in series if each.name == names[17])
     page = report("--dataset", "toy")
-    for plot in ("Each seed", "Seen against unseen", "Learning curves"):
+    for plot in ("Each seed on test", "Seen against unseen", "Learning curves"):
         drawn = "".join(base64.b64decode(svg).decode() for svg in re.findall(f'alt="{plot}.*?base64,(.*?)"', page))
-        assert sorted(re.findall(r">(method-\d\d)<", drawn)) == names
+        assert sorted(set(re.findall(r">(method-\d\d)[<,]", drawn))) == names
     assert page.count("<details") == 30
 
 
 def test_a_ranking_drawn_in_parts_has_one_scale():
-    for number in range(9):
-        put(f"method-{number}", 0, 10 + 5 * number)
+    for number in range(22):
+        put(f"method-{number}", 0, 10 + 3 * number)
     ((ranking, series),) = plots.series_of(board(), Cards()).items()
     upper, lower = Figure().subplots(2)
-    for axes, part in zip((upper, lower), plots.in_parts(series), strict=True):
-        plots.seed_dots(axes, ranking, part)
-    means = [row.seeds(ranking.headline).mean for row in ranking.rows]
+    for axes, panel in zip((upper, lower), plots.seed_dots(ranking, series, "test"), strict=True):
+        panel.draw(axes)
+    means = [result.auc("test").mean for result in ranking.results]
     left, right = upper.get_xlim()
     assert lower.get_xlim() == (left, right) and left < min(means) < max(means) < right
 
@@ -136,14 +145,15 @@ def test_a_learning_curve_is_the_mean_with_its_band_and_chosen_epoch():
     peaks = (3, 5, 10)
     curves = [[e.val_auc for e in put_scored("a", seed, peak=peak).val_curve] for seed, peak in enumerate(peaks)]
     ((ranking, series),) = plots.series_of(board(), Cards()).items()
-    plots.learning(axes := Figure().subplots(), ranking, series)
+    (panel,) = plots.learning(ranking, series)
+    panel.draw(axes := Figure().subplots())
     mean, std = np.mean(curves, 0), np.std(curves, 0, ddof=1)
     curve, ring = axes.lines
     np.testing.assert_allclose(curve.get_ydata(), mean)
     np.testing.assert_allclose(ring.get_xydata(), [[5, mean[4]]])
     band = axes.collections[0].get_paths()[0].vertices
     np.testing.assert_allclose(np.unique(band[band[:, 0] == 7, 1]), [mean[6] - std[6], mean[6] + std[6]])
-    assert not axes.texts and axes.get_legend().texts[0].get_text() == "a\nepoch 5" and not rows()[0]["still_improving"]
+    assert panel.legend == ["a, epoch 5"] and not rows()[0]["still_improving"]
     put_scored("a", 3, peak=10)
     assert rows()[0]["still_improving"]
 
@@ -160,15 +170,15 @@ def test_the_verdict(skills, seeds, said):
     for seed in range(seeds):
         put_scored("a", seed, skills[0]), put_scored("b", seed, skills[1])
     (ranking,) = Leaderboard.read(Path("runs"), methods=["b", "a"]).rankings
-    finding, trust = verdict(ranking, {row: row.name for row in ranking.rows})
+    finding, trust = verdict(ranking, {result: result.method for result in ranking.results})
     best = rows()[0]
-    assert finding.startswith(f"{best['method']} has the best Test AUC@1: {best['test_auc@1']:.1f}") and said in trust
+    assert finding.startswith(f"{best['method']} has the best test AUC@1: {best['test_auc@1']:.1f}") and said in trust
 
 
 def test_a_lead_that_only_this_test_set_gives_is_within_noise():
     put_scored("a", 0, 1.6, {"marks/trained": False}), put_scored("b", 0, 1.7, {"marks/trained": False})
     (ranking,) = board().rankings
-    names = {row: row.name for row in ranking.rows}
+    names = {result: result.method for result in ranking.results}
     assert "test images could undo it" in verdict(ranking, names)[1]
     for path in Path("runs").rglob("*.npz"):
         path.unlink()
@@ -182,6 +192,52 @@ def test_confusions_are_pooled_over_seeds():
     assert confusion.pooled([seeds[0], None]) is None
 
 
-def test_every_column_is_defined():
-    terms = " ".join(re.findall("<dt>(.*?)</dt>", (ROOT / "czsl_bench/reporting/report/terms.html.jinja").read_text()))
-    assert [heading for heading in HEADINGS.values() if heading not in terms] == []
+def test_the_glossary_has_the_columns_and_signs_that_are_shown():
+    put("a", 0, changes={"marks/heldout_names": True})
+
+    def terms(*arguments):
+        glossary = report(*arguments).partition("Columns and signs")[2].partition("<h3>Terms")[0]
+        return re.findall("<dt>(.*?)</dt>", glossary)
+
+    assert terms("--columns", "hm_exact,flops") == ["n", "Exact HM", "FLOPs", "†"]
+    assert {cost.heading for cost in COSTS.values()} <= set(terms("--columns", ",".join(COSTS)))
+
+
+def test_a_tie_has_no_winner():
+    record = put("a", 0)
+    put("b", 0, changes={"metrics": record["metrics"], "metrics/test/auc@1": record["metrics"]["test"]["auc@1"] + 1e-9})
+    assert "b and a share the best test AUC@1" in report()
+
+
+def test_errors_are_per_seed_and_a_lower_bound_is_explained():
+    for seed, attr in enumerate(["red", "red", "blue"]):
+        worst = [{"attr": attr, "obj": "cat", "seen": True, "images": 50, "accuracy": 10}]
+        put("a", seed, changes={"details/worst_pairs": worst})
+    page = report()
+    assert "<td>50</td>\n<td>≥ 30</td><td>≥ 60%</td>" in page and "≥ marks a lower bound" in page
+
+
+def test_two_rankings_are_explained_at_the_top():
+    put("a", 0), put("b", 0, changes={"format": 3, "marks/reads_from_backbone": ["stage1"]})
+    top = report().partition("<section")[0]
+    assert "This report has 2 rankings" in top and "These methods read earlier stages" in top
+
+
+def test_a_peak_at_nine_tenths_of_the_epochs_is_still_improving():
+    for seed, peak in enumerate([9, 9, 9, 10, 9]):
+        put_scored("late", seed, peak=peak), put_scored("early", seed, peak=peak - 1)
+    assert {row["method"]: row["still_improving"] for row in rows()} == {"late": True, "early": False}
+
+
+def test_a_long_legend_stays_on_the_canvas_and_off_the_data():
+    for number in range(6):
+        put_scored("a", 0, changes={f"settings/method/a_long_setting_{at}": f"value-{number}" for at in range(5)})
+    ((ranking, series),) = plots.series_of(board(), Cards()).items()
+    with plain_text():
+        figure = figure_of([*plots.seen_unseen(ranking, series), *plots.learning(ranking, series)], columns=2)
+        figure.draw_without_rendering()
+    for cell in figure.subfigs:
+        legend, plot = cell.legends[0].get_window_extent(), cell.axes[0].get_tightbbox()
+        assert not legend.overlaps(plot) and cell.axes[0].bbox.height > figure.dpi
+        for box in (legend, plot):
+            assert cell.bbox.contains(box.x0, box.y0) and cell.bbox.contains(box.x1, box.y1)

@@ -34,10 +34,11 @@ def test_every_figure_in_every_format_against_pandas():
     ]
     for kind in ("terminal", "markdown", "latex"):
         text = invoke("table", "--format", kind).stdout
+        columns = ["val_auc@1", "test_auc@1", "test_auc@3", "test_auc@5", "test_hm@1"] if kind == "terminal" else shown
         for method in ("aa", "bbb"):
             lines = " ".join(line for line in text.splitlines() if re.match(rf"\|? ?{method} ", line))
             assert re.findall(r"\d+\.\d", lines) == [
-                f"{t.loc[method, name]:.1f}" for name in shown for t in (means, stds)
+                f"{t.loc[method, name]:.1f}" for name in columns for t in (means, stds)
             ]
             assert bool(re.search(r"\*|textbf", lines)) == (method == "bbb")
 
@@ -53,9 +54,7 @@ def test_like_goes_with_like():
     assert sorted(row["n"] for row in rows()) == [1, 1, 1, 1, 1, 2] and len({row["ranking"] for row in rows()}) == 4
     assert [row["test_auc@1_std"] is None for row in rows()] == [row["n"] == 1 for row in rows()]
     text = invoke("table", "--format", "markdown").stdout
-    assert all(
-        said in text for said in ("| train.lr |", "| 0.5 |", "| processes |", "views=0", "split (version 2 of 2)")
-    )
+    assert all(said in text for said in ("| train.lr |", "| 0.5 |", "| processes |", "views=0", "split: toy version 2"))
 
 
 def test_marks_and_chosen_columns():
@@ -104,9 +103,9 @@ def test_a_mark_that_any_seed_has_is_shown():
     (row,) = rows()
     assert (row["heldout_names"], row["adapted"], row["tuned_origin"]) == (True, True, "protocol.world=open")
     text = markdown()
-    assert "| a †◊‡ | 3 |" in text and "† a: true only of seeds 1." in text and "◊ Trained parts of its own" in text
+    assert "| a †◊‡ | 3 |" in text and "† applies only to seed 1 of a." in text and "◊ marks experiments" in text
     assert (
-        "‡ a: tuned on val, 8 trials of up to 5 epochs, not in this protocol but with protocol.world=open (seeds 2)."
+        "‡ a had a search on val of 8 trials of up to 5 epochs, in another protocol (protocol.world=open), for seed 2."
         in text
     )
     assert r"a\textsuperscript{\dag{}$\diamond$\ddag{}}" in invoke("table", "--format", "latex").stdout
@@ -149,7 +148,7 @@ def test_no_digest_stands_for_a_name():
         put("mine", 0, 10 * day, {"built_in": False, "content/source": digest, "times/finished": f"2030-01-0{day}"})
         put("mine", 0, changes={**FINE_TUNED, "content/backbone": digest, "times/finished": f"2030-01-0{day}"})
     text = markdown()
-    assert text.index("mine (revision 2)") < text.index("mine (revision 1)") and "tiny (version 3 of 3)" in text
+    assert text.index("mine (revision 2)") < text.index("mine (revision 1)") and "tiny version 3" in text
     assert not re.search("[0-9a-f]{12}", text)
 
 
@@ -175,8 +174,8 @@ def test_costs_and_val_bias_figures_with_dashes_for_old_records():
 def test_scores_that_are_too_close_are_marked(caplog):
     small, large = put_scored("small", 0, scale=1e-6), put_scored("large", 0)
     assert (small.metrics.test["hm@1"], large.details.margin_effect) == (0, 0)
-    assert small.details.margin_effect >= large.metrics.test["hm@1"] - 1 and "fixed margin of 0.0001" in caplog.text
-    assert "| small ≈ |" in markdown() and "≈ small: the scores lie so close together" in markdown()
+    assert small.details.margin_effect >= large.metrics.test["hm_exact@1"] and "tied or very close" in caplog.text
+    assert "| small ≈ |" in markdown() and "≈ small had tied or very close scores" in markdown()
 
 
 def test_bad_records_are_named_and_copies_merge():

@@ -117,10 +117,10 @@ def test_quoted_rows_stand_under_their_source_and_take_no_part_in_the_ranking():
 @pytest.mark.parametrize(
     "saved",
     [
-        "\ufeffMy table\r\n\r\nMETHOD;Dataset;World;AUC (%);HM;Val AUC@3;Year\r\n"
-        "X;MIT-States;Closed world;22,1;39.3 %;-;2024\r\n;;;\r\n",
+        "\ufeffMy table\r\n\r\nMETHOD;Dataset;World;AUC (%);HM;Val AUC@3;\r\n"
+        "X;MIT-States;Closed world;22,1;39.3 %;-;\r\n;;;\r\n",
         'sep=,\n"method" ,dataset,test_auc,hm\n"X", mit-states ,"22,1",39.3,\n',
-        "hm\tauc\tdataset\tmethod\n39.30\t22.1\tmit-states\tX\n",
+        "Best HM\tauc\tdataset\tmethod\n39.30\t22.1\tmit-states\tX\n",
     ],
 )
 def test_a_quoted_file_as_spreadsheets_save_it(saved):
@@ -131,9 +131,16 @@ def test_a_quoted_file_as_spreadsheets_save_it(saved):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("method,dataset,score\nX,d,1", "no column of figures"),
-        ("method,dataset,auc\nX,d,221", "line 2: '221' is not a figure"),
-        ("method,dataset,auc\nX,d,1\nx,D,2", "line 3.*other figures"),
+        ("method,dataset,source\nX,d,1", "no column of metrics"),
+        ("method,dataset,hm,auc\nX,d,0.880,0.843", "line 2.*fractions"),
+        ("method,dataset,auc,setting\nX,d,20,open world", "'setting' would not be used. Call it 'world'"),
+        ("method,dataset,auc,title\nX,d,20,A paper", "'title' would not be used"),
+        ("method,dataset,auc,Year\nX,d,20,2024", "'Year' would not be used"),
+        ("method,dataset,auc,\nX,d,20,30", "'30' is in a column without a heading"),
+        ("method,dataset,auc,source,Source\nX,d,20,A,B", "two 'source' columns"),
+        ("method,dataset,hm,Best HM\nX,d,20,30", "two columns for one metric"),
+        ("method,dataset,auc\nX,d,221", "line 2: '221' is not a percentage"),
+        ("method,dataset,auc\nX,d,11\nx,D,12", "line 3.*other results"),
         ("method,dataset,auc,world\nX,d,1,both", "closed or open"),
         ("method,auc\nX,1", "no column 'dataset'"),
     ],
@@ -143,11 +150,23 @@ def test_a_bad_quoted_file_is_refused(text, cause):
         read_quotes(write("q.csv", text))
 
 
+def test_every_quoted_row_is_shown_or_named():
+    put("a", 0, changes=on("shapes"))
+    header = "method,dataset,auc,attr,world\n"
+    write("q.csv", header + "Small,shapes,0.4%,,\nOther metric,shapes,,20,\nOpen,shapes,9,,open\nFar,cgqa,9,,\n")
+    result = invoke("table", "--layout", "paper", "--format", "markdown", "--quote", "q.csv")
+    assert "| Small | - | - | - | 0.4 |" in result.stdout and "| Other metric | - |" in result.stdout
+    assert "Open on shapes in the open world, Far on cgqa in the closed world" in result.stderr
+    write("q.csv", header + "Typo,shapes,84,,\nTypo,shape,4,,\n")
+    with pytest.raises(UserError, match=r"line 3: there is no dataset 'shape'.*Did you mean 'shapes'"):
+        markdown("--quote", "q.csv")
+
+
 @needs_programs("pdflatex", "pdftotext")
 def test_quoted_text_and_labels_stay_text():
     for flag in (True, False):
         put("mine", 0, changes=on("d") | {"settings/method/gate": flag})
-    write("q.csv", f"method;dataset;auc;source\n{NASTY};d;1;{NASTY}\n")
+    write("q.csv", f"method;dataset;auc;source\n{NASTY};d;10;{NASTY}\n")
     options = ["--layout", "paper", "--quote", "q.csv", "--label", f"gate={NASTY}"]
     text = markdown(*options)
     assert "| ✓ |" in text and "| ✗ |" in text and "<b>" not in text.replace(r"\<b\>", "")
@@ -179,13 +198,12 @@ def test_where_and_the_average_over_datasets():
 
 def test_a_breakdowns_parts_give_the_whole(toy):
     trained = [record for _, record in train("compcos", toy, seeds=2)]
-    for by, groups in (("attr", 4), ("obj", 4), ("frequency", 3)):
+    for by, groups in (("attr", 4), ("obj", 4), ("frequency", 2)):
         *parts, whole = rows("--by", by)
         accuracies, images = ([part[key] for part in parts] for key in ("compcos/accuracy@1", "images"))
         assert len(parts) == groups and np.average(accuracies, weights=images) == pytest.approx(
             whole["compcos/accuracy@1"]
         )
-    assert "compcos: reads the pooled feature" in invoke("table", "--by", "attr", "--format", "markdown").stdout
     test = np.load(next(Path("runs").rglob("test.npz")))["seen"]
     at_bias = [[r["metrics"]["at_val_bias"][f"{side}_at_val_bias@1"] for side in ("seen", "unseen")] for r in trained]
     assert whole["compcos/accuracy@1"] == pytest.approx(np.mean(at_bias @ np.array([test.mean(), 1 - test.mean()])))

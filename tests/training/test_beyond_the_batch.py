@@ -68,7 +68,7 @@ def test_the_docs_prototypes_need_no_step(toy):
     views = Sampler(torch.zeros(45, 2, dtype=torch.long), 2, 0, Needs()).in_order(0).roles[0].views.numpy()
     expected = experiment.banks["train"].open("pooled").take(2 * np.arange(45) + views).astype(float).mean(0)
     np.testing.assert_allclose(checkpoints.load_model(folder.model)[0]["method.centre"], expected, 1e-5)
-    assert not re.search("Still improving|Epochs", invoke("table").stdout)
+    assert not re.search("↗|epochs", invoke("table").stdout)
 
 
 def test_the_training_set_holds_the_training_images_alone(toy):
@@ -156,7 +156,7 @@ def test_the_docs_adapting_method_is_ranked_apart_and_exports_its_figures(toy, w
     (_, adapted), (_, plain) = train("centred,compcos", toy, {"protocol.world": world})
     assert adapted["without_adaptation"]["test"] == plain["metrics"]["test"] != adapted["metrics"]["test"]
     assert adapted["val_curve"] == plain["val_curve"] and len({row["ranking"] for row in table_rows()}) == 2
-    assert "without adaptation, its test AUC@1 is" in " ".join(invoke("table").stdout.split())
+    assert "without adaptation." in " ".join(invoke("table").stdout.split())
     assert exported("centred") == pytest.approx(adapted["metrics"]["test"])
 
 

@@ -1,1 +1,1 @@
-"""From the tidy frame to a table: its blocks, cells and notes."""
+"""From a leaderboard to a table: its blocks, columns, cells and notes."""

@@ -1,144 +1,196 @@
-"""The marks beside a row's name, and the notes under a table."""
+"""The notes under a table. A note appears only if it tells the rows apart or warns of something."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from czsl_bench.data.split import GROUPS
-from czsl_bench.evaluation.metrics import FILTERED_NAMES, VAL_BIAS_NAMES
-from czsl_bench.evaluation.statistics import ALPHA
+from czsl_bench.errors import some
+from czsl_bench.records.result_set import Key, ResultSet, grouped
 from czsl_bench.reporting.cards import Cards
-from czsl_bench.reporting.columns import Column
+from czsl_bench.reporting.columns import COSTS
+from czsl_bench.reporting.layout.blocks import Entry, contrast
+from czsl_bench.reporting.layout.slots import Slot
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.marks import MARKS
-from czsl_bench.reporting.rows import Key, Row, grouped
-from czsl_bench.reporting.tables import Style
+from czsl_bench.reporting.marks import MARKS, val_standing
+from czsl_bench.reporting.tables import Cell, Style
 
-_HIGHLIGHTS = {
-    "ties": " Bold: the best of a column{}, and the rows within two pooled standard deviations that Welch's t-test "
-    f"over seeds cannot tell from it (two-sided, {ALPHA:.0%}, Holm's correction).",
-    "top2": " Bold: the best mean of a column{}. Underlined: the second best.",
-    "none": "",
-}
-_COSTS = {
-    "params": "Params: those that were trained.",
-    "time": "Time: one seed's training and evaluation, without the backbone's one pass over the images.",
-    "memory": "Memory: the peak of a seed's first process.",
-    "gpu_memory": "GPU memory: the peak on a seed's first device.",
-    "total_params": "All params: with the frozen backbone.",
-    "flops": "FLOPs: of the matrix products for one image, from its pixels to its scores for all test candidates.",
-    "latency": "Latency: the time for the same, in seed 0.",
-    "train_time": "Train time: one seed's epochs, without val.",
-    "eval_time": "Eval time: one seed's passes over val and test.",
-}
+_MOST_NAMED = 2  # of one method's experiments; more are counted
 
 
 class Place(NamedTuple):
-    """Where a table has a row."""
+    """Where a table shows an experiment."""
 
-    line: str
+    method: str
+    row: str
     block: str  # in brackets; empty for the first
     dataset: str
 
 
-Names = Mapping[Row, Place]
+Places = Mapping[ResultSet, Place]
 
 
-def who(rows: Iterable[Row], names: Names) -> str:
-    """The rows' lines, each with its block and its datasets unless all of them are meant."""
-    of_name, of_line = Counter(place.line for place in names.values()), Counter(place[:2] for place in names.values())
-    parts = []
-    for name, places in grouped(map(names.__getitem__, rows), lambda place: place.line).items():
-        if len(places) == of_name[name]:
-            parts.append(name)
+def who(results: Iterable[ResultSet], places: Places) -> str:
+    """Names these experiments in as few words as tell them from the table's others."""
+    meant = [places[result] for result in results]
+    if len(meant) == len(places) > 1:
+        return "Every experiment"
+    by_dataset = Counter(place.dataset for place in places.values())
+    datasets = Counter(place.dataset for place in meant)
+    if len(meant) > len(datasets) and all(by_dataset[dataset] == number for dataset, number in datasets.items()):
+        return f"Every experiment on {_joined(list(datasets))}"
+    by_method = grouped(places.values(), lambda place: place.method)
+    names = []
+    for method, own in grouped(meant, lambda place: place.method).items():
+        rows = _rows(own, by_method[method])
+        if len(own) == len(by_method[method]):
+            names.append(method)
+        elif len(rows) > _MOST_NAMED:
+            names.append(f"{len(own)} of {method}'s {len(by_method[method])} experiments")
+        else:
+            names += rows
+    return _joined(names)
+
+
+def _rows(meant: Sequence[Place], all_of_method: Sequence[Place]) -> list[str]:
+    """Each row's name, with its block and its datasets unless all of them are meant."""
+    names = []
+    for row, own in grouped(meant, lambda place: place.row).items():
+        namesakes = [place for place in all_of_method if place.row == row]
+        if len(own) == len(namesakes):
+            names.append(row)
             continue
-        for block, own in grouped(places, lambda place: place.block).items():
-            datasets = "" if len(own) == of_line[name, block] else f" on {' and '.join(place.dataset for place in own)}"
-            parts.append(name + block + datasets)
-    return ", ".join(parts)
+        for block, in_block in grouped(own, lambda place: place.block).items():
+            whole = len(in_block) == sum(place.block == block for place in namesakes)
+            datasets = "" if whole else f" on {_joined([place.dataset for place in in_block])}"
+            names.append(row + block + datasets)
+    return names
 
 
-def _inverted(found: Mapping[Row, Iterable[Key]]) -> dict[Key, list[Row]]:
-    rows = defaultdict(list)
-    for row, items in found.items():
+def _joined(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _inverted(found: Mapping[ResultSet, Iterable[Key]]) -> dict[Key, list[ResultSet]]:
+    results = defaultdict(list)
+    for result, items in found.items():
         for item in items:
-            rows[item].append(row)
-    return rows
+            results[item].append(result)
+    return results
 
 
-def signs(rows: Sequence[Row]) -> str:
-    return "".join(
-        dict.fromkeys(remark.sign for mark in MARKS.values() for row in rows for remark in mark.remarks(row))
-    )
-
-
-def how_to_read(style: Style, seeds: str, blocks: int) -> str:
-    cells = f"mean ± sample standard deviation over {seeds}" if style.std else f"mean over {seeds}"
-    return f"Percent; {cells}.{_HIGHLIGHTS[style.highlight].format(' within a block' if blocks > 1 else '')}"
-
-
-def on_rows(names: Names, style: Style) -> list[str]:
+def on_cells(cells: Sequence[Cell], style: Style, seeds: str | None) -> list[str]:
+    """`seeds` is their number in words, if the table has no column for it."""
     notes = []
-    for mark in MARKS.values():
-        for (sign, meaning, particular), rows in _inverted({row: mark.remarks(row) for row in names}).items():
-            whose = "Every row" if not sign and 1 < len(rows) == len(names) else who(rows, names)
-            notes.append(f"{sign} {whose}: {meaning}".lstrip() if particular else f"{sign} {meaning}")
-    if style.highlight == "ties" and len(names) > 1 and any(len(r.records) == 1 and r.marks.trained for r in names):
-        notes.append("With one seed there is no test: its bold marks only the best mean, not a real difference.")
+    if any(cell.std is not None for cell in cells):
+        notes.append(f"Cells give the mean ± standard deviation over {seeds or 'n seeds'}, in percent.")
+    elif seeds:
+        notes.append(f"Cells are in percent, from {seeds}.")
+    if any(cell.bold for cell in cells):
+        if style.highlight == "top2":
+            notes.append("Bold marks the best mean.")
+        else:
+            notes.append("Bold marks the best mean, and those within the seeds' noise of it.")
+    if any(cell.underlined for cell in cells):
+        notes.append("Underlining marks the second best.")
     return notes
 
 
-def on_schedules(names: Names) -> list[str]:
-    trained = [row for row in names if row.takes_steps and row.run.settings.train]
-    groups = grouped(
-        trained, lambda row: "{} at batch {}".format(*map(row.run.settings.train.get, ("epochs", "batch_size")))
-    )
-    parts = [schedule if len(groups) == 1 else f"{schedule} for {who(own, names)}" for schedule, own in groups.items()]
-    return [f"Epochs: {'; '.join(parts)}."] if parts else []
+def on_choice(
+    blocks: Iterable[Sequence[Entry]], places: Places, asked: Mapping[ResultSet, int], style: Style
+) -> list[str]:
+    """What a reader must know about the choice among a method's experiments, and about single seeds."""
+    notes, blocks = [], list(blocks)
+    groups = [grouped(block, lambda entry: (entry.first.method, asked.get(entry.first))) for block in blocks]
+    if any(len(own) > 1 for block in groups for own in block.values()):
+        notes.append("A method's experiments are ordered by val, and only val's choice competes on test.")
+    shown = Counter((result.method, result.protocol_key) for result in places)
+    hiding = [result for result in places if shown[result.method, result.protocol_key] < result.alternatives]
+    notes += [f"{who(own, places)} {remark}." for remark, own in grouped(hiding, val_standing).items()]
+    single = [result for result in places if len(result.records) == 1 and result.marks.trained]
+    if single and style.highlight == "ties" and any(len(block) > 1 for block in blocks):
+        notes.append("One seed cannot show whether a difference is real.")
+    return notes
 
 
-def on_columns(columns: Sequence[Column], rows: Iterable[Row], style: Style) -> list[str]:
-    notes, metrics = [], dict.fromkeys(column.metric for column in columns)
-    if not metrics.keys().isdisjoint(VAL_BIAS_NAMES):
-        notes.append("At val bias: on test, under the one bias that had the best HM on val.")
-    if not metrics.keys().isdisjoint(FILTERED_NAMES):
-        notes.append("Filtered: an image's other true pairs are not among its rivals.")
-    if not metrics.keys().isdisjoint(GROUPS):
-        notes.append("Seen pair to New both: top-1 accuracy at the best HM's bias. A new word is in no training pair.")
-    if costs := [_COSTS[metric] for metric in metrics if metric in _COSTS]:
-        devices = sorted(
-            {str(r.hardware["device"]) for row in rows for r in row.records.values() if "device" in r.hardware}
-        )
-        notes.append(" ".join(costs) + (f" Measured on: {', '.join(devices)}." if devices else ""))
-    if style.mean_rank:
-        notes.append(
-            "Mean rank: over the figures as printed, among the rows of a block that have them all. Lower is better."
-        )
+def on_marks(places: Places) -> list[str]:
+    notes = []
+    for mark in MARKS.values():
+        for remark, results in grouped(places, mark.remark).items():
+            if not remark or (len(results) == len(places) and not mark.sign and not mark.warns):
+                continue
+            if mark.sign and remark == mark.meaning:
+                notes.append(f"{mark.sign} marks experiments that {remark}.")
+            else:
+                notes.append(f"{mark.sign} {who(results, places)} {remark}.".lstrip())
+            for result in results:
+                if mark.sign and (seeds := mark.seeds(result)):
+                    which = f"{'seed' if len(seeds) == 1 else 'seeds'} {some(seeds)}"
+                    notes.append(f"{mark.sign} applies only to {which} of {who([result], places)}.")
+    return notes
+
+
+def on_schedules(places: Places, slots: Sequence[Slot]) -> list[str]:
+    """Unequal epochs or batches make a comparison less equal, so the table says that they differ."""
+    trained = [result for result in places if result.takes_steps and not result.marks.imported]
+    if len({result.method for result in trained}) < 2:
+        return []  # a method's own experiments have such settings in their names or columns
+    shown, notes = {slot.column.key for slot in slots}, []
+    for key, wording in (
+        ("train.epochs", "Training took {} to {} epochs"),
+        ("train.batch_size", "Batches had {} to {} images"),
+    ):
+        values = {result.settings[key] for result in trained}
+        if len(values) > 1 and key not in shown:
+            notes.append(f"{wording.format(min(values), max(values))} (see --columns {key}).")
+    return notes
+
+
+def on_columns(slots: Sequence[Slot], places: Places) -> list[str]:
+    notes = []
+    costs = [COSTS[slot.column.key] for slot in slots if slot.column.kind == "cost"]
+    if any(cost.depends_on_hardware for cost in costs):
+        records = [record for result in places for record in result.records.values()]
+        devices = sorted({str(record.hardware["device"]) for record in records if "device" in record.hardware})
+        if devices:
+            notes.append(f"Times and memory were measured on {_joined(devices)}.")
+    inference = list(dict.fromkeys(cost.heading for cost in costs if cost.of_inference))
+    if inference and any(result.marks.test_time for result in places):
+        notes.append(f"Test-time adaptation is not counted in {_joined(inference)}.")
+    if any(slot.is_mean and len({key for key, _ in slot.sources.values()}) > 1 for slot in slots):
+        notes.append("A mixed mean joins datasets whose metrics differ in k or in filtering.")
+    return notes
+
+
+def on_blocks(groups: Mapping[str, Sequence[Ranking]], protocols: Mapping[str, str]) -> list[str]:
+    (first_label, first), *others = groups.items()
+    notes = [f"{first_label}: {protocols[first_label]}."]
+    for label, block in others:
+        notes.append(f"{label}: {protocols[label]}{contrast(block, first)}.")
     return notes
 
 
 def on_ranking(ranking: Ranking) -> list[str]:
     if not ranking.differences:
         return []
-    return [f"Ranked apart from this dataset's other runs by: {', '.join(ranking.differences)}."]
+    return [f"What sets this ranking apart on its dataset: {', '.join(ranking.differences)}."]
 
 
-def on_departures(datasets: Mapping[Row, str], names: Names, cards: Cards) -> list[str]:
-    """How the rows that have a published figure differ from the runs behind it. What they share is said once."""
-    compared = {row: names[row] for row in datasets}
-    found = _inverted({row: cards.departures(row, dataset) for row, dataset in datasets.items()})
+def on_departures(datasets: Mapping[ResultSet, str], places: Places, cards: Cards) -> list[str]:
+    """How the experiments with a published result differ from the runs behind it."""
+    compared = {result: places[result] for result in datasets}
+    found = _inverted({result: cards.departures(result, dataset) for result, dataset in datasets.items()})
     notes = []
-    for rows, own in grouped(found, lambda departure: tuple(found[departure])).items():
-        whose = f", for {who(rows, compared)}" if len(rows) < len(compared) else ""
+    for results, own in grouped(found, lambda departure: tuple(found[departure])).items():
+        whose = f", for {who(results, compared)}" if len(results) < len(compared) else ""
         notes.append(f"Unlike the published runs{whose}: {'; '.join(own)}.")
-    changed = {row: cards.changed_settings(row, dataset) for row, dataset in datasets.items()}
-    if unknown := [row for row, keys in changed.items() if keys is None and row.marks.trained]:
+    changed = {result: cards.changed_settings(result, dataset) for result, dataset in datasets.items()}
+    if unknown := [result for result, keys in changed.items() if keys is None and result.marks.trained]:
         notes.append(f"The settings of the published runs are not known for {who(unknown, compared)}.")
-    for keys, alike in grouped(filter(changed.get, changed), lambda row: ", ".join(changed[row] or ())).items():
+    for keys, alike in grouped(filter(changed.get, changed), lambda result: ", ".join(changed[result] or ())).items():
         notes.append(f"Not all settings are their authors' for {who(alike, compared)}: {keys}.")
     if compared and not notes:
         notes.append("The split's counts, the protocol and the settings are those of the published runs.")
-    for method in dict.fromkeys(row.run.method for row in datasets if not row.marks.imported):
+    for method in dict.fromkeys(result.method for result in datasets if not result.marks.imported):
         if remaining := cards.still_differs(method):
             notes.append(f"{cards.title(method)} differs from its authors' code: {'; '.join(remaining)}.")
     return notes

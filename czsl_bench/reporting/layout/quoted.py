@@ -1,20 +1,21 @@
-"""The blocks of figures from papers. They are never bold, and never ranked."""
+"""The blocks of results from papers. They are never bold, and never ranked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
 from czsl_bench.errors import printable
+from czsl_bench.records.result_set import grouped
 from czsl_bench.reporting.cards import Cards
-from czsl_bench.reporting.layout.averages import Parts
 from czsl_bench.reporting.quotes import Quote
-from czsl_bench.reporting.rows import grouped
 from czsl_bench.reporting.tables import Block, Cell, Line
 
+Sources = Mapping[str, tuple[str, int]]  # those of a slot
 
-def _cells(quotes: Sequence[Quote], figures: Sequence[Parts], cards: Cards) -> tuple[list[Cell], list[Quote]]:
+
+def _cells(quotes: Sequence[Quote], columns: Sequence[Sources], cards: Cards) -> tuple[list[Cell], list[Quote]]:
     """One line's, and the quotes that they came from."""
     cells, used = [], []
-    for parts in figures:
+    for parts in columns:
         found = [
             (quote, value)
             for dataset, (key, k) in parts.items()
@@ -29,23 +30,26 @@ def _cells(quotes: Sequence[Quote], figures: Sequence[Parts], cards: Cards) -> t
     return cells, used
 
 
-def by_source(quotes: Sequence[Quote], worlds: Sequence[str], figures: Sequence[Parts], cards: Cards) -> list[Block]:
+def by_source(quotes: Sequence[Quote], worlds: Sequence[str], columns: Sequence[Sources], cards: Cards) -> list[Block]:
+    """A quoted row of the table's datasets is shown even if it has none of the table's metrics."""
+    datasets = {dataset for sources in columns for dataset in sources}
+    shown = [quote for quote in quotes if quote.world in worlds and any(cards.is_on(quote, name) for name in datasets)]
     blocks = []
-    for origin, alike in grouped(
-        (quote for quote in quotes if quote.world in worlds), lambda each: each.origin
-    ).items():
+    for origin, alike in grouped(shown, lambda quote: quote.origin).items():
         lines = [
-            Line(method, printable(own[0].title), "", cells)
+            Line(method, printable(own[0].title), "", _cells(own, columns, cards)[0])
             for method, own in grouped(alike, lambda quote: quote.method).items()
-            for cells, used in [_cells(own, figures, cards)]
-            if used
         ]
-        blocks += [Block(printable(f"Quoted from {origin}"), printable(origin), lines)] if lines else []
+        blocks.append(Block(printable(f"Quoted from {origin}"), printable(origin), lines))
     return blocks
 
 
 def published(
-    datasets: Sequence[str], worlds: Sequence[str], figures: Sequence[Parts], cards: Cards, title: Callable[[str], str]
+    datasets: Sequence[str],
+    worlds: Sequence[str],
+    columns: Sequence[Sources],
+    cards: Cards,
+    title: Callable[[str], str],
 ) -> tuple[list[Block], list[str]]:
     """For each world, those of the installed methods, best first; and a note for each source."""
     sources, lines = dict[str, int](), {world: list[Line]() for world in worlds}
@@ -54,7 +58,7 @@ def published(
             quote for dataset in datasets for quote in sorted(cards.published(dataset, world).values(), key=_rank)
         ]
         for method, own in grouped(quotes, lambda quote: quote.method).items():
-            cells, used = _cells(own, figures, cards)
+            cells, used = _cells(own, columns, cards)
             if numbers := {sources.setdefault(quote.origin, len(sources) + 1) for quote in used}:
                 lines[world].append(Line(method, printable(title(method)), str(sorted(numbers)), cells))
     notes = [f"[{number}] {source}." for source, number in sources.items()]

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from czsl_bench.reporting.marks import MARKS
 from czsl_bench.reporting.tables import Cell, Line, Table
 
 
@@ -23,21 +24,9 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
-    "†": r"\dag{}",
-    "‡": r"\ddag{}",
-    "§": r"\S{}",
-    "¶": r"\P{}",
-    "°": r"$^\circ$",
+    **{mark.sign: mark.latex for mark in MARKS.values() if mark.latex},
     "✓": r"$\surd$",
     "✗": r"$\times$",
-    "∅": r"$\emptyset$",
-    "≋": r"$\sim$",
-    "→": r"$\rightarrow$",
-    "◊": r"$\diamond$",
-    "≈": r"$\approx$",
-    "≠": r"$\neq$",
-    "↗": r"$\nearrow$",
-    "⊕": r"$\oplus$",
     "×": r"$\times$",
     "–": "--",
     "—": "---",

@@ -31,5 +31,6 @@ def markdown(tables: Sequence[Table]) -> str:
                 rows.append(_row([f"*{_text(block.label)}*", *[""] * len(table.headings)]))
             rows += [_row([_text(line.label), *map(_cell, line.cells)]) for line in block.lines]
         notes = "\n".join(f"- {_text(note)}" for note in table.notes)
-        parts += [f"### {_text(table.title)}", _text(table.protocol), "\n".join(rows), notes]
+        parts += [f"### {_text(table.title)}", _text(table.protocol), "\n".join(rows)]
+        parts += [notes] if notes else []
     return "\n\n".join(parts) + "\n"

@@ -1,17 +1,18 @@
 """The HTML report: one file that loads nothing."""
 
 import base64
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 
 from czsl_bench.errors import printable
-from czsl_bench.evaluation.metrics import VAL_BIAS_NAMES
+from czsl_bench.evaluation.metrics import VAL_BIAS_METRICS
+from czsl_bench.reporting.columns import seeds_of
 from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.report import confusion, plots
+from czsl_bench.reporting.report.panels import Panel
 from czsl_bench.reporting.report.verdict import verdict
 from czsl_bench.reporting.tables import Style, Table
 
@@ -20,26 +21,20 @@ _LETTERS_IN_A_PRINTED_SETTING = 16
 
 
 @dataclass(frozen=True)
-class Picture:
-    methods: str
-    svg: str  # in base64
-
-
-@dataclass(frozen=True)
 class Section:
     ranking: Ranking
     heading: str
     verdict: tuple[str, str]
-    tables: list[Table]  # the second has what deploying would give and cost
+    tables: list[Table]  # the second has what a deployed model would score and cost
     series: list[plots.Series]
 
-    def pictures(self, draw: plots.Plot, parts: Sequence[Sequence[plots.Series]]) -> list[Picture]:
-        drawn = [(part, plots.svg(draw, self.ranking, part)) for part in parts]
-        return [Picture(", ".join(each.name for each in part), base64.b64encode(svg).decode()) for part, svg in drawn]
-
     @property
-    def trained(self) -> list[plots.Series]:
-        return [each for each in self.series if plots.val_curves(each.row)]
+    def untrained(self) -> list[str]:
+        return [each.name for each in self.series if not plots.val_curves(each.result)]
+
+
+def _as_data(panel: Panel) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(plots.svg(panel)).decode()
 
 
 def _printed_bands(table: Table) -> list[list[int]]:
@@ -56,11 +51,13 @@ def _deployed(board: Leaderboard, style: Style) -> list[list[Table]]:
     """For each ranking, unless the user chose the columns."""
     if style.columns:
         return [[] for _ in board.rankings]
-    costs = ["params", "time", "memory", *["gpu_memory"] * any(row.seeds("gpu_memory").values for row in board.rows)]
+    costs = ["params", "time", "memory"]
+    if any(seeds_of(result, "gpu_memory").values for result in board.results):
+        costs.append("gpu_memory")
     style = replace(
         style,
         layout="ranking",
-        columns=[*VAL_BIAS_NAMES, *costs],
+        columns=[*VAL_BIAS_METRICS, *costs],
         published=False,
         mean_rank=False,
         quotes=(),
@@ -71,22 +68,22 @@ def _deployed(board: Leaderboard, style: Style) -> list[list[Table]]:
 
 def _heading(ranking: Ranking, board: Leaderboard, title: str) -> str:
     def setting(each: Ranking) -> str:
-        return "{backbone}, {world}".format(**each.phrases())
+        return "{backbone}, {world}".format(**each.phrases)
 
     alike = [
         other for other in board.rankings if (other.dataset, setting(other)) == (ranking.dataset, setting(ranking))
     ]
-    apart = [each for each in ranking.differences if any(each not in other.differences for other in alike)]
+    apart = [text for key, text in ranking.phrases.items() if any(other.phrases.get(key) != text for other in alike)]
     return printable(", ".join([f"{title}: {setting(ranking)}", *apart]))
 
 
 def html(board: Leaderboard, style: Style) -> str:
-    layout = Layout(board, replace(style, layout="ranking", report=True, average=False))
+    layout = Layout(board, replace(style, layout="ranking", purpose="report", average=False))
     series, sections = plots.series_of(board, layout.cards), []
     for ranking, table, more in zip(board.rankings, layout.tables(), _deployed(board, layout.style), strict=True):
         heading = _heading(ranking, board, table.title)
         tables = [table, *(replace(each, notes=[n for n in each.notes if n not in table.notes]) for each in more)]
-        names = {each.row: each.name for each in series[ranking]}
+        names = {each.result: each.name for each in series[ranking]}
         sections.append(Section(ranking, heading, verdict(ranking, names), tables, series[ranking]))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -96,8 +93,14 @@ def html(board: Leaderboard, style: Style) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals.update(
-        plots=plots, pooled=confusion.pooled, worst_pairs=confusion.worst_pairs, printed_bands=_printed_bands
+        plots=plots,
+        as_data=_as_data,
+        pooled=confusion.pooled,
+        worst_pairs=confusion.worst_pairs,
+        printed_bands=_printed_bands,
     )
-    paper = Layout(board, replace(style, report=True)).tables() if style.layout == "paper" else []
+    paper = Layout(board, replace(style, purpose="report")).tables() if style.layout == "paper" else []
     page = environment.get_template("page.html.jinja")
-    return page.render(sections=sections, paper=paper, unread=len(board.problems)) + "\n"
+    tables = [*paper, *(table for section in sections for table in section.tables)]
+    glossary = {term: text for table in tables for term, text in table.glossary.items()}
+    return page.render(sections=sections, paper=paper, glossary=glossary, unread=len(board.problems)) + "\n"

@@ -1,128 +1,164 @@
-"""A figure against one setting, as curves, or against two, as heat maps."""
+"""A metric against one setting, as curves, or against two, as heat maps."""
 
-import math
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from czsl_bench.errors import UserError, printable
+from czsl_bench.errors import UserError, printable, some
 from czsl_bench.plotting import plain_text, save_figure
-from czsl_bench.reporting.columns import Column, known_settings
+from czsl_bench.records.conditions import as_typed
+from czsl_bench.records.headline import Headline
+from czsl_bench.records.result_set import ResultSet, differences, grouped
+from czsl_bench.reporting.columns import Column, known_settings, seeds_of
+from czsl_bench.reporting.labels import named
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.rows import Row, as_typed, differing, grouped
+from czsl_bench.reporting.report.panels import Panel, figure_of
+from czsl_bench.reporting.report.plots import line_style, method_numbers
 from czsl_bench.reporting.tables import Style
 from czsl_bench.reporting.where import full_key
 
 _MOST_PANELS, _PANELS_IN_A_LINE = 12, 3
-_MARKERS, _DASHES = "osD^vP*X", ("-", "--", ":", "-.")
+_MOST_LABELLED_CELLS = 8  # along a side of a heat map
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """Experiments that differ only in the plotted settings."""
+
+    name: str
+    results: list[ResultSet]
+    look: Mapping[str, Any]
 
 
 def save_sensitivity(board: Leaderboard, names: Sequence[str], style: Style, path: Path) -> None:
-    """`names` are the settings along x and y. The figure is the first of `style.columns`, or else val's AUC."""
-    settings = known_settings(board.rows, names)
-    keys, panels = [full_key(name, settings) for name in names], []
-    labels = {key: text for key in keys for name, text in style.labels.items() if f".{key}".endswith(f".{name}")}
-    for dataset, rankings in grouped(board.rankings, lambda ranking: ranking.dataset).items():
-        columns = [
-            Column.named(name, rankings[0].run.k, settings)
-            for name in (*style.columns, f"val_{rankings[0].run.auc_key}")
-        ]
-        column = next(column for column in columns if column.kind != "setting")
-        rows = [row for ranking in rankings for row in ranking.rows if row.seeds(column.key).values]
-        series = _series([row for row in rows if all(key in row.settings for key in keys)], keys)
-        if len(keys) == 1:
-            panels += [(dataset, series, column)] if series else []
-        else:
-            panels += [(f"{name} on {dataset}", {name: own}, column) for name, own in series.items()]
-    if not panels:
-        raise UserError(f"No method has rows that differ in {' and in '.join(keys)}. Make some with `run --grid`.")
+    """`names` are the settings along x and y. The metric is the first of `style.columns`, or else val's AUC."""
+    settings = known_settings(board.results, names)
+    keys = [full_key(name, settings) for name in names]
+    texts = {key: text for key in keys for name, text in style.labels.items() if f".{key}".endswith(f".{name}")}
+    axis_names = {key: printable(texts.get(key, key)) for key in keys}
+
+    plots, lacking = [], []
+    for (dataset, headline), rankings in grouped(board.rankings, lambda each: (each.dataset, each.headline())).items():
+        column, results = _plotted_column(style, headline, settings), []
+        for result in (result for ranking in rankings for result in ranking.results):
+            if seeds_of(result, column.key).values and all(key in result.settings for key in keys):
+                results.append(result)
+            else:
+                lacking.append(board.name(result))
+        if results:
+            plots.append((dataset, column, _sweeps(results, keys, board)))
+    drawn = [result for _, _, sweeps in plots for sweep in sweeps for result in sweep.results]
+    if not all(len({_level(result, key) for result in drawn}) > 1 for key in keys):
+        raise UserError(f"No experiments differ in {' and in '.join(keys)}. Make some with `run --grid`.")
+    if lacking:
+        log.warning(f"The plot leaves out {some(dict.fromkeys(lacking))}, for lack of {' or '.join(keys)} or a result.")
+    if all(len(sweep.results) == 1 for _, _, sweeps in plots for sweep in sweeps):
+        log.warning(f"No two experiments differ in {' and '.join(keys)} alone, so each stands by itself.")
+
+    panels = _curve_panels(plots, axis_names) if len(keys) == 1 else _heat_map_panels(plots, axis_names)
     if len(panels) > _MOST_PANELS:
         raise UserError(f"That takes {len(panels)} panels, and {_MOST_PANELS} fit. Choose with --method or --where.")
     with plain_text():
-        width, lines = min(len(panels), _PANELS_IN_A_LINE), math.ceil(len(panels) / _PANELS_IN_A_LINE)
-        figure = Figure((4.0 * width, 3.0 * lines), layout="constrained")
-        for number, (title, series, column) in enumerate(panels, 1):
-            axes = figure.add_subplot(lines, width, number, title=printable(title))
-            (_curves if len(keys) == 1 else _heat_map)(axes, series, keys, column)
-            for axis, key in zip((axes.xaxis, axes.yaxis), keys, strict=False):
-                axis.set_label_text(printable(labels.get(key, key)))
-        save_figure(figure, path)
+        save_figure(figure_of(panels, _PANELS_IN_A_LINE), path)
 
 
-def _series(rows: Sequence[Row], keys: Sequence[str]) -> dict[str, list[Row]]:
-    """A method's rows that are alike in all else. A setting that only follows the plotted ones does not part them."""
-    found = {}
-    for method, own in grouped(rows, lambda row: row.run.method).items():
-        cells = grouped(own, lambda row: tuple(as_typed(row.settings[key]) for key in keys)).values()
-        others = dict.fromkeys(key for cell in cells for key in differing([_described(row) for row in cell]))
-        for told, alike in grouped(own, lambda row, others=others: _told(row, others)).items():  # type: ignore[misc]
-            if all(len({as_typed(row.settings[key]) for row in alike}) > 1 for key in keys):
-                found[f"{method} ({told})" if told else method] = alike
-    return found
+Plots = Sequence[tuple[str, Column, list[_Sweep]]]  # each with its dataset
 
 
-def _described(row: Row) -> dict[str, Any]:
-    return row.conditions | row.choices
+def _curve_panels(plots: Plots, axis_names: Mapping[str, str]) -> list[Panel]:
+    return [
+        Panel(partial(_curves, sweeps, axis_names, column), [sweep.name for sweep in sweeps], dataset)
+        for dataset, column, sweeps in plots
+    ]
 
 
-def _told(row: Row, keys: Any) -> str:
-    shown = _described(row) | {key.removeprefix("protocol."): value for key, value in row.settings.items()}
-    return ", ".join(f"{key}={as_typed(shown.get(key))}" for key in keys)
+def _heat_map_panels(plots: Plots, axis_names: Mapping[str, str]) -> list[Panel]:
+    maps = [(f"{sweep.name} on {dataset}", column, sweep) for dataset, column, sweeps in plots for sweep in sweeps]
+    single = [title for title, _, sweep in maps if len(sweep.results) == 1]
+    if len(maps) > _MOST_PANELS and 0 < len(single) < len(maps):
+        log.warning(f"The plot has no room for the heat maps of one cell: {some(single)}.")
+        maps = [each for each in maps if each[0] not in single]
+    return [Panel(partial(_heat_map, sweep, axis_names, column), title=title) for title, column, sweep in maps]
 
 
-def _levels(rows: Sequence[Row], key: str) -> tuple[list[str], list[float] | None]:
-    """A setting's values in order, and their numbers if they all have one."""
-    values = {as_typed(row.settings[key]): row.settings[key] for row in rows}
+def _plotted_column(style: Style, headline: Headline, settings: set[str]) -> Column:
+    columns = (Column.named(name, headline.k, settings) for name in (*style.columns, f"val_{headline.key()}"))
+    return next(column for column in columns if column.kind != "setting")
+
+
+def _level(result: ResultSet, key: str) -> str:
+    return as_typed(result.conditions.get(key, result.settings[key]))
+
+
+def _sweeps(results: Sequence[ResultSet], keys: Sequence[str], board: Leaderboard) -> list[_Sweep]:
+    """A sweep's name has every other condition in which it differs from the others of its plot."""
+    numbers, sweeps = method_numbers(board), []
+    protocols = [key for key in differences(results) if key.startswith("protocol.") or key in ("split", "parent")]
+    for method, own in grouped(results, lambda result: result.method).items():
+        others = [key for key in dict.fromkeys([*protocols, *differences(own)]) if key not in keys]
+        points = {(*result.described(others), *(_level(result, key) for key in keys)) for result in own}
+        if len(points) < len(own):
+            others.append("id")
+        by_name = grouped(own, partial(named, method=method, keys=others))
+        for place, (name, alike) in enumerate(sorted(by_name.items())):
+            sweeps.append(_Sweep(name, alike, line_style(numbers[method], place)))
+    return sweeps
+
+
+def _levels(results: Sequence[ResultSet], key: str) -> tuple[list[str], list[float] | None]:
+    """A setting's values in order, and their numbers if they all are numbers."""
+    values = {_level(result, key): result.settings[key] for result in results}
     numbers = {text: value for text, value in values.items() if type(value) in (int, float)}
     texts = sorted(values, key=lambda text: (text not in numbers, numbers.get(text, 0), text))
     return texts, [numbers[text] for text in texts] if len(numbers) == len(values) else None
 
 
 def _meaning(column: Column) -> str:
-    return f"{column.part.title()} {column.heading(column.kind == 'figure')}".strip()
+    return f"{column.split.title()} {column.heading(with_k=True)}".strip()
 
 
-def _curves(axes: Axes, series: dict[str, list[Row]], keys: Sequence[str], column: Column) -> None:
-    texts, numbers = _levels([row for rows in series.values() for row in rows], keys[0])
+def _curves(sweeps: Sequence[_Sweep], axis_names: Mapping[str, str], column: Column, axes: Axes) -> list[Any]:
+    ((key, axis_name),) = axis_names.items()
+    texts, numbers = _levels([result for sweep in sweeps for result in sweep.results], key)
     if numbers and numbers[0] > 0 and numbers[-1] >= 8 * numbers[0]:
         axes.set_xscale("log")
         axes.minorticks_off()
     places = dict(zip(texts, numbers or range(len(texts)), strict=True))
-    for number, (name, rows) in enumerate(series.items()):
-        seeds = dict(
-            sorted(
-                ((places[as_typed(row.settings[keys[0]])], row.seeds(column.key)) for row in rows),
-                key=lambda each: each[0],
-            )
-        )
-        look = {"marker": _MARKERS[number % len(_MARKERS)], "linestyle": _DASHES[number % len(_DASHES)], "capsize": 3}
-        means, spreads = [each.mean for each in seeds.values()], [each.std or 0 for each in seeds.values()]
-        axes.errorbar(list(seeds), means, spreads, label=printable(name), **look)  # type: ignore[arg-type]
+    curves = []
+    for sweep in sweeps:
+        seeds = {places[_level(result, key)]: seeds_of(result, column.key) for result in sweep.results}
+        x = sorted(seeds)
+        means, spreads = [seeds[at].mean for at in x], [seeds[at].std or 0 for at in x]
+        curves.append(axes.errorbar(x, means, spreads, label=printable(sweep.name), capsize=3, **sweep.look))
     axes.set_xticks(list(places.values()), map(printable, texts), rotation=45 if len("".join(texts)) > 32 else 0)
-    axes.set_ylabel(f"{_meaning(column)}, mean ± std")
-    axes.legend(axes.containers, map(printable, series), frameon=False, fontsize=8)
+    axes.set(xlabel=axis_name, ylabel=f"{_meaning(column)}, mean ± std")
+    return curves
 
 
-def _heat_map(axes: Axes, series: dict[str, list[Row]], keys: Sequence[str], column: Column) -> None:
-    (rows,) = series.values()
-    across, up = (_levels(rows, key)[0] for key in keys)
-    seeds = {
-        (up.index(as_typed(row.settings[keys[1]])), across.index(as_typed(row.settings[keys[0]]))): row.seeds(
-            column.key
-        )
-        for row in rows
-    }
-    means = np.full((len(up), len(across)), np.nan)
-    means[*zip(*seeds, strict=True)] = [each.mean for each in seeds.values()]
+def _heat_map(sweep: _Sweep, axis_names: Mapping[str, str], column: Column, axes: Axes) -> list[Any]:
+    x_key, y_key = axis_names
+    across, up = (_levels(sweep.results, key)[0] for key in axis_names)
+    means, seeds = np.full((len(up), len(across)), np.nan), {}
+    for result in sweep.results:
+        cell = up.index(_level(result, y_key)), across.index(_level(result, x_key))
+        seeds[cell] = seeds_of(result, column.key)
+        means[cell] = seeds[cell].mean
     image = axes.imshow(means, origin="lower", aspect="auto", cmap="viridis")
     light = np.nanmin(means) + 0.6 * (np.nanmax(means) - np.nanmin(means))
-    for (y, x), each in seeds.items() if max(means.shape) <= 8 else ():
-        text = column.text(each.mean) + ("" if each.std is None or column.kind == "cost" else f"\n± {each.std:.1f}")
-        axes.text(x, y, text, ha="center", va="center", fontsize=8, color="k" if each.mean > light else "w")
+    if max(means.shape) <= _MOST_LABELLED_CELLS:
+        for (y, x), each in seeds.items():
+            spread = "" if each.std is None or column.kind == "cost" else f"\n± {each.std:.1f}"
+            colour = "black" if each.mean > light else "white"
+            axes.text(x, y, column.text(each.mean) + spread, ha="center", va="center", fontsize=8, color=colour)
     axes.set_xticks(range(len(across)), map(printable, across))
     axes.set_yticks(range(len(up)), map(printable, up))
+    axes.set(xlabel=axis_names[x_key], ylabel=axis_names[y_key])
     axes.figure.colorbar(image, ax=axes, label=_meaning(column))
+    return []

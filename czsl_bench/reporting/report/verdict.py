@@ -1,38 +1,55 @@
-"""Who won a ranking, and whether the lead is beyond noise."""
+"""Which method won a ranking, and whether its lead is beyond noise. Each method competes with val's choice."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from czsl_bench.errors import UserError, some
 from czsl_bench.evaluation.statistics import ALPHA, tied_with_best, welch_p
-from czsl_bench.reporting.comparison import compare_rows
+from czsl_bench.records.consistency import EditedRecord
+from czsl_bench.records.result_set import ResultSet
+from czsl_bench.reporting.comparison import compare_two
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.rows import Row
+from czsl_bench.reporting.marks import val_standing
 
 
-def verdict(ranking: Ranking, names: Mapping[Row, str]) -> tuple[str, str]:
-    """The finding in a sentence, and how far it can be trusted."""
-    rows = [row for row in ranking.best_first() if row.records]
-    if not rows:
+def verdict(ranking: Ranking, names: Mapping[ResultSet, str]) -> tuple[str, str]:
+    """The finding in one sentence, and how far it can be trusted."""
+    chosen = ranking.val_choices()
+    if not chosen:
         return "No seed has finished.", ""
-    seeds, column = [row.seeds(ranking.headline) for row in rows], ranking.auc_name("test")
-    if len(rows) == 1:
-        return f"{names[rows[0]]} has a {column} of {seeds[0].mean:.1f}.", "There is no other row to rank it against."
-    places = 1 if seeds[0].mean - seeds[1].mean >= 0.1 else 2
-    best, second = (f"{own.mean:.{places}f}" for own in seeds[:2])
-    finding = f"{names[rows[0]]} has the best {column}: {best}, against {second} for {names[rows[1]]}."
-    if tied := [names[row] for row, tie in zip(rows[1:], tied_with_best(seeds)[1:], strict=True) if tie]:
-        return finding, f"The lead is within noise: the seeds cannot tell it from {some(tied)}."
-    untested = [names[row] for row, own in zip(rows[1:], seeds[1:], strict=True) if welch_p(seeds[0], own) is None]
-    if names[rows[1]] in untested:
-        return finding, "Whether the lead is beyond noise is unknown: one seed says nothing of how much seeds vary."
-    caveat = f" It is untested against {some(untested)}, which had one seed." if untested else ""
-    return finding, _over_images(rows, ranking.run.auc_key) + caveat
+    metric, best = ranking.headline().name("test"), chosen[0]
+    choices = [f"{names[result]} {said}." for result in chosen[:2] if (said := val_standing(result))]
+    if len(chosen) == 1:
+        finding = f"{names[best]} has a {metric} of {best.auc('test').mean:.1f}."
+        return finding, " ".join([*choices, "There is no other method to rank it against."])
+    means = [result.auc("test").mean for result in chosen[:2]]
+    places = 1 if means[0] - means[1] >= 0.1 else 2
+    first, second = (f"{mean:.{places}f}" for mean in means)
+    if first == second:
+        return f"{names[best]} and {names[chosen[1]]} share the best {metric}: {first}.", " ".join(choices)
+    finding = f"{names[best]} has the best {metric}: {first}, against {second} for {names[chosen[1]]}."
+    return finding, " ".join([_trust(chosen, names), *choices])
 
 
-def _over_images(rows: list[Row], metric: str) -> str:
+def _trust(chosen: Sequence[ResultSet], names: Mapping[ResultSet, str]) -> str:
+    seeds = [result.auc("test") for result in chosen]
+    if tied := [names[result] for result, tie in zip(chosen[1:], tied_with_best(seeds)[1:], strict=True) if tie]:
+        return f"The lead is within noise: the seeds cannot tell it from {some(tied)}."
+    untested = [result for result in chosen[1:] if welch_p(seeds[0], result.auc("test")) is None]
+    if chosen[1] in untested:
+        return "Whether the lead is beyond noise is unknown: one seed says nothing of how much seeds vary."
+    caveat = f" It is untested against {some(map(names.get, untested))}, which had one seed." if untested else ""
+    return _over_images(chosen, names) + caveat
+
+
+def _over_images(chosen: Sequence[ResultSet], names: Mapping[ResultSet, str]) -> str:
     """For a lead that the table does not show as a tie."""
+    first, second = chosen[:2]
     try:
-        comparison = compare_rows(rows[0], rows[1], metric, comparisons=len(rows) - 1)
+        comparison = compare_two(
+            (first, second), (names[first], names[second]), first.headline().key(), len(chosen) - 1
+        )
+    except EditedRecord as error:
+        return f"The lead cannot be trusted: {error.finding}"
     except UserError:
         return (
             "The lead is larger than the seeds' spread. The noise of the test images is unknown, "

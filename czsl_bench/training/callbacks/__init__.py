@@ -51,7 +51,7 @@ class EpochLineCallback(Callback):
         values = {**entry["losses"], **entry.get("logged", {})}
         parts = [f"{name} {math.nan if value is None else value:.4g}" for name, value in values.items()]
         if "val_auc" in entry:
-            parts.append(f"val AUC@{trainer.experiment.dataset.k} {entry['val_auc']:.1f}")
+            parts.append(f"{trainer.experiment.run.headline_metric.name('val')} {entry['val_auc']:.1f}")
         log.info(f"Epoch {entry['epoch']}/{trainer.total_epochs}: {', '.join(parts)}")
 
 

@@ -15,6 +15,7 @@ from czsl_bench.config.validation import flatten
 from czsl_bench.errors import UserError
 from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.files import write_atomically
+from czsl_bench.records.result_set import ResultSet
 from czsl_bench.training.trainer import Callback, Trainer
 
 
@@ -32,7 +33,7 @@ class TrackerCallback(Callback):
         self._log_epoch(trainer, trainer.history.epochs[-1])
 
     def log_chosen(self, val: Mapping[str, float], epoch: int | None, last_epoch: int) -> None:
-        """All val figures of the chosen checkpoint. Test is left out, so that nobody chooses by it."""
+        """All val metrics of the chosen checkpoint. Test is left out, so that nobody chooses by it."""
         self._log(_under("chosen", {"epoch": epoch or 0, **{f"val_{key}": val[key] for key in val}}), last_epoch)
 
     def _log_epoch(self, trainer: Trainer, entry: Mapping[str, Any]) -> None:
@@ -42,7 +43,7 @@ class TrackerCallback(Callback):
             **_under("lr", trainer.schedule.rates(entry["epoch"])),
         }
         if "val_auc" in entry:
-            values[f"val/auc@{trainer.experiment.dataset.k}"] = entry["val_auc"]
+            values[f"val/{trainer.experiment.run.headline_metric.key()}"] = entry["val_auc"]
         self._log(values, entry["epoch"])
 
     def _log(self, values: Mapping[str, float], step: int) -> None:
@@ -59,9 +60,14 @@ def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
 def tracking(experiment: ExperimentSpec, seed: int, folder: Path, names: Iterable[str]) -> Iterator[TrackerCallback]:
     """`folder` is the seed's or the trial's. Its parent names the group."""
     run = experiment.run
-    values = {"method": run.method, "dataset": run.dataset, "variant": run.variant or "", "seed": seed}
-    settings = flatten(experiment.settings.model_dump(mode="json"))
-    settings |= flatten(run.settings.protocol.model_dump(mode="json"), "protocol.")  # with no path
+    values = {
+        "method": run.method,
+        "dataset": run.dataset,
+        "variant": run.variant or "",
+        "id": run.identity(),
+        "seed": seed,
+    }
+    settings = flatten(ResultSet(run.identity(), run).settings)
     values |= {key: x if isinstance(x, int | float | str) else json.dumps(x) for key, x in settings.items()}
     values["method_name"] = values.pop("method")  # W&B reads `method.scale` as a key within `method`
     with ExitStack() as stack:
@@ -70,7 +76,9 @@ def tracking(experiment: ExperimentSpec, seed: int, folder: Path, names: Iterabl
             tracker = _tensorboard(folder) if name == "tensorboard" else _wandb(folder, run.dataset)
             stack.push(lambda kind, *_, tracker=tracker: _finish(tracker, failed=kind is not None))
             if name == "tensorboard":  # Accelerate's own call would add two empty runs beside this one
-                tracker.tracker.add_hparams(values, {f"chosen/val_auc@{run.k}": float("nan")}, run_name=".")
+                tracker.tracker.add_hparams(
+                    values, {f"chosen/val_{run.headline_metric.key()}": float("nan")}, run_name="."
+                )
             else:
                 tracker.store_init_configuration(values)
             trackers.append(tracker)

@@ -1,0 +1,142 @@
+"""evaluate and import: the commands that take another program's scores."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from czsl_bench.cli import options
+from czsl_bench.errors import UserError, count, printable
+
+if TYPE_CHECKING:
+    from czsl_bench.evaluation.summary import Summary
+
+_world = click.option(
+    "--world",
+    type=click.Choice(["closed", "open"], False),
+    help="Whose candidates count.  [default: open if the files score every pair]",
+)
+
+
+@click.command()
+@click.argument("file", type=options.FILE, metavar="FILE.npz")
+@click.option("--val", type=options.FILE, help="Val scores, to add the metrics at the bias that they choose.")
+@click.option("--dataset", metavar="D", help="The dataset that was scored. Only its split's candidates then count.")
+@_world
+@click.option("--all-candidates", is_flag=True, help="Count every pair of the file as a candidate.")
+@options.as_json
+@options.settings(*options.PATHS)
+def evaluate(
+    file: Path,
+    val: Path | None,
+    dataset: str | None,
+    world: str | None,
+    all_candidates: bool,
+    as_json: bool,
+    overrides: dict[str, Any],
+) -> None:
+    """Evaluate scores made by any program."""
+    from czsl_bench.console import say
+    from czsl_bench.evaluation import metrics
+
+    if dataset and all_candidates:
+        raise UserError("--dataset chooses the candidates, so it cannot go with --all-candidates. Give one of the two.")
+    if world and not dataset:
+        raise UserError("--world needs --dataset, which says what the candidates of each world are.")
+    if dataset:
+        values, summaries = _on_dataset(file, val, dataset, world, overrides)
+    else:
+        values, summaries = _as_they_are(file, val, all_candidates)
+    if val:
+        values |= metrics.at_val_bias(summaries[val], summaries[file])
+    for path, summary in summaries.items():
+        if effect := metrics.margin_effect(summary):
+            say(f"Warning: in {path}, {metrics.margin_warning(effect)}", "yellow")
+    if as_json:
+        click.echo(json.dumps(values, indent=1))
+    else:
+        _print_metrics(values)
+
+
+def _as_they_are(file: Path, val: Path | None, all_candidates: bool) -> tuple[dict[str, float], dict[Path, "Summary"]]:
+    from czsl_bench.evaluation.scorefile import ScoreFile
+
+    files = {path: ScoreFile.load(path) for path in (file, val) if path}
+    for path, scores in files.items():
+        if not all_candidates and (doubtful := scores.doubtful_candidates()):
+            raise UserError(
+                f"{path} has {count(doubtful, 'unseen candidate')} without an image. They may be the pairs of another "
+                "split, which the closed world leaves out. Give --dataset to count only this split's candidates, "
+                "or --all-candidates to count them all."
+            )
+    summaries = {path: scores.summary() for path, scores in files.items()}
+    return files[file].figures(summaries[file]), {path: summary.judged(True) for path, summary in summaries.items()}
+
+
+def _on_dataset(
+    file: Path, val: Path | None, name: str, world: str | None, overrides: dict[str, Any]
+) -> tuple[dict[str, float], dict[Path, "Summary"]]:
+    from czsl_bench.evaluation.matching import MatchedScores, world_of
+    from czsl_bench.evaluation.metrics import metrics_on
+    from czsl_bench.experiments.workspace import Workspace
+
+    _, dataset = Workspace(options.paths(overrides)).dataset(name)
+    files = {file: MatchedScores(file, dataset.split)}
+    if val:
+        files[val] = MatchedScores(val, dataset.split, "val")
+    world = world or world_of(files.values())
+    summaries = {path: scores.summary(world, scores.others(dataset, scores.order())) for path, scores in files.items()}
+    values = metrics_on(dataset.split, files[file].part, world, summaries[file], dataset.filtered)
+    return values, {path: summary.judged(dataset.filtered) for path, summary in summaries.items()}
+
+
+def _print_metrics(values: dict[str, float]) -> None:
+    from czsl_bench.console import print_table
+    from czsl_bench.evaluation.metrics import GROUP_METRICS, METRICS, VAL_BIAS_METRICS
+    from czsl_bench.evaluation.summary import KS
+
+    for corner, names, suffix in (
+        ("k", METRICS, ""),
+        ("filtered, k", METRICS, "_filtered"),
+        ("k", VAL_BIAS_METRICS, ""),
+    ):
+        if all(f"{name}{suffix}@1" in values for name in names):
+            rows = [(k, *(f"{values[f'{name}{suffix}@{k}']:.2f}" for name in names)) for k in KS]
+            print_table([corner, *names], rows)
+    if groups := [name for name in GROUP_METRICS if name in values]:
+        print_table(groups, [[f"{values[name]:.2f}" for name in groups]])
+
+
+@click.command("import")
+@click.argument("name")
+@click.option("--dataset", required=True, metavar="D", help="The dataset that was scored.")
+@click.option("--val", required=True, type=options.FILE, help="The val scores, as .npz.")
+@click.option("--test", required=True, type=options.FILE, help="The test scores, as .npz.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--heldout-names", is_flag=True, help="The program trained with the names of the held-out pairs.")
+@_world
+@options.settings(*options.PATHS)
+def import_(
+    name: str,
+    dataset: str,
+    val: Path,
+    test: Path,
+    seed: int,
+    heldout_names: bool,
+    world: str | None,
+    overrides: dict[str, Any],
+) -> None:
+    """Put another program's scores in the table, as a marked experiment."""
+    from czsl_bench.experiments.workspace import Workspace
+    from czsl_bench.inference.import_scores import import_scores
+
+    if not name.strip():
+        raise UserError("The experiment needs a name.")
+    workspace = Workspace(options.paths(overrides))
+    record = import_scores(name, dataset, {"val": val, "test": test}, seed, heldout_names, workspace, world)
+    figure = record.headline("test")
+    click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {figure}"))
+
+
+COMMANDS = [evaluate, import_]

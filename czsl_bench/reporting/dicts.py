@@ -1,0 +1,112 @@
+"""The leaderboard as plain dictionaries with every key, for JSON, CSV and `load_results`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from czsl_bench.records.result_set import ResultSet
+from czsl_bench.reporting import marks
+from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.columns import (
+    COSTS,
+    METRIC_KEYS,
+    OPTIONAL_METRIC_KEYS,
+    Column,
+    known_settings,
+    measured,
+    seeds_of,
+)
+from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
+from czsl_bench.reporting.quotes import Quote
+
+
+def _metric_keys(board: Leaderboard, names: Sequence[str] = ()) -> list[str]:
+    """The usual metrics, and the others where a record has them or the user asks for them."""
+    records = [next(iter(result.records.values())) for result in board.results if result.records]
+    held = {f"{split}_{key}" for each in records for split in ("val", "test") for key in getattr(each.metrics, split)}
+    wants_filtered = any("_filtered" in name for name in names)
+    return [
+        *METRIC_KEYS,
+        *(key for key in OPTIONAL_METRIC_KEYS if key in held or (wants_filtered and "_filtered" in key)),
+    ]
+
+
+def _ablated(board: Leaderboard) -> list[str]:
+    return [key for ranking in board.rankings for key in board.ablated([ranking])]
+
+
+def experiment_dicts(
+    board: Leaderboard, names: Sequence[str] = (), published: Cards | None = None, quotes: Sequence[Quote] = ()
+) -> list[dict[str, Any]]:
+    """One dictionary for each experiment, unrounded. `names` are the columns that the user asked for."""
+    every_metric, known = _metric_keys(board, names), known_settings(board.results, names)
+    settings, kept = list[str](), dict[int, list[str]]()
+    for k in {ranking.run.k for ranking in board.rankings}:
+        columns = [Column.named(name, k, known) for name in names]
+        settings += [column.key for column in columns if column.kind == "setting"]
+        asked = {column.key for column in columns if column.kind == "metric"}
+        kept[k] = [key for key in every_metric if key in asked or not asked]
+    settings += _ablated(board)
+
+    dicts = []
+    for number, ranking in enumerate(board.rankings, 1):
+        keys = [*kept[ranking.run.k], *COSTS]
+        for result in ranking.results:
+            entry: dict[str, Any] = {"dataset": result.run.dataset, "method": result.method, "n": len(result.records)}
+            for key in keys:
+                seeds = seeds_of(result, key)
+                entry |= {key: seeds.mean if seeds.values else None, f"{key}_std": seeds.std}
+            entry |= _facts(board, result, number, ranking)
+            entry |= {key: result.settings.get(key) for key in settings}
+            if published:
+                entry |= _against_published(result, ranking.dataset, keys, published)
+            dicts.append(entry)
+    return [*dicts, *_quoted(board, kept, published, quotes)]
+
+
+def _against_published(result: ResultSet, dataset: str, keys: Sequence[str], cards: Cards) -> dict[str, Any]:
+    if not cards.behind(result, dataset):
+        return {}
+    leads = {f"{key}_less_published": cards.lead(result, dataset, key) for key in keys}
+    return {key: lead for key, lead in leads.items() if lead is not None} | {
+        "published_differences": "; ".join(cards.departures(result, dataset)),
+        "changed_settings": cards.changed_settings(result, dataset) or [],
+    }
+
+
+def _quoted(
+    board: Leaderboard, kept: dict[int, list[str]], published: Cards | None, quotes: Sequence[Quote]
+) -> Iterator[dict[str, Any]]:
+    cards = published or Cards()
+    for (dataset, world), k in {(each.dataset, each.world): each.run.k for each in board.rankings}.items():
+        asked_for = [quote for quote in quotes if quote.world == world and cards.is_on(quote, dataset)]
+        for quote in [*(published.published(dataset, world).values() if published else ()), *asked_for]:
+            quoted = {key: value for key in kept[k] if (value := quote.figure(key, k)) is not None}
+            facts = {"name": quote.title, "world": world, "k": k, "published": quote.origin}
+            yield {"dataset": dataset, "method": quote.method, "n": None, **quoted, **facts}
+
+
+def seed_dicts(board: Leaderboard) -> list[dict[str, Any]]:
+    settings, keys = _ablated(board), [*_metric_keys(board), *COSTS]
+    return [
+        {"dataset": result.run.dataset, "method": result.method, "name": board.name(result), "id": result.identity}
+        | {"seed": seed, "ranking": number, "epoch": record.epoch}
+        | {key: measured(record, key) for key in keys}
+        | {key: result.settings.get(key) for key in settings}
+        for number, ranking in enumerate(board.rankings, 1)
+        for result in ranking.results
+        for seed, record in result.records.items()
+    ]
+
+
+def _facts(board: Leaderboard, result: ResultSet, ranking_number: int, ranking: Ranking) -> dict[str, Any]:
+    return {
+        "name": board.name(result),
+        "id": result.identity,
+        "ranking": ranking_number,
+        "protocol": ranking.description(),
+        "world": result.world,
+        "split": result.run.content.split,
+        "k": result.run.k,
+        "seeds": list(result.records),
+        **marks.values([result]),
+    }

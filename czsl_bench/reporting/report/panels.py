@@ -1,0 +1,59 @@
+"""Lays plots out as panels. A legend stands below its plot, and the panel grows to hold it."""
+
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from czsl_bench.errors import printable
+
+WIDTH, HEIGHT = 4.6, 3.1  # of a plot without its title and legend, in inches
+LINE = 0.16  # the height of a line of small text
+_LETTERS_ACROSS, _LETTERS_IN_HALF = 56, 24  # in a legend; a title has the first
+
+
+@dataclass(frozen=True)
+class Panel:
+    draw: Callable[[Axes], Sequence[Any]]  # it returns one artist for each label of the legend
+    legend: Sequence[str] = ()
+    title: str = ""
+    plot_height: float = HEIGHT
+
+    @property
+    def legend_columns(self) -> int:
+        return 2 if all(len(label) <= _LETTERS_IN_HALF for label in self.legend) else 1
+
+    @property
+    def height(self) -> float:
+        legend_lines = sum(lines_in(wrapped(label)) + 0.25 for label in self.legend)
+        title_lines = lines_in(wrapped(self.title)) if self.title else 0
+        return self.plot_height + LINE * (math.ceil(legend_lines / self.legend_columns) + title_lines)
+
+
+def wrapped(text: str, letters: int = _LETTERS_ACROSS) -> str:
+    return textwrap.fill(printable(text), letters, break_on_hyphens=False)
+
+
+def lines_in(text: str) -> int:
+    return text.count("\n") + 1
+
+
+def figure_of(panels: Sequence[Panel], columns: int = 1) -> Figure:
+    """Call it within czsl_bench.plotting.plain_text."""
+    columns = min(columns, len(panels))
+    heights = [max(panel.height for panel in panels[at : at + columns]) for at in range(0, len(panels), columns)]
+    figure = Figure((WIDTH * columns, sum(heights)), layout="constrained")
+    cells = figure.subfigures(len(heights), columns, squeeze=False, height_ratios=heights)
+    for panel, cell in zip(panels, cells.flat, strict=False):
+        artists = panel.draw(cell.subplots())
+        if panel.title:
+            cell.suptitle(wrapped(panel.title), fontsize=9)
+        if panel.legend:
+            style = {"frameon": False, "fontsize": 8, "handlelength": 3, "labelspacing": 0.3}
+            labels = list(map(wrapped, panel.legend))
+            cell.legend(artists, labels, loc="outside lower center", ncols=panel.legend_columns, **style)
+    return figure
