@@ -61,12 +61,15 @@ def score_file(seed, skill, images=120, scale=1):
     return ScoreFile(scale * (skill * shared + noise + seen / 2), pairs, seen, labels)
 
 
-def put_scored(method, seed, skill=1.5, changes=None, peak=6, **scoring):
+def put_scored(method, seed, skill=1.5, changes=None, peak=6, val_skill=None, **scoring):
     """A record and its summaries, as training writes them. Val is best after the epoch `peak` of 10."""
     run = Run.model_validate(
         _changed(method, seed, {"format": FORMAT, "marks/reads_from_backbone": ["pooled"], **(changes or {})})
     )
-    summaries = {part: score_file(2 * seed + (part == "test"), skill, **scoring).summary() for part in ("val", "test")}
+    summaries = {
+        "val": score_file(2 * seed, val_skill or skill, **scoring).summary(),
+        "test": score_file(2 * seed + 1, skill, **scoring).summary(),
+    }
     curve = [
         EpochRecord(epoch=epoch, losses={}, val_auc=(20 * skill + seed) * (1 - ((epoch - peak) / 11) ** 2))
         for epoch in range(1, 11)

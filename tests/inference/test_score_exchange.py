@@ -99,3 +99,28 @@ def test_a_record_says_what_its_images_were_taken_for(toy):
         assert [each["images"] for each in pair["taken_for"]] == sorted(wrong.values(), reverse=True)[:3]
         assert all(wrong[each["attr"], each["obj"]] == each["images"] for each in pair["taken_for"])
     assert details["worst_pairs"][0]["taken_for"]
+
+
+def test_evaluate_leaves_out_the_pairs_of_other_splits_or_refuses_to_guess(toy):
+    forked = sorted({*needed("test"), ("red", "cat")})  # with one of val's unseen pairs
+    np.savez("exact.npz", **scores_of("test", needed("test"))), np.savez("forked.npz", **scores_of("test", forked))
+    np.savez("val.npz", **scores_of("val", needed("val")))
+
+    def evaluated(*arguments):
+        return json.loads(invoke("evaluate", *arguments, "--json").stdout)
+
+    truth = evaluated("exact.npz", "--val", "val.npz")
+    assert evaluated("forked.npz", "--val", "val.npz", "--dataset", toy) == truth
+    assert evaluated("val.npz", "--dataset", toy) == evaluated("val.npz")
+    with pytest.raises(UserError, match=r"1 unseen candidate without an image.*--dataset.*--all-candidates"):
+        evaluated("forked.npz")
+    np.savez("noted.npz", **scores_of("test", forked), world="closed")
+    assert evaluated("forked.npz", "--all-candidates") == evaluated("noted.npz") != evaluated("exact.npz")
+
+
+def test_a_breakdown_of_imported_scores_takes_its_names_from_any_model(toy):
+    imported(toy, "theirs", scores_of("val"), scores_of("test"))
+    with pytest.raises(UserError, match="which imported scores do not store"):
+        invoke("table", "--by", "attr")
+    train("compcos", toy)
+    assert "dark grey" in invoke("table", "--by", "attr", "--method", "theirs").stdout

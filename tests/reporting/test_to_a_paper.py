@@ -10,7 +10,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from czsl_bench.config.precedence import parse_alternatives
+from czsl_bench.data.labels import read_labels
 from czsl_bench.errors import UserError
+from czsl_bench.reporting.breakdown import thirds
 from czsl_bench.reporting.quotes import read_quotes
 from czsl_bench.reporting.report import sensitivity
 from made_up_runs import markdown, on, put, rows
@@ -207,3 +209,28 @@ def test_a_breakdowns_parts_give_the_whole(toy):
     test = np.load(next(Path("runs").rglob("test.npz")))["seen"]
     at_bias = [[r["metrics"]["at_val_bias"][f"{side}_at_val_bias@1"] for side in ("seen", "unseen")] for r in trained]
     assert whole["compcos/accuracy@1"] == pytest.approx(np.mean(at_bias @ np.array([test.mean(), 1 - test.mean()])))
+
+
+@pytest.mark.parametrize(
+    ("images", "expected"),
+    [([9, 1, 5], [0, 2, 1]), ([4, 4, 4, 4], [1, 1, 1, 1]), ([9, 9, 9, 5, 2, 1], [0, 0, 0, 1, 2, 2])],
+)
+def test_equally_common_attributes_stay_together(images, expected):
+    assert thirds(np.array(images)).tolist() == expected
+
+
+def test_a_column_that_is_read_may_not_be_there_twice():
+    header, row = "image,attr,obj,set,note,note", "a.png,red,cat,train,x,y"
+    assert read_labels(write("labels.csv", f"{header}\n{row}\n")).attrs == ("red",)
+    with pytest.raises(UserError, match="two 'also' columns"):
+        read_labels(write("labels.csv", f"{header},also,Also\n{row},big,small\n"))
+
+
+def test_a_comma_list_may_be_longer_than_a_file_name():
+    names = [f"a-method-with-a-long-name-{number}" for number in range(12)]
+    for name in names:
+        put(name, 0)
+    assert [row["method"] for row in rows("--method", ",".join(names))] == names
+    for command in (["table", "--quote", "x" * 300], ["compare", names[0], "x" * 300]):
+        with pytest.raises(UserError, match=r"No published results|no finished run"):
+            invoke(*command)

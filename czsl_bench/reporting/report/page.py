@@ -57,7 +57,7 @@ def _deployed(board: Leaderboard, style: Style) -> list[list[Table]]:
     style = replace(
         style,
         layout="ranking",
-        columns=[*VAL_BIAS_METRICS, *costs],
+        columns=[*board.ablated(board.rankings), *VAL_BIAS_METRICS, *costs],
         published=False,
         mean_rank=False,
         quotes=(),

@@ -53,7 +53,7 @@ def save_sensitivity(board: Leaderboard, names: Sequence[str], style: Style, pat
             else:
                 lacking.append(board.name(result))
         if results:
-            plots.append((dataset, column, _sweeps(results, keys, board)))
+            plots.append((dataset, column, _sweeps(results, keys, rankings[0].unlike, board)))
     drawn = [result for _, _, sweeps in plots for sweep in sweeps for result in sweep.results]
     if not all(len({_level(result, key) for result in drawn}) > 1 for key in keys):
         raise UserError(f"No experiments differ in {' and in '.join(keys)}. Make some with `run --grid`.")
@@ -97,10 +97,15 @@ def _level(result: ResultSet, key: str) -> str:
     return as_typed(result.conditions.get(key, result.settings[key]))
 
 
-def _sweeps(results: Sequence[ResultSet], keys: Sequence[str], board: Leaderboard) -> list[_Sweep]:
-    """A sweep's name has every other condition in which it differs from the others of its plot."""
+def _sweeps(
+    results: Sequence[ResultSet], keys: Sequence[str], unlike: Sequence[str], board: Leaderboard
+) -> list[_Sweep]:
+    """A sweep's name has every other condition in which it differs from the others on its dataset.
+
+    `unlike` are the parts of the protocol in which the dataset's rankings differ.
+    """
     numbers, sweeps = method_numbers(board), []
-    protocols = [key for key in differences(results) if key.startswith("protocol.") or key in ("split", "parent")]
+    protocols = [f"protocol.{key}" if f"protocol.{key}" in results[0].conditions else key for key in unlike]
     for method, own in grouped(results, lambda result: result.method).items():
         others = [key for key in dict.fromkeys([*protocols, *differences(own)]) if key not in keys]
         points = {(*result.described(others), *(_level(result, key) for key in keys)) for result in own}
