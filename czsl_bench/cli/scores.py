@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _world = click.option(
     "--world",
     type=click.Choice(["closed", "open"], False),
-    help="Whose candidates count.  [default: open if the files score every pair]",
+    help="Whose candidates count.  [default: by the pairs that the files score]",
 )
 
 
@@ -68,7 +68,7 @@ def _as_they_are(file: Path, val: Path | None, all_candidates: bool) -> tuple[di
             raise UserError(
                 f"{path} has {count(doubtful, 'unseen candidate')} without an image. They may be the pairs of another "
                 "split, which the closed world leaves out. Give --dataset to count only this split's candidates, "
-                "or --all-candidates to count them all."
+                "or --all-candidates to count them all, as the open world does."
             )
     summaries = {path: scores.summary() for path, scores in files.items()}
     return files[file].figures(summaries[file]), {path: summary.judged(True) for path, summary in summaries.items()}
@@ -85,7 +85,7 @@ def _on_dataset(
     files = {file: MatchedScores(file, dataset.split)}
     if val:
         files[val] = MatchedScores(val, dataset.split, "val")
-    world = world or world_of(files.values())
+    world = world or world_of(files.values(), if_in_doubt="closed")
     summaries = {path: scores.summary(world, scores.others(dataset, scores.order())) for path, scores in files.items()}
     values = metrics_on(dataset.split, files[file].part, world, summaries[file], dataset.filtered)
     return values, {path: summary.judged(dataset.filtered) for path, summary in summaries.items()}

@@ -129,8 +129,11 @@ def _paths(names: np.ndarray) -> list[tuple[str, ...]]:
     return [tuple(portable_path(name.replace("\\", "/")).split("/")) for name in names.tolist()]
 
 
-def world_of(files: Iterable[MatchedScores]) -> str:
-    """The world that the files name. Otherwise it is open if they score every pair."""
+def world_of(files: Iterable[MatchedScores], if_in_doubt: str) -> str:
+    """The world that the files name. Otherwise it is open if they score every pair.
+
+    There is doubt if the dataset's three splits together have every pair, as a closed-world program then scores all.
+    """
     files = list(files)
     named = {scores.file.world for scores in files if scores.file.world}
     if len(named) > 1:
@@ -139,5 +142,9 @@ def world_of(files: Iterable[MatchedScores]) -> str:
         return named.pop()
     if any(scores.lacks("open") for scores in files):
         return "closed"
-    log.info("The files score every pair, so they are judged in the open world. --world closed gives the other.")
-    return "open"
+    split = files[0].split
+    in_doubt = len(split.unseen("closed", "val", "test")) == len(split.unseen("open"))
+    world = if_in_doubt if in_doubt else "open"
+    other = "closed" if world == "open" else "open"
+    log.info(f"The scores cover every pair, and are judged in the {world} world. --world {other} gives the other.")
+    return world

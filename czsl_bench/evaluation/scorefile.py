@@ -95,14 +95,8 @@ class ScoreFile:
         return metrics(summary) | (group_accuracies(summary.judged(True), groups) if with_groups else {})
 
     def doubtful_candidates(self) -> int:
-        """How many unseen candidates have no image, in a file that may hold the pairs of other splits too.
-
-        A file that names its world, or scores every attribute with every object, leaves no doubt.
-        """
-        attrs, objs = (len(np.unique(names)) for names in self.pairs.T)
-        if self.world or len(self.pairs) == attrs * objs:
-            return 0
-        return len(np.setdiff1d(np.flatnonzero(~self.seen), self.labels))
+        """How many unseen candidates have no image, and so may belong to another split. 0 if it names its world."""
+        return 0 if self.world else len(np.setdiff1d(np.flatnonzero(~self.seen), self.labels))
 
     def _indices(self) -> np.ndarray:
         return np.stack([np.unique(names, return_inverse=True)[1] for names in self.pairs.T], axis=1)

@@ -47,7 +47,10 @@ def import_scores(
 ) -> Record:
     location, dataset = workspace.dataset(wanted_dataset)
     scores = {part: MatchedScores(files[part], dataset.split, part) for part in ("val", "test")}
-    orders, world = {part: each.order() for part, each in scores.items()}, world or world_of(scores.values())
+    orders, world = (
+        {part: each.order() for part, each in scores.items()},
+        world or world_of(scores.values(), if_in_doubt="open"),
+    )
     summaries = {part: each.summary(world, each.others(dataset, orders[part])) for part, each in scores.items()}
     summaries |= {part: summaries[part].take(order) for part, order in orders.items() if order is not None}
     unknown = {"backbone": "", "backbone_precision": "", "words": [], "views": 0, "image_size": 0, "finetune": False}

@@ -114,6 +114,11 @@ def test_evaluate_leaves_out_the_pairs_of_other_splits_or_refuses_to_guess(toy):
     assert evaluated("val.npz", "--dataset", toy) == evaluated("val.npz")
     with pytest.raises(UserError, match=r"1 unseen candidate without an image.*--dataset.*--all-candidates"):
         evaluated("forked.npz")
+    np.savez("every.npz", **scores_of("test"))  # the three splits of this dataset have every pair
+    assert evaluated("every.npz", "--dataset", toy) == evaluated("exact.npz")
+    assert evaluated("every.npz", "--dataset", toy, "--world", "open") == evaluated("every.npz", "--all-candidates")
+    with pytest.raises(UserError, match="2 unseen candidates without an image"):
+        evaluated("every.npz")
     np.savez("noted.npz", **scores_of("test", forked), world="closed")
     assert evaluated("forked.npz", "--all-candidates") == evaluated("noted.npz") != evaluated("exact.npz")
 
