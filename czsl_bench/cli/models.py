@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from czsl_bench.cli import options, outputs
-from czsl_bench.errors import printable
+from czsl_bench.errors import UserError, printable, some
 
 if TYPE_CHECKING:
     from czsl_bench.experiments.workspace import Workspace
@@ -175,6 +175,10 @@ def pack(chosen: SelectedRun, output: Path, force: bool) -> None:
 
     outputs.require_replaceable(output, "pack", force)
     parts = chosen.selection.results()
+    outdated = {seed for part in parts if part.marks.outdated for seed in part.records}
+    # Without its parent beside it, nothing would show that such a seed is outdated.
+    if stale := [record.seed for _, record in chosen.seeds if record.seed in outdated and not record.marks.outdated]:
+        raise UserError(f"Seed {some(stale)} comes from weights that its parent no longer has. Run it again first.")
     choice = Choice(parts[0].val_rank, parts[0].alternatives)
     write_pack(chosen.seeds, chosen.moved.method, output, pack_readme(parts, output.name), choice)
     if standing := val_standing(parts[0]):

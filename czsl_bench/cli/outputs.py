@@ -21,7 +21,7 @@ _MARKDOWN_TABLE = rf"### .*\n\n.*\n\n\| {_FIRST_HEADING} \|.*\n(?:\|.*\|\n)++(?:
 _TABLE_FORMATS = (
     r"% Needs \\usepackage\{booktabs\}.*\n(?:\\begin\{table\*\}\n(?>(?s:.*?)\\end\{table\*\}\n))*+",
     rf"(?:{_MARKDOWN_TABLE})++",
-    rf"[^\n]+: (?:.+\n){{1,9}}\n(?:.+\n){{0,9}}{_FIRST_HEADING}\b.*\n─+\n(?s:.*)",
+    rf"(?=.*: )(?:.+\n){{1,9}}\n(?:.+\n){{0,9}}{_FIRST_HEADING}\b.*\n─+\n(?s:.*)",
     r"dataset,method,n,.*,id,ranking,(?s:.*)",
     r"(?:dataset,)?block,method,name,marks,(?s:.*)",
     r"\s*<!doctype html>\n(?:.*\n){1,6}<title>czsl-bench report</title>(?s:.*)",

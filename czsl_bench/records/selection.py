@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +56,7 @@ class Selection:
         number_versions(parts)
         for part in parts:
             part.val_rank, part.alternatives = standing.val_rank, standing.alternatives
+            part.shared_images = standing.shared_images
         return parts
 
 
@@ -125,6 +127,8 @@ def at_path(path: Path) -> tuple[list[ResultSet], int | None]:
         if path.suffix != ".json":
             raise UserError(f"{path} is not a record. Give a result.json, a run's folder, or a method, variant or id.")
         run = read_run(Run, path)
+        with suppress(UserError):  # it may be a copy of a plan or a failure
+            run = read_run(Record, path)
         return [ResultSet(run.identity(), run, {path: run})], run.seed
     folder = path.parent if path.is_file() else path
     found = scan(folder)

@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from czsl_bench.errors import UserError
 from czsl_bench.records.formats import Inherited, Marks
 from czsl_bench.reporting.marks import MARKS
 from made_up_runs import markdown, put, put_scored, rows
@@ -25,6 +28,8 @@ def test_a_seed_of_a_replaced_parent_is_not_averaged_with_current_ones():
     assert rows("--method", "second")[1]["test_auc@1"] == stale["metrics"]["test"]["auc@1"]
     states = [seed["state"] for seed in json.loads(invoke("status", "--json").stdout) if seed["method"] == "second"]
     assert states == ["outdated", *["done"] * len(current)]
+    with pytest.raises(UserError, match="Seed 0 comes from weights that its parent no longer has"):
+        invoke("pack", "second", "--output", "second.zip")
 
 
 def test_the_child_of_a_richer_parent_is_ranked_apart():
