@@ -50,7 +50,8 @@ def test_several_attributes_are_judged_by_the_filtered_figures(own_toy, caplog):
     arrays, line = dict(np.load("test.npz")), ["--dataset", own_toy, "--val", "val.npz", "--test", "test.npz"]
     for name, left_out in {"named": ["also"], "told": ["images"]}.items():
         np.savez(
-            "test.npz", **{key: x[::-1] if len(x) == 22 else x for key, x in arrays.items() if key not in left_out}
+            "test.npz",
+            **{key: x[::-1] if x.shape[:1] == (22,) else x for key, x in arrays.items() if key not in left_out},
         )
         invoke("import", name, *line)
     assert [row["test_auc_filtered@1"] for row in table_rows() if row["imported"]] == [test["auc_filtered@1"]] * 2
