@@ -131,6 +131,7 @@ class ResultSet:
         protocol, marks = self.run.conditions(), self.marks
         protocol["finetune"] |= (marks.backbone_trained or 0) >= _NEARLY_ALL
         protocol["test_time"] = marks.test_time
+        protocol["trained_elsewhere"] = marks.trained_elsewhere
         protocol["reads"] = LAST_STAGE
         if marks.own_network:
             protocol["reads"] = OWN_NETWORK

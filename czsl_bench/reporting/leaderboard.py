@@ -24,7 +24,16 @@ _OPTIONAL_PHRASES = {
     "normalize": "normalisation: {}",
     "shots": "shots: {}",
 }
-_IN_OTHER_PHRASES = {"split", "k", "imported", "finetune", "backbone_precision", "test_time", "reads"}
+_IN_OTHER_PHRASES = {
+    "split",
+    "k",
+    "imported",
+    "finetune",
+    "backbone_precision",
+    "test_time",
+    "trained_elsewhere",
+    "reads",
+}
 
 
 @dataclass(eq=False)
@@ -51,11 +60,12 @@ class Ranking:
         return self.results[0].headline()
 
     @property
-    def kind(self) -> tuple[bool, bool, bool, int, str]:
+    def kind(self) -> tuple[bool, bool, bool, bool, int, str]:
         """It sorts a table's blocks."""
         protocol = self.protocol
         reads = READS.index(protocol["reads"])
-        return protocol["imported"], protocol["test_time"], protocol["finetune"], reads, protocol.get("parent", "")
+        unknown_training = protocol["imported"], protocol["trained_elsewhere"]
+        return *unknown_training, protocol["test_time"], protocol["finetune"], reads, protocol.get("parent", "")
 
     @property
     def has_alternatives(self) -> bool:
@@ -116,6 +126,8 @@ class Ranking:
             phrases["reads"] = f"reading {protocol['reads']}"
         if protocol["test_time"]:
             phrases["test_time"] = "adapted at test time"
+        if protocol["trained_elsewhere"]:
+            phrases["trained_elsewhere"] = "trained elsewhere"
         if "parent" in protocol:
             phrases["parent"] = describe("parent", protocol["parent"])
         return phrases

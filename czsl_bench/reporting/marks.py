@@ -163,6 +163,12 @@ _MARKS = (
     Mark("backbone_trained", "trained some of the backbone's own weights", detail=_backbone_trained, warns=True),
     Mark("rescored", "trained in the other world, and chose the checkpoint there", "§", r"\S{}"),
     Mark("imported", "came from another program, with an unchecked protocol", "¶", r"\P{}"),
+    Mark(
+        "trained_elsewhere",
+        "loaded weights that were trained elsewhere, in an unknown protocol",
+        "◁",
+        r"$\triangleleft$",
+    ),
     Mark("weighted", "chose how often to see each training image", "≋", r"$\sim$"),
     Mark(
         "init_from",

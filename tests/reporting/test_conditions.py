@@ -62,6 +62,7 @@ CHANGES = {
 # These follow from the method's code, so they come with another revision of it.
 WITH_OTHER_CODE = {
     "marks/test_time": True,
+    "marks/trained_elsewhere": True,
     "marks/own_network": True,
     "marks/reads_from_backbone": ["stage1"],
     "marks/backbone_trained": 1.0,

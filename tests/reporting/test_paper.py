@@ -60,7 +60,13 @@ def test_three_datasets_fit_a_two_column_paper(figures):
 @needs_latex
 @pytest.mark.parametrize(("options", "packages"), [((*PAPER, "--mean-rank"), "booktabs,graphicx"), ((), "booktabs")])
 def test_every_mark_block_and_name_compiles(figures, options, packages):
-    marks = {"seeds": 2, "marks/heldout_names": True, "marks/adapted": True, "details/margin_effect": 9}
+    marks = {
+        "seeds": 2,
+        "marks/trained_elsewhere": True,
+        "marks/heldout_names": True,
+        "marks/adapted": True,
+        "details/margin_effect": 9,
+    }
     put("oadis", 0, changes={**on("mit-states"), **FINE_TUNED, **marks})
     put(NASTY, 0, changes={**on("mit-states"), **IMPORTED}), put("tmn", 0, changes=on(NASTY))
     columns = ("--columns", "auc,time,train.optimizer", "--highlight", "top2")

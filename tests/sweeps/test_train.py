@@ -44,7 +44,7 @@ def test_it_gives_the_record_and_the_folder_of_a_trial(toy):
     result = invoke(*arguments("oadis", toy, "--seed", "1"))
     assert list(records()) == [("oadis", 1)] and figures(records()["oadis", 1]) == figures(expected)
     assert (Path("runs") / folder.result.relative_to(Path("trials").absolute())).exists()
-    assert re.search(rf"test +{expected['metrics']['test']['auc@1']:.1f} ", result.stdout)
+    assert re.search(rf"val +{expected['metrics']['val']['auc@1']:.1f} ", result.stdout)
     assert "already done" in invoke(*arguments("oadis", toy, "--seed", "1")).stderr
     invoke(*arguments("oadis", toy))
     assert [row["n"] for row in table_rows()] == [2]

@@ -17,6 +17,7 @@ _CONDITIONS = {
     "augment": "augmentation",
     "normalize": "normalisation",
     "finetune": "fine-tuning",
+    "trained_elsewhere": "where the weights were trained",
     "words": "word vectors",
     "reads": "what is read from the backbone",
     "parent": "the protocol of the starting weights",
@@ -99,7 +100,14 @@ def _label(ranking: Ranking) -> list[str]:
     if ranking.run.marks.imported:
         return ["Imported scores"]
     backbone = "Fine-tuned backbone" if ranking.protocol["finetune"] else "Frozen backbone"
-    return [backbone, *(text for key, text in ranking.phrases.items() if key in ("reads", "test_time", "parent"))]
+    return [
+        backbone,
+        *(
+            text
+            for key, text in ranking.phrases.items()
+            if key in ("reads", "test_time", "trained_elsewhere", "parent")
+        ),
+    ]
 
 
 def _blocks(alike: Sequence[Ranking]) -> list[list[Ranking]]:
