@@ -27,6 +27,7 @@ from support import invoke
 FILE = {"settings/method/priors": "priors.txt", "content/files": {"priors.txt": "1" * 16}}
 BASE = {"format": 4, "built_in": False, "content/source": "a" * 16, "marks/reads_from_backbone": ["pooled"], **FILE}
 BASE |= {"reads": {"side.txt": "1" * 16}, "val_curve": [{"epoch": 1, "losses": {}, "val_auc": 5}]}
+BASE["content/backbone_config"] = "a" * 16
 CHANGES = {
     "settings/protocol/world": "open",
     "settings/protocol/views": 7,
