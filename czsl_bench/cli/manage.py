@@ -186,11 +186,11 @@ def _show_reproduction(
     ]
     click.echo()
     print_table(["Seed", "", "Epoch", headline.title("val"), headline.title("test"), "Seen", "Unseen", "HM"], rows)
-    gap, figure, seed = max((abs(gap), figure, seed) for seed in moved for figure, gap in moved[seed].items())
+    gap, key, seed = max((abs(gap), key, seed) for seed in moved for key, gap in moved[seed].items())
     if gap < 1e-9:
         click.echo(f"\nEvery metric of {count(len(pairs), 'seed')} is the same.")
     else:
-        click.echo(f"\nThe metrics differ, by up to {gap:.3g} points ({figure} of seed {seed}).")
+        click.echo(f"\nThe metrics differ, by up to {gap:.3g} points ({key} of seed {seed}).")
 
 
 @click.command()

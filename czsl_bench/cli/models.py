@@ -80,8 +80,8 @@ def rescore(chosen: SelectedRun) -> None:
     with ProgressDisplay() as display:
         for folder, record in chosen.seeds:
             new = rescore(folder, record, chosen.moved, chosen.workspace, display.bank)
-            figure = new.headline("test")
-            click.echo(printable(f"{new.method}, seed {new.seed}, {new.settings.protocol.world} world: {figure}"))
+            headline = new.headline("test")
+            click.echo(printable(f"{new.method}, seed {new.seed}, {new.settings.protocol.world} world: {headline}"))
 
 
 @click.command()

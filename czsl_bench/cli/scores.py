@@ -135,8 +135,8 @@ def import_(
         raise UserError("The experiment needs a name.")
     workspace = Workspace(options.paths(overrides))
     record = import_scores(name, dataset, {"val": val, "test": test}, seed, heldout_names, workspace, world)
-    figure = record.headline("test")
-    click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {figure}"))
+    headline = record.headline("test")
+    click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {headline}"))
 
 
 COMMANDS = [evaluate, import_]

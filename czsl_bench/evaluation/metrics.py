@@ -216,12 +216,12 @@ def balancing_bias(summary: Summary, k: int) -> float:
 
 def at_val_bias(val: Summary, test: Summary) -> dict[str, float]:
     """What a deployed model would score: the test accuracies under one bias, which val chose."""
-    figures: dict[str, float] = {}
+    values: dict[str, float] = {}
     for k in KS:
         point = Thresholds.of(test, k).at(np.array([balancing_bias(val, k)]))
-        values = (point.seen, point.unseen, point.harmonic_means())
-        figures |= {f"{name}@{k}": float(value[0]) for name, value in zip(VAL_BIAS_METRICS, values, strict=True)}
-    return figures
+        accuracies = (point.seen, point.unseen, point.harmonic_means())
+        values |= {f"{name}@{k}": float(value[0]) for name, value in zip(VAL_BIAS_METRICS, accuracies, strict=True)}
+    return values
 
 
 def margin_effect(summary: Summary) -> float:

@@ -21,7 +21,7 @@ _COUNTLESS_SEEDS = 10**9
 @dataclass(frozen=True)
 class Seeds:
     values: Sequence[float]
-    exact: bool = False  # a method with nothing to train gives one figure whatever the seed
+    exact: bool = False  # a method with nothing to train gives one result whatever the seed
 
     @cached_property
     def mean(self) -> float:
@@ -114,7 +114,7 @@ class Outlook:
 
 
 def _outlook(resampled: Sequence[np.ndarray], seeds: Sequence[Seeds], image_variance: float, alpha: float) -> Outlook:
-    """`resampled` holds each side's figures, [resamples, seeds].
+    """`resampled` holds each side's metrics, [resamples, seeds].
 
     Part of the variance over images is each seed's own luck with them, and that part averages out.
     """

@@ -77,7 +77,7 @@ class RunsFolder:
                 self._headers[folder] = path
 
     def rows_of(self, method: str) -> Iterator[StoredRow]:
-        """Each row of this method that has been started."""
+        """Each experiment of this method that has been started."""
         for folder, path in self._headers.items():
             if folder.name.rpartition("-")[0] == file_name(method):
                 with suppress(UserError):  # the sweep reports damage, where it matters

@@ -1,4 +1,4 @@
-"""What the installed cards add to a table: titles, published figures, and the protocols behind those."""
+"""What the installed cards add to a table: titles, published results, and the protocols behind those."""
 
 import re
 from collections import Counter
@@ -96,7 +96,7 @@ class Cards:
         return {quote.method: quote for quote in self._published if quote.world == world and self.is_on(quote, dataset)}
 
     def behind(self, result: ResultSet, dataset: str) -> Quote | None:
-        """The published figures of an experiment's method: those of its world, or else of the other."""
+        """The published results of an experiment's method: those of its world, or else of the other."""
         world = result.run.settings.protocol.world
         return (self.published(dataset, OTHER_WORLD[world]) | self.published(dataset, world)).get(result.run.method)
 
@@ -109,7 +109,7 @@ class Cards:
         return ours.mean - theirs
 
     def _protocol_of(self, quote: Quote, dataset: str) -> dict[str, Any] | None:
-        """That of the authors who printed the figures, who often reran the method in a protocol of their own."""
+        """That of the authors who printed the results, who often reran the method in a protocol of their own."""
         if dataset not in (card := self._methods.get(quote.run_as, MethodCard())).authors_protocol:
             return None
         stated = card.published_run(dataset)[0] | {"world": quote.world}
@@ -119,7 +119,7 @@ class Cards:
         return validated(Protocol, stated, f"The card of {quote.run_as}").model_dump(mode="json")
 
     def departures(self, result: ResultSet, dataset: str) -> list[str]:
-        """How an experiment's split and protocol differ from those behind its method's published figures."""
+        """How an experiment's split and protocol differ from those behind its method's published results."""
         run, quote = result.run, self.behind(result, dataset)
         assert quote is not None
         found = [] if run.published_split else [OTHER_SPLIT]
