@@ -1,37 +1,38 @@
-"""Keyed random numbers: a draw depends on what it is for, never on what was drawn before it."""
+"""Random numbers that are computed from keys. A draw depends on its purpose, and never on earlier draws."""
 
 import hashlib
 
 import torch
 from torch import Tensor
 
-# SplitMix64's constants (Steele, Lea and Flood, 2014), as the signed integers that torch has.
+# These are SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers, which torch computes with.
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 _FIRST = 0xBF58476D1CE4E5B9 - 2**64
 _SECOND = 0x94D049BB133111EB - 2**64
 
 
 def key_of(*purpose: str | int) -> int:
+    """Hashes the parts of a purpose, such as a seed and a name, into a signed 64-bit key."""
     return int.from_bytes(hashlib.sha256(repr(purpose).encode()).digest()[:8], "big", signed=True)
 
 
-# As torch.compiler.assume_constant_result, which would import the whole compiler for every command.
+# This has the effect of torch.compiler.assume_constant_result, but does not import the compiler in every command.
 key_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def subkeys(keys: Tensor, *purpose: str | int) -> Tensor:
-    """New int64 keys, unrelated to the old ones and to those for any other purpose."""
+    """Derives new int64 keys for one purpose. They are independent of `keys`, and of the keys for other purposes."""
     return _mix(keys ^ key_of(*purpose))
 
 
 def uniform(keys: Tensor, count: int) -> Tensor:
-    """For each key, `count` float64 numbers in [0, 1)."""
+    """Returns `count` float64 numbers in [0, 1) for each key, in a new last dimension."""
     steps = torch.arange(1, count + 1, device=keys.device) * _STEP
     return _shift(_mix(keys[..., None] + steps), 11).double() * 2.0**-53
 
 
 def below(keys: Tensor, bounds: Tensor | int) -> Tensor:
-    """For each key, a whole number in [0, bound), or 0 where the bound is 0."""
+    """Returns an integer in [0, bound) for each key, or 0 where the bound is 0."""
     return (uniform(keys, 1)[..., 0] * bounds).long()
 
 
@@ -42,5 +43,5 @@ def _mix(state: Tensor) -> Tensor:
 
 
 def _shift(state: Tensor, bits: int) -> Tensor:
-    """A right shift that brings in zeros, not the sign."""
+    """Shifts to the right and fills with zeros. Torch's own `>>` fills with the sign bit."""
     return (state >> bits) & ((1 << (64 - bits)) - 1)

@@ -1,21 +1,28 @@
-"""Marks on a setting's type that say how it enters a run's id. czsl_bench.api offers them to methods."""
+"""Markers that say whether a setting is part of an experiment's id. Methods import them from czsl_bench.api."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class AddedLater:
-    """`Annotated[float, AddedLater()]`: the setting stays out of the id while it has its default.
+    """Marks a setting that was added after experiments were stored: `Annotated[float, AddedLater()]`.
 
-    That default must do what was done before the setting existed, and must never change.
+    The setting is not part of the id while it has its default, so the stored experiments keep their ids. The default
+    must give the same behaviour as before the setting existed, and it must never change.
     """
 
 
 @dataclass(frozen=True)
 class SpeedOnly:
-    """`Annotated[int, SpeedOnly()]`: the setting only trades memory for time, so no value starts a new row."""
+    """Marks a setting that affects only speed and memory: `Annotated[int, SpeedOnly()]`.
+
+    The setting is never part of the id, so changing it does not create a new experiment.
+    """
 
 
 @dataclass(frozen=True)
 class OpenWorldOnly:
-    """`Annotated[int, OpenWorldOnly()]`: the setting acts only in the open world, so it is in no closed row's id."""
+    """Marks a setting that has an effect only in the open world: `Annotated[int, OpenWorldOnly()]`.
+
+    The setting is not part of the id of a closed-world experiment.
+    """

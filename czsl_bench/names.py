@@ -1,4 +1,4 @@
-"""From the name of an attribute or object to the words that a text model or a vectors file knows."""
+"""Converts the name of an attribute or object into words that a text model or a word-vector file knows."""
 
 import re
 
@@ -6,5 +6,9 @@ _BETWEEN_WORDS = re.compile(r"_|(?<!\d)\.|\.(?!\d)")  # a dot between two digits
 
 
 def as_words(name: str) -> str:
-    """`in_the_air` is "in the air", and `Boots.Knee.High` is "boots knee high". A name of marks alone stays."""
+    """Returns a name as lower-case words that are separated by spaces.
+
+    For example, `in_the_air` becomes "in the air", and `Boots.Knee.High` becomes "boots knee high". A name that
+    consists only of separators is returned unchanged.
+    """
     return " ".join(_BETWEEN_WORDS.sub(" ", name.lower()).split()) or name

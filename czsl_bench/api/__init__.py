@@ -1,4 +1,4 @@
-"""The contract between a method and the harness. docs/add-a-method.md is its guide."""
+"""The interface between a method and the harness. See docs/add-a-method.md for a guide."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -15,21 +15,40 @@ from czsl_bench.names import as_words
 
 
 class Method(nn.Module):
-    """A method supplies losses and scores. Write `forward`, `embed_images` and `embed_pairs`."""
+    """The base class of all methods. A method computes losses and scores, and the harness does the rest.
+
+    A subclass must implement `forward`, `embed_images` and `embed_pairs`. All other hooks are optional. In tensor
+    shapes, B is the number of images and P is the number of pairs.
+
+    Args:
+        task: The vocabulary, the word vectors and the size of the features. It is kept as `self.task`.
+        config: An instance of the method's `Config` class. It is kept as `self.config`.
+    """
 
     class Config(BaseModel):
-        """Hyperparameters, set as `method.NAME`. Give each a default."""
+        """The method's hyperparameters. Users set them as `method.NAME`. Give each field a default."""
 
         model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     needs: ClassVar[Needs] = Needs()
-    version: ClassVar[int] = 1  # part of a run's identity: raise it when a change moves the figures
-    closed_vocabulary: ClassVar[bool] = False  # it learns a classifier or an operator for each name, from its images
-    seen: Tensor  # Task.seen, on the method's device
-    image_tower: ImageTower  # with Needs.image_tower
-    text_tower: TextTower  # with Needs.text_tower
-    stops_backbone = False  # set it in `start_epoch`: a fine-tuned backbone then runs in eval mode, without gradient
-    adapting_batch = 64  # the images in one call of `score_adapting`
+    """The inputs that the method needs. By default, it gets one pooled feature vector for each image."""
+    version: ClassVar[int] = 1
+    """The version is part of an experiment's id. Increase it when a change to the code changes the results."""
+    closed_vocabulary: ClassVar[bool] = False
+    """Set this to True if the method learns a classifier or an operator for each name from its training images.
+
+    Tables then mark the method on datasets whose val or test split has new words.
+    """
+    seen: Tensor
+    """The [S, 2] training pairs. This is a copy of `Task.seen` on the method's device."""
+    image_tower: ImageTower
+    """The backbone's image encoder. The attribute exists only with `Needs(image_tower=True)`."""
+    text_tower: TextTower
+    """The backbone's text encoder. The attribute exists only with `Needs(text_tower=True)`."""
+    stops_backbone = False
+    """Set this to True in `start_epoch` to run a fine-tuned backbone in eval mode and without gradients."""
+    adapting_batch = 64
+    """The number of images in one call of `score_adapting`."""
 
     def __init__(self, task: Task, config: Any) -> None:
         super().__init__()
@@ -43,99 +62,204 @@ class Method(nn.Module):
             self.text_tower = task.text_tower
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Named, weighted losses, each a mean over the batch. Their sum is minimised."""
+        """Returns the training losses of one batch. The harness minimises their sum.
+
+        Args:
+            batch: The features and labels of B training images.
+
+        Returns:
+            A scalar tensor for each loss name. Each loss is a mean over the batch, already multiplied by its weight.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a forward(batch) that returns its losses.")
 
     def embed_images(self, x: Any) -> Any:
-        """[B, ...] features to [B, ...] embeddings: a tensor, or a tuple or dict of them."""
+        """Embeds images for scoring.
+
+        Args:
+            x: The [B, ...] features of the images, in the form that `needs` asks for.
+
+        Returns:
+            The [B, ...] embeddings: a tensor, or a tuple or dict of tensors.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs an embed_images(x).")
 
     def embed_pairs(self, pairs: Tensor) -> Any:
-        """[P, 2] attribute and object indices to [P, ...] embeddings, likewise, for any pairs, seen or not."""
+        """Embeds attribute-object pairs for scoring. It must work for both seen and unseen pairs.
+
+        Args:
+            pairs: The [P, 2] attribute and object indices.
+
+        Returns:
+            The [P, ...] embeddings: a tensor, or a tuple or dict of tensors.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs an embed_pairs(pairs).")
 
-    # All the rest is optional.
+    # The hooks below are optional.
 
     def score(self, images: Any, pairs: Any) -> Tensor:
-        """Embeddings to [B, P] scores; higher is likelier."""
+        """Scores each image against each pair. The default is the dot product of their embeddings.
+
+        Args:
+            images: The result of `embed_images` for B images.
+            pairs: The result of `embed_pairs` for P pairs.
+
+        Returns:
+            The [B, P] scores. A higher score means that the pair is more likely.
+        """
         if not (isinstance(images, Tensor) and isinstance(pairs, Tensor)):
             raise NotImplementedError("Embeddings that are tuples or dicts need a score(images, pairs).")
         return images @ pairs.T
 
     @classmethod
     def needs_for(cls, config: Any) -> Needs:
-        """Override this where the needs depend on the settings."""
+        """Returns the method's needs for this `Config`. Override it if the needs depend on the settings."""
         return cls.needs
 
     @classmethod
     def settings_for(cls, config: Any, sizes: Sizes) -> dict[str, Any]:
-        """Settings that follow the run. They outweigh the preset's, but not the user's, and the record has them."""
+        """Returns values for settings that depend on the experiment, such as on the size of the features.
+
+        These values override the preset, but not what the user has set. They are stored in the record.
+
+        Args:
+            config: The method's `Config`, before these values are applied.
+            sizes: The sizes of the features, the dataset and the training schedule.
+
+        Returns:
+            The new values, by the names of the `Config` fields.
+        """
         return {}
 
     def param_groups(self, lr: float) -> list[dict[str, Any]]:
-        """The optimiser's groups. The schedule scales each group's own rate."""
+        """Returns the optimiser's parameter groups. Override it to give some parameters another learning rate.
+
+        Args:
+            lr: The value of `train.lr`. The schedule later scales the learning rate of each group.
+        """
         return [{"params": list(self.parameters()), "lr": lr}]
 
     def start_epoch(self, epoch: int) -> None:
-        """Called before each epoch, with the number of epochs completed. Keep in buffers what scores depend on."""
+        """Is called before each epoch, for example to update a schedule.
+
+        If the scores depend on a value that you set here, keep it in a buffer, so that it is saved with the model.
+
+        Args:
+            epoch: The number of epochs that are complete, which is 0 before the first epoch.
+        """
 
     def after_step(self) -> None:
-        """Called without gradient after each step, as to clamp a weight or to move a teacher."""
+        """Is called without gradients after each optimiser step, for example to clamp a weight or update a teacher."""
 
     def own_step(self, batch: Batch, update: Update) -> None:
-        """In place of `forward`, for several updates on one batch. Call `update` alike on every rank."""
+        """Runs one training step. Override it, in place of `forward`, to make several updates on one batch.
+
+        Args:
+            batch: The features and labels of B training images.
+            update: Call this once for each optimiser step. Every rank must make the same calls in the same order.
+        """
         update(self(batch))
 
     def own_optimizers(self, lr: float) -> dict[str, Optimizer]:
-        """More optimisers for `own_step`, by name. Their parameters leave the main one; the schedule scales all."""
+        """Returns additional optimisers for `own_step`, by name.
+
+        Their parameters are removed from the main optimiser. The schedule scales the learning rates of all optimisers.
+
+        Args:
+            lr: The value of `train.lr`.
+        """
         return {}
 
     def log(self, name: str, value: Tensor | float) -> None:
-        """Reports what is not a loss. Records and trackers get its mean over the epoch's images."""
+        """Logs a value that is not a loss. Records and trackers get its mean over the images of the epoch."""
         self._logged[name] = value.detach().float().mean() if isinstance(value, Tensor) else float(value)
 
     def start_scoring(self) -> None:
-        """Called in eval mode and without gradient before images are scored, to renew what all blocks share."""
+        """Is called in eval mode and without gradients before images are scored.
+
+        Scores are computed in blocks of images and pairs. Use this hook to recompute what all blocks share.
+        """
 
     def options(self) -> Sequence[float]:
-        """Test-time options, such as thresholds. Asked of the chosen checkpoint, before any `apply_option`.
+        """Returns the test-time options to try, such as thresholds. By default there are none.
 
-        The harness takes the one with the best val AUC, or none if none beats the plain scores.
+        The harness calls this on the selected checkpoint, before any call of `apply_option`. It then selects the option
+        with the best val AUC, or no option if none is better than the plain scores.
         """
         return ()
 
     def apply_option(self, scores: Tensor, pairs: Tensor, option: float) -> Tensor:
-        """New [B, P] scores under one option. `pairs` is [P, 2] indices. Leave `scores` itself as it is."""
+        """Returns new [B, P] scores under one test-time option.
+
+        Args:
+            scores: The plain [B, P] scores. Do not modify this tensor in place.
+            pairs: The [P, 2] attribute and object indices of the columns.
+            option: One of the values from `options`.
+        """
         if (rule := self.dropping()) is None:
             raise NotImplementedError(f"{type(self).__name__} offers options, so it needs an apply_option.")
         return scores.masked_fill(rule.feasibility[pairs[:, 0], pairs[:, 1]] < option, rule.score)
 
     def dropping(self) -> Dropping | None:
-        """For options that are thresholds on a table, in place of `apply_option`. One pass then serves them all."""
+        """Returns a `Dropping` rule if the options are feasibility thresholds, and otherwise None.
+
+        The rule replaces `apply_option`, and lets the harness evaluate all thresholds in one pass over the scores.
+        """
         return None
 
     def score_option(self, images: Any, pairs: Any, option: float) -> Tensor | None:
-        """For an option that changes how embeddings are scored: as `score`. It then replaces `apply_option`."""
+        """Returns the [B, P] scores under an option that changes how embeddings are compared.
+
+        Override this in place of `apply_option`. The default returns None, which means that `apply_option` is used.
+
+        Args:
+            images: The result of `embed_images` for B images.
+            pairs: The result of `embed_pairs` for P pairs.
+            option: One of the values from `options`.
+        """
         return None
 
-    # Beyond the basic contract: docs/beyond-the-batch.md.
+    # The next four hooks let a method look at more than one batch. See docs/beyond-the-batch.md.
 
     def study(self, training: TrainingSet, epoch: int) -> None:
-        """Called before each epoch, in eval mode and without gradient. Keep in buffers what scores depend on."""
+        """Is called before each epoch, in eval mode and without gradients, with access to the whole training set.
+
+        If the scores depend on a value that you compute here, keep it in a buffer, so that it is saved with the model.
+
+        Args:
+            training: The N training images.
+            epoch: The number of epochs that are complete.
+        """
 
     def sample_weights(self, training: TrainingSet, epoch: int) -> Tensor | None:
-        """Called after `study`, likewise. The epoch draws its N images in proportion to these [N] weights."""
+        """Returns [N] sampling weights for the training images, or None to use each image once.
+
+        This hook is called after `study`, with the same arguments and in the same mode. The epoch then draws N images
+        with probabilities that are proportional to the weights.
+        """
         return None
 
     def start_adapting(self, pairs: Tensor) -> None:
-        """With Needs.adapts: called on a fresh copy of the saved model, with all [P, 2] candidates of its world."""
+        """Prepares test-time adaptation. It is called only with `Needs(adapts=True)`, on a new copy of the saved model.
+
+        Args:
+            pairs: The [P, 2] indices of all candidate pairs of the closed or open world.
+        """
 
     def score_adapting(self, x: Any) -> Tensor:
-        """With Needs.adapts: [B, P] scores for the next images of val or test. It may change anything."""
+        """Scores the next images of val or test, and adapts to them. It is called only with `Needs(adapts=True)`.
+
+        This hook may change any parameter or other state of the method.
+
+        Args:
+            x: The [B, ...] features of the images, without labels.
+
+        Returns:
+            The [B, P] scores for the pairs that `start_adapting` was given.
+        """
         raise NotImplementedError(f"{type(self).__name__} has Needs(adapts=True), so it needs a score_adapting(x).")
 
     def pictures(self, batch: Batch) -> Sequence[Heatmap | Retrieval]:
-        """What `czsl-bench inspect` draws for a batch of training images."""
+        """Returns the pictures that `czsl-bench inspect` draws for a batch of training images."""
         return ()
 
 

@@ -1,4 +1,4 @@
-"""What a method may offer to `czsl-bench inspect`."""
+"""The pictures that a method can return to `czsl-bench inspect`."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -6,16 +6,22 @@ from torch import Tensor
 
 
 class Heatmap(NamedTuple):
-    """A picture for `czsl-bench inspect`: [B, H, W] weights, laid over each image or over one of its partners."""
+    """A picture that shows a map of weights, such as attention, on top of each image."""
 
     title: str
+    """The title of the picture."""
     over: Literal["image", "same_attr", "same_obj"]
+    """The image under the map: the batch's own image, or one of its two partners."""
     weights: Tensor
+    """The [B, H, W] weights."""
 
 
 class Retrieval(NamedTuple):
-    """A picture for `czsl-bench inspect`: the images whose embeddings are nearest to each query, by cosine."""
+    """A picture that shows, for each query, the images whose embeddings have the highest cosine similarity to it."""
 
     title: str
-    pairs: Tensor  # [B, 2], what each query stands for
-    queries: Any  # shaped as the result of embed_images
+    """The title of the picture."""
+    pairs: Tensor
+    """The [B, 2] attribute and object indices of the pair that each query represents."""
+    queries: Any
+    """The query embeddings, in the same form as the result of `Method.embed_images`."""

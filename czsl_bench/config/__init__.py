@@ -1,1 +1,1 @@
-"""Settings, cards, and which source wins."""
+"""Settings, the cards of methods and datasets, and the order in which they override each other."""

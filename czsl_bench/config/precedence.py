@@ -1,4 +1,4 @@
-"""Where settings come from, and which source wins."""
+"""Collects settings from defaults, cards, files and the command line, and decides which value is used."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ from czsl_bench.files import read_toml
 FALLBACK_PRESET = "mit-states"
 _PER_METHOD = ["preset", "authors_protocol", *keys_of(Train, "train.")]
 _EVERYWHERE = [*_PER_METHOD, *keys_of(Protocol, "protocol."), *keys_of(Paths, "paths.")]
-_ALSO_CALLED = {  # in other trainers
+_ALSO_CALLED = {  # the names that other training libraries use for our settings
     "clip_norm": "clip clip_grad clip_grad_norm grad_clip grad_norm gradient_clip gradient_clip_val max_grad_norm",
     "epochs": "max_epochs n_epochs num_epochs num_train_epochs",
     "lr": "learning_rate",
@@ -30,7 +30,7 @@ _ALSO_CALLED = {  # in other trainers
     "warmup_epochs": "warmup",
     "weight_decay": "wd",
 }
-_OPEN_TABLES = ("method.", "space.")  # their keys depend on the method
+_OPEN_TABLES = ("method.", "space.")  # the valid keys under these prefixes depend on the method
 _SCOPED = re.compile(
     r"methods\.(?P<method>[^.]+)\.(?:datasets\.(?P<dataset>.+?)\.(?=train\.|method\.|space\.|preset$|authors_protocol$))?(?P<key>.+)"
 )
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def _in_lower_case(key: str) -> str:
-    """Our own words may be typed in any case. Names of methods, datasets and a method's settings keep theirs."""
+    """Lower-cases a dotted key, except for the names of methods, datasets and a method's own settings."""
     parts: list[str] = []
     for part in key.split("."):
         is_name = "method" in parts or parts[-1:] in (["methods"], ["datasets"])
@@ -47,7 +47,7 @@ def _in_lower_case(key: str) -> str:
 
 
 def _hint(key: str, known: Collection[str], scope: str) -> str:
-    """It names only keys that exist, and keeps them to the same method and dataset."""
+    """Returns a suggestion for an unknown key. It names only existing keys, for the same method and dataset."""
     table, _, name = key.lower().replace("-", "_").rpartition(".")
     by_name = {other.rpartition(".")[2]: other for other in known}
     name = next((ours for ours, theirs in _ALSO_CALLED.items() if name in theirs.split() and ours in by_name), name)
@@ -64,7 +64,7 @@ def _hint(key: str, known: Collection[str], scope: str) -> str:
 
 @dataclass
 class Source:
-    """One place that gives settings, as dotted keys."""
+    """One source of settings, such as bench.toml or --set, with its values by dotted keys."""
 
     name: str
     values: Mapping[str, Any]
@@ -81,15 +81,21 @@ class Source:
                 raise UserError(f"{self.name}: there is no setting '{key}'. {hint}")
 
     def scopes(self) -> list[re.Match[str]]:
+        """Returns the parsed keys that apply to only one method, which start with `methods.NAME.`."""
         return [scoped for key in self.values if (scoped := _SCOPED.fullmatch(key))]
 
     def outside(self, starts: Sequence[str]) -> list[str]:
-        """The keys that start with none of these, whatever method they are for."""
-        own = {key: scoped["key"] if (scoped := _SCOPED.fullmatch(key)) else key for key in self.values}
-        return [key for key in own if not own[key].startswith(tuple(starts))]
+        """Returns the keys that have none of these prefixes. A leading `methods.NAME.` scope is ignored."""
+        found = []
+        for key in self.values:
+            scoped = _SCOPED.fullmatch(key)
+            unscoped_key = scoped["key"] if scoped else key
+            if not unscoped_key.startswith(tuple(starts)):
+                found.append(key)
+        return found
 
     def for_run(self, method: str, dataset: str) -> dict[str, Any]:
-        """The keys that apply to one method on one dataset; the more specific wins."""
+        """Returns the values that apply to one method on one dataset. A more specific key overrides a general one."""
         values = {key: value for key, value in self.values.items() if not key.startswith(("methods.", "paths."))}
         for scope in (None, dataset):
             for scoped in self.scopes():
@@ -102,13 +108,14 @@ def _as_toml(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return text  # the shell has eaten the quotes
+        return text  # a string whose quotes the shell has removed
 
 
 def parse_alternatives(assignment: str, option: str) -> tuple[str, list[Any]]:
-    """KEY=A,B,C. Values that hold commas must all be TOML, such as [10,20],[30]."""
+    """Parses KEY=A,B,C into the key and its values. If a value has commas, all must be TOML, as in [10,20],[30]."""
     key, _, text = (part.strip() for part in assignment.partition("="))
-    if not isinstance(values := _as_toml(f"[{text}]"), list):
+    values = _as_toml(f"[{text}]")
+    if not isinstance(values, list):
         values = [_as_toml(part.strip()) for part in text.split(",") if part.strip()]
     if not (key and values):
         raise UserError(f"{option} takes KEY=VALUE, with commas between several values, not '{assignment}'.")
@@ -116,6 +123,7 @@ def parse_alternatives(assignment: str, option: str) -> tuple[str, list[Any]]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Parses the KEY=VALUE arguments of --set into values by dotted keys."""
     values: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -127,18 +135,19 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class UserSettings:
-    """The user's sources, weakest first. The last is the command line."""
+    """The user's sources of settings. A later source overrides an earlier one, and the last is the command line."""
 
     sources: tuple[Source, ...]
 
     @classmethod
     def load(cls, overrides: Mapping[str, Any] | None = None) -> "UserSettings":
+        """Reads bench.toml in the working folder, if it exists, and adds the command line's overrides."""
         file = Path("bench.toml")
         from_file = Source(str(file), flatten(read_toml(file)) if file.exists() else {})
         return cls((from_file, Source("--set", flatten(overrides or {}))))
 
     def including(self, source: Source) -> "UserSettings":
-        """With one more source, which only the command line outweighs."""
+        """Returns a copy with one more source, which overrides all others except the command line."""
         return UserSettings((*self.sources[:-1], source, self.sources[-1]))
 
     @property
@@ -149,21 +158,25 @@ class UserSettings:
         return validated(Paths, nest(values).get("paths", {}), "Settings", "paths.")
 
     def check_scopes(self, kind: str, running: Collection[str], listed: Collection[str]) -> None:
-        """A misspelt method or dataset (the `kind`) under `methods.` would leave its settings unused, in silence."""
+        """Reports unknown method or dataset names under `methods.`, whose settings would otherwise be ignored silently.
+
+        `kind` is "method" or "dataset". A likely misspelling raises a UserError, and any other name gives a warning.
+        """
         known = {*running, *listed}
         for source in self.sources:
             for name in sorted({scoped[kind] for scoped in source.scopes() if scoped[kind]} - known):
                 message = f"{source.name} has settings for the {kind} '{name}', which is not known here."
-                # A file may also serve methods and datasets that other commands give by their paths.
+                # A file can also have settings for methods and datasets that other commands load by path.
                 if source is self.sources[-1] or closest(name, listed):
                     raise UserError(f"{message} {suggestion(name, known)}")
                 log.warning(message)
 
     def user_values(self, method: str, dataset: str) -> dict[str, Any]:
+        """Returns all values that the user has set for one method on one dataset, by dotted keys."""
         return {key: value for source in self.sources for key, value in source.for_run(method, dataset).items()}
 
     def for_all_datasets(self, method: str) -> set[str]:
-        """The keys of `train` and `method` that are set with no dataset named, down to their first two parts."""
+        """Returns the `train.NAME` and `method.NAME` keys that the user has set without naming a dataset."""
         keys = (key.split(".")[:2] for key in self.user_values(method, ""))
         return {".".join(parts) for parts in keys if parts[0] in ("train", "method")}
 
@@ -176,7 +189,10 @@ class UserSettings:
         dataset_card: DatasetCard,
         other_datasets: Collection[str] = (),
     ) -> Settings:
-        """`preset` may name any of the `other_datasets`, also one that this method has no preset for."""
+        """Returns the settings of one method on one dataset, from the cards, the preset and the user's sources.
+
+        The user's `preset` may name any of `other_datasets`, even one for which this method has no preset.
+        """
         user = {key: value for key, value in self.user_values(method, dataset).items() if not key.startswith("space.")}
         preset_name = _preset_name(
             user.pop("preset", dataset_card.split_of or None),
@@ -185,7 +201,8 @@ class UserSettings:
             [*other_datasets, *filter(None, [dataset_card.split_of])],
         )
         preset = card.presets.get(preset_name or "", Preset())
-        if not isinstance(as_authors := user.pop("authors_protocol", False), bool):
+        as_authors = user.pop("authors_protocol", False)
+        if not isinstance(as_authors, bool):
             raise UserError(f"Settings: authors_protocol cannot be {as_authors!r}. Give true or false.")
         if as_authors and dataset not in card.authors_protocol:
             raise Unsupported(method, f"has no protocol of its authors for {dataset} in its card.")
@@ -201,7 +218,7 @@ class UserSettings:
         return checked_settings({**values, "preset": preset_name}, method, config_class)
 
     def space(self, method: str, card: MethodCard, dataset: str) -> dict[str, Range]:
-        """The card's search space, unless the user gives one."""
+        """Returns the user's search space if there is one, and otherwise the one in the method's card."""
         for source in reversed(self.sources):
             values = {key: value for key, value in source.for_run(method, dataset).items() if key.startswith("space.")}
             if values:
@@ -210,7 +227,7 @@ class UserSettings:
 
 
 def checked_settings(values: Mapping[str, Any], method: str, config_class: type[BaseModel]) -> Settings:
-    """Settings from dotted keys, with every default of the method filled in."""
+    """Validates values with dotted keys, and returns them as Settings with the method's defaults filled in."""
     nested = nest(values)
     for name in nested.get("method", {}).keys() & Train.model_fields.keys() - config_class.model_fields.keys():
         if all(setting.alias != name for setting in config_class.model_fields.values()):
@@ -220,9 +237,10 @@ def checked_settings(values: Mapping[str, Any], method: str, config_class: type[
 
 
 def preset_settings(preset: Preset, config_class: type[BaseModel] | None) -> dict[str, Any]:
-    """What a run has of `train` and `method` if its user sets nothing, by dotted keys."""
-    train, method = Train().model_dump(mode="json") | preset.train, preset.method
-    with suppress(UserError):  # some setting may have no default
+    """Returns the `train` and `method` settings, by dotted keys, that a preset gives if the user sets nothing."""
+    train = Train().model_dump(mode="json") | preset.train
+    method = preset.method
+    with suppress(UserError):  # validation fails if a setting has no default
         method = plain_values(validated(config_class, method, "")) if config_class else method
     tables = {"train": train, "method": without_infinities(method)}
     return {f"{table}.{name}": value for table, values in tables.items() for name, value in values.items()}

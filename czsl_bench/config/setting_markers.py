@@ -1,4 +1,4 @@
-"""Markers with which one of the harness's own settings says when it has an effect, and how it follows the epochs.
+"""Markers that say when one of the harness's settings has an effect, and whether it scales with the epochs.
 
 The markers that methods can use too are in czsl_bench/markers.py.
 """
@@ -10,37 +10,38 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 Marker = TypeVar("Marker")
-OfSettings = Callable[[Any], Any]  # it gets all the Settings
+OfSettings = Callable[[Any], Any]  # a function of the whole Settings object
 
 
 @dataclass(frozen=True)
 class HasEffectIf:
-    """While the condition is false, the id holds the setting's default in place of its value."""
+    """Marks a setting that has an effect only under a condition. Otherwise, its default is hashed into the id."""
 
     condition: OfSettings
 
 
 @dataclass(frozen=True)
 class EffectiveValue:
-    """The id holds this in place of the setting's value, so that values with the same effect get the same id."""
+    """Gives the value that is hashed into the id for a setting, so that values with the same effect get the same id."""
 
     value: OfSettings
 
 
 @dataclass(frozen=True)
 class InIdIf:
-    """While the condition is false, the setting is not part of the id."""
+    """Marks a setting that is part of the id only while a condition is true."""
 
     condition: OfSettings
 
 
 @dataclass(frozen=True)
 class ScalesWithEpochs:
-    """When a preset's epochs are scaled to another dataset, this setting is scaled by the same factor."""
+    """Marks a setting that is scaled by the same factor when a preset's epochs are scaled for another dataset."""
 
     whole_epochs: bool = True
 
     def scaled(self, value: Any, factor: float) -> Any:
+        """Multiplies a number, or each number of a tuple, by the factor."""
         if isinstance(value, tuple):
             return tuple(self.scaled(item, factor) for item in value)
         return round(value * factor) if self.whole_epochs else value * factor

@@ -1,4 +1,4 @@
-"""Turns nested settings into validated models, with messages that name the key and its cure."""
+"""Turns nested settings into validated models. An error message names the wrong key and says how to fix it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args, get_origin
@@ -11,6 +11,8 @@ AnyModel = TypeVar("AnyModel", bound=BaseModel)
 
 
 class Strict(BaseModel):
+    """An immutable pydantic model that refuses unknown keys, infinities, and booleans in place of numbers."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, ser_json_inf_nan="constants"
     )
@@ -24,6 +26,7 @@ class Strict(BaseModel):
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns nested dicts into one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
@@ -31,6 +34,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns a dict with dotted keys into nested dicts."""
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         *tables, leaf = key.split(".")
@@ -44,7 +48,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    """Every dotted key that a model takes."""
+    """Yields every dotted key that a model accepts."""
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from keys_of(field.annotation, f"{prefix}{name}.")
@@ -53,16 +57,21 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def _names_at(annotation: Any, path: Sequence[int | str]) -> Iterator[str]:
-    """The keys that are taken in the table which `path` leads to."""
+    """Yields the keys that the nested table at `path` accepts."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         fields = {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
-        path = path[1:] if path and path[0] == annotation.__name__ else path  # how pydantic names a union's member
+        if path and path[0] == annotation.__name__:  # pydantic puts the name of a union's member into the path
+            path = path[1:]
         yield from _names_at(fields.get(str(path[0])), path[1:]) if path else fields
     for argument in get_args(annotation):
         yield from _names_at(argument, path[1:] if get_origin(annotation) in (dict, list, tuple) else path)
 
 
 def validated(model: type[AnyModel], values: Mapping[str, Any], where: str, prefix: str = "") -> AnyModel:
+    """Returns the values as an instance of `model`, or raises a UserError for the first invalid value.
+
+    `where` names the source of the values in the message, and `prefix` is put before the key.
+    """
     try:
         return model.model_validate(values, extra="forbid")
     except ValidationError as invalid:

@@ -1,4 +1,4 @@
-"""A method's settings as plain values, which are the same in every process."""
+"""Converts a method's settings into JSON values that are the same in every process."""
 
 import json
 import math
@@ -10,11 +10,14 @@ from pydantic_core import to_jsonable_python
 
 
 def _holds(value: Any, kind: Any) -> bool:
-    """Whether a set, or a float that is not finite, is anywhere in the value."""
+    """Returns whether the value contains an instance of `kind` at any depth. Finite floats do not count."""
     if isinstance(value, kind):
         return not (isinstance(value, float) and math.isfinite(value))
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else ()
-    return any(_holds(item, kind) for item in items)
+    if isinstance(value, dict):
+        return any(_holds(item, kind) for item in value.values())
+    if isinstance(value, list | tuple | set):
+        return any(_holds(item, kind) for item in value)
+    return False
 
 
 def _ordered(value: Any) -> Any:
@@ -29,14 +32,14 @@ def _ordered(value: Any) -> Any:
 
 
 def plain_values(config: BaseModel) -> dict[str, Any]:
-    """As pydantic writes JSON, but that sets are sorted and infinities do not become null."""
+    """Returns the settings as pydantic writes them to JSON, except that sets are sorted and infinities are kept."""
     exact = config.model_dump(by_alias=True, warnings=False)
     awkward = {name: value for name, value in exact.items() if _holds(value, set | frozenset | float)}
     return config.model_dump(mode="json", by_alias=True, warnings=False) | to_jsonable_python(_ordered(awkward))
 
 
 def without_infinities(value: Any) -> Any:
-    """JSON has none, so they are stored as "inf", "-inf" and "nan", which pydantic reads back as numbers."""
+    """Replaces non-finite floats, which JSON cannot hold, by "inf", "-inf" and "nan". Pydantic reads these back."""
     if isinstance(value, dict):
         return {key: without_infinities(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -45,7 +48,7 @@ def without_infinities(value: Any) -> Any:
 
 
 def allow_infinite_defaults(config: type[BaseModel]) -> None:
-    """A method's settings must be finite, unless its own defaults show that it expects otherwise."""
+    """Lets a method's settings be infinite or NaN if one of its defaults is. Otherwise they must be finite."""
     if config.model_config.get("allow_inf_nan", True):
         return
     settings = [setting for setting in config.model_fields.values() if not setting.default_factory_takes_validated_data]
@@ -55,7 +58,7 @@ def allow_infinite_defaults(config: type[BaseModel]) -> None:
 
 
 def renamed(value: Any, names: Mapping[str, str]) -> Any:
-    """Plain settings, with each of these texts replaced wherever it stands."""
+    """Returns a copy of JSON values in which each string that is a key of `names` is replaced, at any depth."""
     if isinstance(value, dict):
         return {key: renamed(item, names) for key, item in value.items()}
     if isinstance(value, list):

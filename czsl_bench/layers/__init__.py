@@ -1,4 +1,4 @@
-"""Layers and helpers that several methods use. Public, like czsl_bench.api; docs/reference.md lists them."""
+"""Layers and helper functions that several methods use. This module is public, like czsl_bench.api."""
 
 from os import PathLike
 from pathlib import Path
@@ -35,5 +35,5 @@ __all__ = [
 
 
 def image_id(path: str | PathLike[str]) -> int:
-    """What the input "id" holds for this image file. It follows the file's bytes, not its name."""
+    """Returns the value of the input `"id"` for an image file. The id is a hash of its bytes, not of its name."""
     return content_key(Path(path).read_bytes())

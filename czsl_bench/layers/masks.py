@@ -1,4 +1,4 @@
-"""Means and statistics over some of a batch's samples, in shapes that do not depend on which."""
+"""Means and statistics over the masked samples of a batch. The tensor shapes do not depend on the mask's values."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,29 +11,34 @@ from czsl_bench import devices
 
 
 def on_host(tensor: Tensor) -> bool:
-    """Whether this tensor's values can be read at no cost: it is on the CPU, and the step is not being compiled.
+    """Returns whether a tensor's values can be read at no cost: it is on the CPU, and the step is not being compiled.
 
-    Only then may a step take a shortcut that depends on values, such as `unique` or indexing by a mask.
+    Only in that case should a training step use an operation whose shape depends on values, such as `unique` or
+    indexing with a mask.
     """
     return not torch.compiler.is_compiling() and tensor.is_cpu and not devices.memory(tensor.device)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of a loss over the samples of the batch where `mask` [B] is true, or 0 if there are none.
+    """Returns the mean of a loss over the samples where `mask` is true, or 0 if there are none.
 
-    `values` has a number for each sample, or for each true one. Samples are counted over all ranks, so the
-    gradient is that of one process; every rank must therefore make the same calls.
+    The samples are counted over all ranks, so that the gradient is the same as in a single process. Every rank must
+    therefore make the same calls.
+
+    Args:
+        values: The loss of each of the B samples, or of each sample where `mask` is true.
+        mask: The [B] boolean mask.
     """
     counts = torch.stack([mask.sum(), mask.new_full((), len(mask), dtype=torch.long)])
     if distributed.is_available() and distributed.is_initialized():
         distributed.all_reduce(counts)
     total = (values.where(mask, 0) if len(values) == len(mask) else values).sum()
-    # The harness weighs each rank's losses by its share of the batch, which this undoes.
+    # The harness weights each rank's losses by its fraction of the batch. This factor cancels that weight.
     return total * counts[1] / (counts[0].clamp(min=1) * len(mask))
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so its gradient is a sum over the ranks too."""
+    """Sums a tensor over all ranks. Every rank's loss depends on the sum, so the gradient is summed over ranks too."""
 
     @staticmethod
     def forward(_: Any, values: Tensor) -> Tensor:
@@ -47,11 +52,20 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 def batch_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """[B, ...] to [...]: the mean over the samples of all ranks where `mask` [B] is true, or 0 if there are none.
+    """Returns the mean over the samples of all ranks where `mask` is true, or 0 if there are none.
 
-    For a loss that is a function of such a mean. Gradients pass, and every rank must make the same calls.
+    Use it for a loss that is a function of such a mean. It is differentiable, and every rank must make the same calls.
+
+    Args:
+        values: The [B, ...] values.
+        mask: The [B] boolean mask.
+
+    Returns:
+        The mean, with the shape [...].
     """
-    total, count = values.where(mask.view(-1, *[1] * (values.dim() - 1)), 0).sum(0), mask.sum()
+    broadcast_mask = mask.view(-1, *[1] * (values.dim() - 1))
+    total = values.where(broadcast_mask, 0).sum(0)
+    count = mask.sum()
     if distributed.is_available() and distributed.is_initialized():
         total = _SumOverRanks.apply(total)
         distributed.all_reduce(count)
@@ -59,7 +73,16 @@ def batch_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_batch_norm(norm: nn.BatchNorm1d, f: Tensor, counted: Tensor) -> Tensor:
-    """`norm` in training on [B, positions, n], with the statistics of the samples where `counted` [B] is true."""
+    """Applies batch normalisation in training mode, with statistics from only some of the samples.
+
+    Args:
+        norm: The layer. Its running statistics are updated.
+        f: The [B, positions, channels] features.
+        counted: The [B] mask of the samples from which the statistics are computed.
+
+    Returns:
+        The normalised features, with the shape of `f`.
+    """
     assert norm.running_mean is not None and norm.running_var is not None and norm.momentum is not None
 
     def mean_over_counted(values: Tensor) -> Tensor:
@@ -77,7 +100,8 @@ def masked_batch_norm(norm: nn.BatchNorm1d, f: Tensor, counted: Tensor) -> Tenso
             distributed.all_reduce(samples)
         values = (samples * f.shape[1]).to(mean.dtype)
         share = norm.momentum * values.clamp(max=1)
-        # Through .data, or autograd would object: an earlier call of `norm` saved them, though it will not use them.
+        # An earlier call of `norm` saved these buffers for its backward pass, which does not use them. Writing through
+        # .data avoids autograd's error about an in-place change.
         norm.running_mean.data.lerp_(mean, share)
         norm.running_var.data.lerp_(variance * values / (values - 1).clamp(min=1), share)
         norm.get_buffer("num_batches_tracked").add_(1)
@@ -86,7 +110,17 @@ def masked_batch_norm(norm: nn.BatchNorm1d, f: Tensor, counted: Tensor) -> Tenso
 
 
 def where_counted(encode: Callable[[Tensor, Tensor | None], Tensor], x: Tensor, counted: Tensor) -> Tensor:
-    """`encode(x, counted)`, whose other rows must not be used. A CPU leaves those out, and passes None for the mask."""
+    """Encodes the samples where a mask is true, and skips the others if that saves time.
+
+    Args:
+        encode: A function of the samples and their mask. On a CPU, it gets only the selected samples, and None as the
+            mask. On other devices, it gets all samples and `counted`.
+        x: The [B, ...] samples.
+        counted: The [B] boolean mask.
+
+    Returns:
+        The [B, ...] result of `encode`. Do not use the rows where `counted` is false.
+    """
     if not on_host(counted):
         return encode(x, counted)
     if counted.all():

@@ -1,1 +1,1 @@
-"""Cards of the built-in datasets."""
+"""The cards of the built-in datasets."""

@@ -1,4 +1,4 @@
-"""Draws `shapes`: coloured patterns on a dark ground. The same bytes come out on every machine."""
+"""Generates the `shapes` dataset: coloured patterns on a dark background. The files are the same on every machine."""
 
 import random
 from collections.abc import Callable
@@ -19,7 +19,7 @@ COLOURS = {
     "purple": (170, 70, 230),
     "white": (225, 225, 225),
 }
-# Whether the point (x, y) of a cell, counted from its centre, is painted.
+# Each function says whether the point (x, y) is painted. The coordinates start at the centre of a cell.
 SHAPES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "bars": lambda x, y: abs(y) <= 2,
     "columns": lambda x, y: abs(x) <= 2,
@@ -36,7 +36,7 @@ UNSEEN_IMAGES = 16
 
 def _picture(colour: str, shape: str, chance: random.Random) -> Image.Image:
     def up_to(limit: int) -> int:
-        return int(chance.random() * limit)  # random() is the one method whose sequence Python keeps
+        return int(chance.random() * limit)  # Python keeps only random()'s sequence the same between versions
 
     y, x = np.mgrid[:SIZE, :SIZE]
     painted = SHAPES[shape]((x + up_to(CELL)) % CELL - CELL // 2, (y + up_to(CELL)) % CELL - CELL // 2)
@@ -47,15 +47,17 @@ def _picture(colour: str, shape: str, chance: random.Random) -> Image.Image:
 
 
 def draw(folder: Path) -> None:
+    """Writes the images and labels.csv into an existing folder."""
     chance, rows = random.Random(0), ["image,attr,obj,set"]
     (folder / "images").mkdir()
     for row, colour in enumerate(COLOURS):
         for column, shape in enumerate(SHAPES):
-            # Each colour and each shape has one pair that only val sees, and one that only test sees.
+            # Each colour and each shape has one unseen pair in val, and another in test.
             unseen_in = {0: "val", 3: "test"}.get((column - row) % len(SHAPES))
             for part, images in ({unseen_in: UNSEEN_IMAGES} if unseen_in else SEEN_IMAGES).items():
                 for number in range(images):
-                    name = f"images/{colour}-{shape}-{part}-{number}.bmp"  # uncompressed, so no encoder's version shows
+                    # BMP is uncompressed, so the bytes do not depend on the version of an encoder.
+                    name = f"images/{colour}-{shape}-{part}-{number}.bmp"
                     _picture(colour, shape, chance).save(folder / name)
                     rows.append(f"{name},{colour},{shape},{part}")
     (folder / "labels.csv").write_text("\n".join(rows) + "\n")
