@@ -17,7 +17,7 @@ def main():
     everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank, guards.guards, guards.saved_model]
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead, startup.startup]
     everything += [limits.tables, limits.labels, limits.open_world, limits.thresholds, limits.filtered, limits.paper]
-    everything += [large_inputs.first_step, large_inputs.large_embeddings, large_inputs.full_size_seed]
+    everything += [large_inputs.first_step, large_inputs.large_embeddings]
     everything += [coverage.coverage, card.card, probe.probe, probe.troika_probe]
     everything += [prompts.csp_step, prompts.troika_step, prompts.troika_memory, prompts.banked_blocks]
     parser = argparse.ArgumentParser(description="Measures what docs/speed.md and docs/gpu.md report.")

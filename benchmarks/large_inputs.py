@@ -1,6 +1,5 @@
 """Start-up and memory with a large feature bank and with large embeddings. The images and features are made up."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import made_up
-from benchmarks.common import command, report
+from benchmarks.common import report
 from czsl_bench.errors import size
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.runtime.rank import LoneRank, TrialResources
@@ -157,13 +156,3 @@ def large_embeddings(_):
                     at_once.append(_scored(experiment, "val"))
             ours, whole = (f"{seconds:.2f} s, {size(peak)}" for seconds, peak in (min(in_groups), min(at_once)))
             report("The same for 2,048 images", f"in groups {ours}; all at once {whole}")
-
-
-def full_size_seed(_, shots="all"):
-    """One epoch on ResNet-18's maps. Two views are enough, as a bank this large is read row by row anyway."""
-    with _made_up_dataset(made_up.MIT_STATES.images) as labels:
-        settings = _SETTINGS | {"protocol.views": 2, "protocol.shots": shots, "train.epochs": 1}
-        _with_made_up_banks("oadis", labels, settings)
-        command("train", "--method", "oadis", "--dataset", labels, settings=settings | {"paths.runs": "large/runs"})
-        (record,) = (json.loads(path.read_text()) for path in Path("large/runs").rglob("result.json"))
-        report("The peak memory of an OADis seed at MIT-States' size", size(record["hardware"]["peak_memory"]))
