@@ -23,6 +23,9 @@ port=$((20000 + SLURM_JOB_ID % 10000))  # Another job may have a Ray on the same
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 export GLIBC_TUNABLES=glibc.malloc.hugetlb=1 RAY_worker_niceness=0  # Both make the trials faster.
+# Ray would start an idle worker for each core, and its own time limits are too short for a loaded node.
+export RAY_enable_worker_prestart=0 RAY_prestart_worker_first_driver=0
+export RAY_gcs_server_port_wait_time_s=300 RAY_worker_register_timeout_seconds=300 RAY_agent_register_timeout_ms=300000
 
 # Ray would count the whole node's cores and memory. Slurm gives --mem in MiB; 4 GiB are kept for Ray and the command.
 start_ray=(ray start --block --disable-usage-stats --num-cpus="$SLURM_CPUS_PER_TASK")
