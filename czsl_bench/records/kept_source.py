@@ -33,7 +33,7 @@ def source_of(row: StoredRow, method_file: str | None, skipped: Collection[Path]
     found = [plugin for plugin in found if plugin.built_in == row.run.built_in]
     if own := next((plugin for plugin in found if is_the_rows(plugin, row)), None):
         return own
-    kept = _kept(row)
+    kept = kept_copy(row)
     if plugin := kept if kept and is_the_rows(kept, row) else next(iter(found), kept):
         return plugin
     raise UserError(
@@ -51,7 +51,7 @@ def require_trust(plugin: Plugin, accepts: Accepts) -> None:
         trust(plugin)
 
 
-def _kept(row: StoredRow) -> Plugin | None:
+def kept_copy(row: StoredRow) -> Plugin | None:
     origin, folder = Origin.of(row.run, row.folder), row.folder.resolve()
     if origin.target:
         stem = folder.joinpath(KEPT_SOURCE, *origin.target.partition(":")[0].split("."))
@@ -70,7 +70,7 @@ def _kept(row: StoredRow) -> Plugin | None:
 
 def _named(row: StoredRow, wanted: str, skipped: Collection[Path]) -> Plugin:
     path, folder = Path(wanted).resolve(), row.folder.resolve()
-    if path.exists() and path.is_relative_to(folder) and path != folder and (kept := _kept(row)):
+    if path.exists() and path.is_relative_to(folder) and path != folder and (kept := kept_copy(row)):
         return kept
     entries = registry.method_entries(wanted)
     alike = [entry for entry in entries if (entry.package == registry.BUILT_IN) == row.run.built_in]
