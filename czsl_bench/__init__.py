@@ -1,7 +1,7 @@
 """A benchmark harness for compositional zero-shot learning. docs/python-api.md says what is public."""
 
 from czsl_bench.errors import UserError
-from czsl_bench.scripting import dataset, load, load_results, run
+from czsl_bench.scripting import dataset, evaluate, load, load_results, run
 from czsl_bench.version import __version__
 
-__all__ = ["UserError", "__version__", "dataset", "load", "load_results", "run"]
+__all__ = ["UserError", "__version__", "dataset", "evaluate", "load", "load_results", "run"]

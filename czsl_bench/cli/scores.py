@@ -1,6 +1,7 @@
 """evaluate and import: the commands that take another program's scores."""
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from czsl_bench.errors import UserError, count, printable
 if TYPE_CHECKING:
     from czsl_bench.evaluation.summary import Summary
 
+_LONGEST_DECLARED_VALUE = 200
 _world = click.option(
     "--world",
     type=click.Choice(["closed", "open"], False),
@@ -64,14 +66,15 @@ def _as_they_are(file: Path, val: Path | None, all_candidates: bool) -> tuple[di
 
     files = {path: ScoreFile.load(path) for path in (file, val) if path}
     for path, scores in files.items():
-        if not all_candidates and (doubtful := scores.doubtful_candidates()):
+        if not all_candidates and (doubtful := scores.labelling.doubtful_candidates()):
             raise UserError(
                 f"{path} has {count(doubtful, 'unseen candidate')} without an image. They may be the pairs of another "
                 "split, which the closed world leaves out. Give --dataset to count only this split's candidates, "
                 "or --all-candidates to count them all, as the open world does."
             )
     summaries = {path: scores.summary() for path, scores in files.items()}
-    return files[file].figures(summaries[file]), {path: summary.judged(True) for path, summary in summaries.items()}
+    values = files[file].labelling.metrics(summaries[file])
+    return values, {path: summary.judged(True) for path, summary in summaries.items()}
 
 
 def _on_dataset(
@@ -79,15 +82,21 @@ def _on_dataset(
 ) -> tuple[dict[str, float], dict[Path, "Summary"]]:
     from czsl_bench.evaluation.matching import MatchedScores, world_of
     from czsl_bench.evaluation.metrics import metrics_on
+    from czsl_bench.evaluation.scorefile import ScoreFile
     from czsl_bench.experiments.workspace import Workspace
 
     _, dataset = Workspace(options.paths(overrides)).dataset(name)
-    files = {file: MatchedScores(file, dataset.split)}
-    if val:
-        files[val] = MatchedScores(val, dataset.split, "val")
-    world = world or world_of(files.values(), if_in_doubt="closed")
-    summaries = {path: scores.summary(world, scores.others(dataset, scores.order())) for path, scores in files.items()}
-    values = metrics_on(dataset.split, files[file].part, world, summaries[file], dataset.filtered)
+    files = {path: ScoreFile.load(path) for path in (file, val) if path}
+    matched = {
+        path: MatchedScores(str(path), own.labelling, dataset.split, "val" if path == val else None)
+        for path, own in files.items()
+    }
+    world = world or world_of(matched.values(), if_in_doubt="closed")
+    summaries = {
+        path: own.summary([files[path].scores], world, own.others(dataset, own.order()))
+        for path, own in matched.items()
+    }
+    values = metrics_on(dataset.split, matched[file].part, world, summaries[file], dataset.filtered)
     return values, {path: summary.judged(dataset.filtered) for path, summary in summaries.items()}
 
 
@@ -108,6 +117,22 @@ def _print_metrics(values: dict[str, float]) -> None:
         print_table(groups, [[f"{values[name]:.2f}" for name in groups]])
 
 
+def _declared(_: click.Context, __: click.Parameter, assignments: tuple[str, ...]) -> dict[str, str]:
+    declared: dict[str, str] = {}
+    for assignment in assignments:
+        key, _equals, value = assignment.partition("=")
+        key, value = key.strip().lower(), " ".join(printable(value).split())
+        if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", key) or not 0 < len(value) <= _LONGEST_DECLARED_VALUE:
+            raise UserError(
+                f"--describe takes KEY=VALUE, such as backbone=resnet18, not '{assignment[:60]}'. KEY is one word, "
+                f"and VALUE has up to {_LONGEST_DECLARED_VALUE} characters."
+            )
+        if key in declared:
+            raise UserError(f"--describe has the key '{key}' twice. Give it once.")
+        declared[key] = value
+    return dict(sorted(declared.items()))
+
+
 @click.command("import")
 @click.argument("name")
 @click.option("--dataset", required=True, metavar="D", help="The dataset that was scored.")
@@ -115,6 +140,14 @@ def _print_metrics(values: dict[str, float]) -> None:
 @click.option("--test", required=True, type=options.FILE, help="The test scores, as .npz.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--heldout-names", is_flag=True, help="The program trained with the names of the held-out pairs.")
+@click.option(
+    "--describe",
+    "declared",
+    multiple=True,
+    callback=_declared,
+    metavar="KEY=VALUE",
+    help="Declare how the scores were made, such as backbone=resnet18 or selection=val; repeatable.",
+)
 @_world
 @options.settings(*options.PATHS)
 def import_(
@@ -124,6 +157,7 @@ def import_(
     test: Path,
     seed: int,
     heldout_names: bool,
+    declared: dict[str, str],
     world: str | None,
     overrides: dict[str, Any],
 ) -> None:
@@ -134,7 +168,8 @@ def import_(
     if not name.strip():
         raise UserError("The experiment needs a name.")
     workspace = Workspace(options.paths(overrides))
-    record = import_scores(name, dataset, {"val": val, "test": test}, seed, heldout_names, workspace, world)
+    files = {"val": val, "test": test}
+    record = import_scores(name, dataset, files, seed, heldout_names, workspace, world, declared)
     headline = record.headline("test")
     click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {headline}"))
 

@@ -1,9 +1,8 @@
-"""Checks a score file against a dataset, and keeps the candidates that the dataset's split and world have."""
+"""Checks another program's scores against a dataset, and keeps the candidates of its split and world."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
@@ -12,55 +11,67 @@ from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.file_names import portable_path
 from czsl_bench.data.split import NamedPair, Split
 from czsl_bench.errors import UserError, some
-from czsl_bench.evaluation.scorefile import ScoreFile, never_first
+from czsl_bench.evaluation.labelling import Labelling
 from czsl_bench.evaluation.summary import Summary
 
 log = logging.getLogger(__name__)
 
 
 class MatchedScores:
-    """A score file, as the scores of a dataset's val or test split."""
+    """The rows and columns of some scores, as the images and candidates of a dataset's val or test split."""
 
-    def __init__(self, path: Path, split: Split, part: str | None = None) -> None:
-        """Without `part`, the file's labels tell which split it scores."""
-        self.path, self.split, self.file = path, split, ScoreFile.load(path)
-        pairs = [(tidy(attr), tidy(obj)) for attr, obj in self.file.pairs.tolist()]
+    def __init__(self, source: str, labelling: Labelling, split: Split, part: str | None = None) -> None:
+        """`source` is the file or the function that messages name. Without `part`, the labels tell the split."""
+        self.source, self.labelling, self.split = source, labelling, split
+        pairs = [(tidy(attr), tidy(obj)) for attr, obj in self.labelling.pairs.tolist()]
         self.columns = {pair: column for column, pair in enumerate(pairs)}
         if twice := [pair for column, pair in enumerate(pairs) if self.columns[pair] != column]:
-            raise UserError(f"{path} lists {_named(twice)} in two spellings. Give each candidate one column.")
-        if {pair for pair, seen in zip(pairs, self.file.seen, strict=True) if seen} != set(split.names(split.seen)):
-            raise UserError(f"{path}: the pairs marked as seen are not this dataset's training pairs. Check the split.")
-        self.given = [pairs[label] for label in self.file.labels]
+            raise UserError(f"{source} lists {_named(twice)} in two spellings. Give each candidate one column.")
+        if {pair for pair, seen in zip(pairs, self.labelling.seen, strict=True) if seen} != set(
+            split.names(split.seen)
+        ):
+            raise UserError(
+                f"{source}: the pairs marked as seen are not this dataset's training pairs. Check the split."
+            )
+        self.given = [pairs[label] for label in self.labelling.labels]
         val_labels = split.names(split.labels[split.rows("val")])
         self.part = part = part or ("val" if Counter(self.given) == Counter(val_labels) else "test")
         self.wanted = split.names(split.labels[split.rows(part)])
         given, wanted = Counter(self.given), Counter(self.wanted)
         if wrong := (given - wanted) + (wanted - given):
             raise UserError(
-                f"{path} has {len(self.given):,} images and the {part} split has {len(self.wanted):,}; their labels "
+                f"{source} has {len(self.given):,} images and the {part} split has {len(self.wanted):,}; their labels "
                 f"differ for {_named(wrong)}. Score exactly the {part} images."
             )
+
+    @staticmethod
+    def training_columns(pairs: np.ndarray, split: Split) -> np.ndarray:
+        """Says for each of these [P, 2] names whether it is a training pair."""
+        training = set(split.names(split.seen))
+        return np.array([tuple(map(tidy, pair)) in training for pair in pairs.astype(str).tolist()], dtype=bool)
 
     def lacks(self, world: str) -> list[NamedPair]:
         return [pair for pair in self.split.names(self.split.unseen(world, self.part)) if pair not in self.columns]
 
-    def summary(self, world: str, others: np.ndarray | None) -> Summary:
-        """Over the candidates of this world. The file's other columns play no part. `others` is for its rows."""
+    def summary(self, batches: Iterable[np.ndarray], world: str, others: np.ndarray | None) -> Summary:
+        """Reduces the scores over the candidates of this world. `others` is in the order of the scores' rows."""
+        counted = np.zeros(len(self.columns), dtype=bool)
+        counted[self.candidate_columns(world)] = True
+        return self.labelling.summary(batches, self.indices(), others, counted)
+
+    def candidate_columns(self, world: str) -> np.ndarray:
         if absent := self.lacks(world):
             raise UserError(
-                f"{self.path} has no scores for {_named(absent)}, which the {world} world has among the {self.part} "
+                f"{self.source} has no scores for {_named(absent)}, which the {world} world has among the {self.part} "
                 "candidates. Score those pairs too."
             )
-        file, split = self.file, self.split
-        candidates = np.concatenate([split.seen, split.unseen(world, self.part)])
-        codes = np.union1d(candidates, split.labels[split.rows(self.part)])
-        columns = np.array([self.columns[pair] for pair in split.names(codes)])
-        codes, columns = codes[columns.argsort()], np.sort(columns)
-        scores = file.scores[:, columns] if len(columns) < len(file.pairs) else file.scores
-        if len(codes) > len(candidates):  # some true pairs are no candidates
-            scores = np.where(np.isin(codes, candidates), scores, never_first(scores))
-        labels = np.searchsorted(columns, file.labels)
-        return ScoreFile(scores, file.pairs[columns], file.seen[columns], labels).summary(split.decode(codes), others)
+        codes = np.union1d(self.split.seen, self.split.unseen(world, self.part))
+        return np.array([self.columns[pair] for pair in self.split.names(codes)])
+
+    def indices(self) -> np.ndarray:
+        """Returns each column's attribute and object in the dataset's vocabulary, or -1 for a name that it lacks."""
+        attrs, objs = ({name: at for at, name in enumerate(names)} for names in (self.split.attrs, self.split.objs))
+        return np.array([[attrs.get(attr, -1), objs.get(obj, -1)] for attr, obj in self.columns])
 
     def others(self, dataset: Dataset, order: np.ndarray | None) -> np.ndarray | None:
         """The other true pairs of the file's rows. They are the dataset's, which the file must tell or agree with."""
@@ -69,15 +80,14 @@ class MatchedScores:
         ours = dataset.other_indices(self.part)
         if order is not None:
             return ours[np.argsort(order)]
-        if self.file.also is None and (ours >= 0).any():
+        if self.labelling.also is None and (ours >= 0).any():
             if not dataset.filtered:
                 return None
             raise UserError(
-                f"Images of {dataset.name} have several true attributes, so {self.path} needs 'images' or 'also'."
+                f"Images of {dataset.name} have several true attributes, so {self.source} needs 'images' or 'also'."
             )
-        attrs, objs = ({name: at for at, name in enumerate(names)} for names in (self.split.attrs, self.split.objs))
-        indices = np.array([[attrs.get(attr, -1), objs.get(obj, -1)] for attr, obj in self.columns] + [[-1, -1]])
-        columns = self.file.other_columns() if self.file.also is not None else None
+        indices = np.concatenate([self.indices(), [[-1, -1]]])
+        columns = self.labelling.other_columns() if self.labelling.also is not None else None
         theirs = ours if columns is None else indices[columns]
 
         listed = set(map(tuple, indices.tolist()))
@@ -90,17 +100,19 @@ class MatchedScores:
 
         if described(self.given, theirs) != described(self.wanted, ours):
             raise UserError(
-                f"{self.path}: 'also' does not give the other true pairs that {dataset.name} has. Correct it."
+                f"{self.source}: 'also' does not give the other true pairs that {dataset.name} has. Correct it."
             )
         return np.where((theirs < 0).any(2, keepdims=True), -1, theirs)
 
     def order(self) -> np.ndarray | None:
         """The file's row for each image of the split. None if it does not name the dataset's images."""
-        if self.file.images is None:
+        if self.labelling.images is None:
             return None
-        if self.file.images.shape != self.file.labels.shape:
-            raise UserError(f"{self.path}: 'images' does not have one name for each label. Correct it or leave it out.")
-        theirs, every = _paths(self.file.images), _paths(self.split.images)
+        if self.labelling.images.shape != self.labelling.labels.shape:
+            raise UserError(
+                f"{self.source}: 'images' does not have one name for each label. Correct it or leave it out."
+            )
+        theirs, every = _paths(self.labelling.images), _paths(self.split.images)
         ours = [every[row] for row in self.split.rows(self.part)]
         # Programs give the names from other folders than ours, so they are compared by as much as they share.
         for depth in range(min(max(map(len, theirs)), max(map(len, ours))), 0, -1):
@@ -111,13 +123,13 @@ class MatchedScores:
             if wrong := Counter(given) - Counter(wanted):
                 examples = some((f"{'/'.join(path)} as {' '.join(pair)}" for path, pair in wrong), 3)
                 raise UserError(
-                    f"{self.path}: 'labels' and 'images' contradict the {self.part} split, which does not have "
+                    f"{self.source}: 'labels' and 'images' contradict the {self.part} split, which does not have "
                     f"{examples}. Check that scores, labels and images are in one order."
                 )
             order = np.empty(len(ours), dtype=int)
             order[sorted(range(len(ours)), key=wanted.__getitem__)] = sorted(range(len(ours)), key=given.__getitem__)
             return order
-        log.warning(f"{self.path}: 'images' names none of the dataset's files, so it cannot be checked or paired.")
+        log.warning(f"{self.source}: 'images' names none of the dataset's files, so it cannot be checked or paired.")
         return None
 
 
@@ -135,7 +147,7 @@ def world_of(files: Iterable[MatchedScores], if_in_doubt: str) -> str:
     There is doubt if the dataset's three splits together have every pair, as a closed-world program then scores all.
     """
     files = list(files)
-    named = {scores.file.world for scores in files if scores.file.world}
+    named = {scores.labelling.world for scores in files if scores.labelling.world}
     if len(named) > 1:
         raise UserError("One score file is from the closed world and the other from the open one. Give --world closed.")
     if named:

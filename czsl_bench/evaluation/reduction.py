@@ -47,7 +47,7 @@ class Reducer:
         best, columns = scores.topk(DEPTH + 1, dim=1)
         # A tie across the cut hides who else shares that score, so such rows are read whole.
         if (tied := best[:, -1] == best[:, -2]).any():
-            images = torch.arange(len(self.true_pairs))[rows]
+            images = torch.arange(len(self.true_pairs), device=scores.device)[rows]
             self._merge(side, images[tied], scores[tied], codes[None])
             self._merge(side, images[~tied], best[~tied], codes[columns[~tied]])
         else:  # with the images innermost in memory, as a CPU vectorises along that

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from czsl_bench.errors import UserError
-from czsl_bench.files import write_atomically
+from czsl_bench.files import digest, write_atomically
 
 KS = (1, 3, 5)
 DEPTH = max(KS)
@@ -56,6 +56,10 @@ class Summary:
 
     def take(self, rows: np.ndarray) -> "Summary":
         return self.of_arrays({name: array[rows] for name, array in self.arrays().items()})
+
+    def digest(self) -> str:
+        arrays = self.arrays()
+        return digest(sorted(arrays), *(arrays[name].tobytes() for name in sorted(arrays)))
 
     def save(self, path: Path) -> None:
         buffer = io.BytesIO()

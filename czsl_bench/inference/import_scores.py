@@ -5,19 +5,28 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from czsl_bench.data import verify
+from czsl_bench.data.split import NamedPair, Split
 from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError
+from czsl_bench.evaluation.labelling import rows_in_a_block
 from czsl_bench.evaluation.matching import MatchedScores, world_of
-from czsl_bench.evaluation.metrics import metrics
-from czsl_bench.evaluation.summary import Summary
+from czsl_bench.evaluation.metrics import balancing_bias, metrics, top_pairs
+from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.evaluation.summary import DEPTH, Summary
 from czsl_bench.experiments.workspace import Workspace
+from czsl_bench.files import replacing, write_atomically
 from czsl_bench.records.formats import FORMAT, Content, Marks, Record, Run, StoredProtocol, StoredSettings
+from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder
 from czsl_bench.records.results import write_result
 from czsl_bench.records.scanning import scan
 from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.records.split_names import NAMES, SplitNames
+
+PREDICTIONS = "predictions.npy"  # in the seed's folder, if the scores named their images
 
 
 def _refuse_repeat(run: Run, test: Summary, path: Path, runs: Path) -> None:
@@ -44,14 +53,19 @@ def import_scores(
     heldout_names: bool,
     workspace: Workspace,
     world: str | None = None,
+    declared: Mapping[str, str] | None = None,
 ) -> Record:
     location, dataset = workspace.dataset(wanted_dataset)
-    scores = {part: MatchedScores(files[part], dataset.split, part) for part in ("val", "test")}
-    orders, world = (
-        {part: each.order() for part, each in scores.items()},
-        world or world_of(scores.values(), if_in_doubt="open"),
-    )
-    summaries = {part: each.summary(world, each.others(dataset, orders[part])) for part, each in scores.items()}
+    loaded = {part: ScoreFile.load(files[part]) for part in ("val", "test")}
+    matched = {
+        part: MatchedScores(str(files[part]), own.labelling, dataset.split, part) for part, own in loaded.items()
+    }
+    orders = {part: own.order() for part, own in matched.items()}
+    world = world or world_of(matched.values(), if_in_doubt="open")
+    summaries = {
+        part: own.summary([loaded[part].scores], world, own.others(dataset, orders[part]))
+        for part, own in matched.items()
+    }
     summaries |= {part: summaries[part].take(order) for part, order in orders.items() if order is not None}
     unknown = {"backbone": "", "backbone_precision": "", "words": [], "views": 0, "image_size": 0, "finetune": False}
     shared = None
@@ -74,11 +88,54 @@ def import_scores(
         published_split=verify.version(dataset, location.card) == "published",
         processes=0,
         marks=Marks(imported=True, heldout_names=heldout_names, shared_images=shared),
+        declared=dict(declared or {}),
     )
     _refuse_repeat(run, summaries["test"], files["test"], workspace.paths.runs)
     folder = RunsFolder(workspace.paths.runs).seed(run, seed)
     with folder.lock():
         if folder.result.exists():
             raise UserError(f"{name} already has a seed {seed}, in {folder.path}. Give another --seed, or delete that.")
+        write_atomically(folder.path / NAMES, SplitNames.of(dataset.split).model_dump_json())
+        if (order := orders["test"]) is not None:
+            bias = balancing_bias(summaries["val"].judged(run.filtered), run.k)
+            best = _best_pairs(matched["test"], loaded["test"].scores, world, bias)
+            with replacing(folder.path / PREDICTIONS) as scratch, scratch.open("wb") as file:
+                np.save(file, best[order])
         names = dataset.split.attrs, dataset.split.objs
         return write_result(folder, run, summaries, names, orders["test"] is not None, dataset.split)
+
+
+def _best_pairs(matched: MatchedScores, scores: np.ndarray, world: str, bias: float) -> np.ndarray:
+    """Returns [images, up to DEPTH, 2]: each row's best candidates under this bias, as the dataset's indices."""
+    columns = matched.candidate_columns(world)
+    biases = bias * ~matched.labelling.seen[columns]
+    step, best = rows_in_a_block(len(columns)), []
+    for start in range(0, len(scores), step):
+        block = torch.from_numpy(scores[start : start + step, columns] + biases)
+        best.append(block.topk(min(DEPTH, len(columns))).indices.numpy())
+    return np.asarray(matched.indices()[columns[np.concatenate(best)]], dtype=np.int32)
+
+
+def imported_predictions(folder: Path, split: Split, top: int) -> dict[int, list[NamedPair]]:
+    """Returns an imported seed's best pairs at the val bias, for each test image by its index in `split.images`.
+
+    An import keeps five pairs for each image. One from before 0.3.0 has only the best.
+    """
+    seed = SeedFolder(folder)
+    record = read_run(Record, seed.result)
+    best = None
+    if (path := folder / PREDICTIONS).exists():
+        with suppress(ValueError, EOFError):
+            best = np.load(path, allow_pickle=False)
+    if best is None and record.details.same_rows:
+        first = top_pairs(Summary.load(seed.summary("test")), record.details.bias)
+        best = None if first is None else first[:, None]
+    if best is None:
+        raise UserError(
+            f"The scores of {record.method} were imported without their images' names, so no image can be shown. "
+            "Import them again, with the array 'images'."
+        )
+    return {
+        row: [(split.attrs[attr], split.objs[obj]) for attr, obj in pairs]
+        for row, pairs in zip(split.rows("test").tolist(), best[:, :top].tolist(), strict=True)
+    }

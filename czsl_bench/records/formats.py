@@ -134,6 +134,7 @@ class Run(Stored):
     parent: Parent | None = None
     parent_version: int | None = None  # of the built-in method that a plugin extends, if its own version hides that
     former_choices: dict[str, Any] | None = None  # what the id holds, if its row was started under an earlier format
+    declared: dict[str, str] = Field(default_factory=dict)  # what the author of imported scores says about them
 
     def conditions(self) -> dict[str, Any]:
         """What runs must share to be ranked together."""
@@ -157,6 +158,7 @@ class Run(Stored):
             "source": None if self.built_in else self.content.source,
             "processes": self.processes,
             "rescored": self.marks.rescored,
+            **{f"declared.{name}": value for name, value in self.declared.items()},
             **{
                 f"{table}.{name}": value
                 for table, values in tables.items()
@@ -244,6 +246,7 @@ class Record(Run):
     inference: dict[str, float] = Field(default_factory=dict)  # the costs of one image, which seed 0 measures
     parameters: int | None = None  # how many were trained
     weights: str = ""  # a digest of the saved model
+    scores: dict[str, str] = Field(default_factory=dict)  # digests of the per-image scores of val and test
     parent_weights: str = ""  # a digest of the saved model that a derived seed started from
     probe: Probe | None = None
     reads: dict[str, str] = Field(default_factory=dict)  # digests of what the method read and had not declared

@@ -93,7 +93,8 @@ def write_result(
     if split:
         details = details.model_copy(update={"new_share": split.new_share("test")})
     found = Metrics(val=values["val"], test=values["test"], at_val_bias=metrics.at_val_bias(val, test))
-    record = Record(**run.header(), metrics=found, details=details, **history)
+    digests = {part: summary.digest() for part, summary in summaries.items()}
+    record = Record(**run.header(), metrics=found, details=details, scores=digests, **history)
     if effect := record.details.margin_effect:
         log.warning(f"{run.method}, seed {run.seed}: {metrics.margin_warning(effect)}")
     for part, summary in summaries.items():

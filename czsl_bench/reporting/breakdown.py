@@ -1,10 +1,8 @@
 """`table --by`: test accuracy at the val bias, for each attribute, each object, or by how common the attribute is."""
 
-import json
 from typing import NamedTuple
 
 import numpy as np
-import safetensors
 
 from czsl_bench.errors import UserError, printable
 from czsl_bench.evaluation.metrics import right_at
@@ -12,6 +10,7 @@ from czsl_bench.evaluation.statistics import Seeds
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.records.split_names import SplitNames
 from czsl_bench.reporting.layout.notes import Place, on_marks
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.marks import signs
@@ -33,29 +32,24 @@ def breakdowns(board: Leaderboard, by: str, style: Style) -> list[Table]:
 
 
 def _groups(board: Leaderboard, ranking: Ranking, by: str) -> _Groups:
-    """The names and counts come from any model of the same split. Only its small arrays are read."""
+    """The names and counts come from any seed on the same split."""
     split = ranking.run.content.split
     results = [*ranking.results, *(result for result in board.scanned if result.run.content.split == split)]
-    models = (SeedFolder(folder).model for result in results for folder in result.folders.values())
-    if not (path := next((model for model in models if model.exists()), None)):
+    stored = (SplitNames.stored_in(SeedFolder(folder)) for result in results for folder in result.folders.values())
+    if not (names := next(filter(None, stored), None)):
         if ranking.run.marks.imported:
             raise UserError(
-                f"--by needs the attributes and objects of {ranking.dataset}, which imported scores do not store. "
-                f"Train one seed of any method on {ranking.dataset}, or leave the imported scores out with --method."
+                f"--by needs the attributes and objects of {ranking.dataset}, which scores imported before 0.3.0 do "
+                f"not store. Import them again, or train one seed of any method on {ranking.dataset}."
             )
         raise UserError(
             f"--by needs the attributes and objects of {ranking.dataset}, and reads them from a model. "
             "Copy a seed's model.safetensors beside its record, or train one seed."
         )
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            notes = json.loads(file.metadata()["notes"])
-            seen, counts = file.get_tensor("vocabulary/seen"), file.get_tensor("vocabulary/seen_counts")
-    except (safetensors.SafetensorError, KeyError, ValueError):
-        raise UserError(f"{path} is damaged.") from None
     if by != "frequency":
-        return _Groups(names := notes[f"{by}s"], int(by == "obj"), np.arange(len(names)))
-    images = np.bincount(seen[:, 0], counts, len(notes["attrs"]))
+        words = names.objs if by == "obj" else names.attrs
+        return _Groups(words, int(by == "obj"), np.arange(len(words)))
+    images = np.bincount([attr for attr, _ in names.seen], names.seen_counts, len(names.attrs))
     return _Groups(_THIRDS, 0, thirds(images))
 
 

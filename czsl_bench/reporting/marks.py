@@ -100,6 +100,10 @@ def _budget(name: str) -> Callable[[ResultSet], Any]:
     return lambda result: result.marks.tuned and getattr(result.marks.tuned, name)
 
 
+def _declared(result: ResultSet) -> str | None:
+    return ", ".join(f"{name}={value}" for name, value in result.run.declared.items()) or None
+
+
 def _init_from(result: ResultSet) -> str | None:
     return result.run.settings.train.get("init_from") or None
 
@@ -163,6 +167,14 @@ _MARKS = (
     Mark("backbone_trained", "trained some of the backbone's own weights", detail=_backbone_trained, warns=True),
     Mark("rescored", "trained in the other world, and chose the checkpoint there", "§", r"\S{}"),
     Mark("imported", "came from another program, with an unchecked protocol", "¶", r"\P{}"),
+    Mark(
+        "declared",
+        "was described by its author, and nothing checked that description",
+        read=_declared,
+        detail=lambda result: _if(result.run.declared, f"declared {_declared(result)} (not checked)"),
+        warns=True,
+        joined=_listed,
+    ),
     Mark(
         "trained_elsewhere",
         "loaded weights that were trained elsewhere, in an unknown protocol",

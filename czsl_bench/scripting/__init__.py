@@ -16,6 +16,8 @@ from czsl_bench.errors import UserError
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from czsl_bench.config.precedence import UserSettings
+    from czsl_bench.data.dataset import Dataset
     from czsl_bench.inference.loaded import LoadedRun
     from czsl_bench.scripting.torch_dataset import SplitDataset
 
@@ -133,7 +135,6 @@ def dataset(
         seed: It decides which view a training image has in which epoch, and which images `protocol.shots` keeps.
         transform: A function of the uint8 [3, H, W] pixels. By default they are normalised as for ImageNet.
     """
-    from czsl_bench.config.precedence import UserSettings
     from czsl_bench.data.split import PARTS
     from czsl_bench.experiments.presets import chosen_protocol
     from czsl_bench.experiments.workspace import Workspace
@@ -141,12 +142,104 @@ def dataset(
 
     if split not in PARTS:
         raise UserError(f"split must be 'train', 'val' or 'test', not {split!r}.")
-    config = UserSettings.load(settings)
-    if ignored := config.sources[-1].outside(("protocol.", "paths.")):
-        raise UserError(f"settings has {ignored[0]}, but a dataset depends only on protocol.* and paths.*.")
+    config = _dataset_settings(settings)
     workspace = Workspace(config.paths)
     loaded, protocol = workspace.dataset(fspath(name))[1], chosen_protocol(workspace, fspath(name), config)
     return SplitDataset(loaded, split, protocol, workspace.viewing(protocol), seed, transform or normalize_as_imagenet)
+
+
+def evaluate(
+    scores: Any,
+    labels: Any = None,
+    pairs: Any = None,
+    seen: Any = None,
+    *,
+    dataset: "Name | SplitDataset | None" = None,
+    split: str | None = None,
+    world: str | None = None,
+    images: Any = None,
+    also: Any = None,
+    all_candidates: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, float]:
+    """Returns the metrics of some scores, in percent, under the keys of `czsl-bench evaluate --json`.
+
+    With `dataset` and no other array, the rows of `scores` are the images of `czsl_bench.dataset(dataset, split)` in
+    its order, and the columns are its `pairs`. For any other order, give `labels` and `pairs` too.
+
+    Args:
+        scores: A tensor or an array [images, candidates], or an iterable of its batches of rows.
+        labels: [images] indices into `pairs`.
+        pairs: [candidates, 2] attributes and objects, as names or as indices.
+        seen: [candidates] booleans, which are true for the training pairs. A dataset can supply them.
+        dataset: A dataset's name or path, or what `czsl_bench.dataset` returned. Only its candidates then count.
+        split: "val" or "test".
+        world: "closed" or "open". It needs `dataset`.
+        images: [images] file names, against which the labels are checked.
+        also: [images, candidates] booleans, which are true for an image's other true pairs.
+        all_candidates: Without `dataset`, also count the unseen pairs that have no image, as the open world does.
+        settings: As `czsl_bench.dataset` takes them.
+    """
+    from czsl_bench.scripting import evaluating
+
+    arrays = {"labels": labels, "pairs": pairs, "seen": seen, "images": images, "also": also}
+    given = {name: value for name, value in arrays.items() if value is not None}
+    if dataset is None:
+        if needless := [
+            name for name, value in {"split": split, "world": world, "settings": settings}.items() if value
+        ]:
+            raise UserError(f"{needless[0]}= needs dataset=. To count every pair, give all_candidates=True.")
+        return evaluating.without_dataset(scores, given, all_candidates)
+    if all_candidates:
+        raise UserError("dataset= chooses the candidates, so it cannot go with all_candidates=True. Give world='open'.")
+    if world not in (None, "closed", "open"):
+        raise UserError(f"world must be 'closed' or 'open', not {world!r}.")
+    if given and (absent := [name for name in ("labels", "pairs") if name not in given]):
+        raise UserError(
+            f"{next(iter(given))}= needs {absent[0]}=. Give both labels= and pairs= for your own order, or give "
+            "neither for the order of czsl_bench.dataset."
+        )
+    loaded, split, set_world = _dataset_to_evaluate(dataset, split, settings)
+    if split not in ("val", "test") and not (given and split is None):
+        raise UserError(f"split must be 'val' or 'test', not {split!r}.")
+    if given:
+        return evaluating.in_callers_order(scores, given, loaded, split, world or set_world)
+    return evaluating.in_own_order(scores, loaded, str(split), world or set_world or "closed")
+
+
+def _dataset_to_evaluate(
+    dataset: "Name | SplitDataset", split: str | None, settings: Mapping[str, Any] | None
+) -> tuple["Dataset", str | None, str | None]:
+    """Returns the dataset, the split, and the world if something sets it. It loads no backbone."""
+    from czsl_bench.api import Method
+    from czsl_bench.config.cards import MethodCard
+    from czsl_bench.config.precedence import Source, UserSettings
+    from czsl_bench.experiments.workspace import Workspace
+    from czsl_bench.scripting.torch_dataset import SplitDataset
+
+    if isinstance(dataset, SplitDataset):
+        if settings or split not in (None, dataset.part):
+            raise UserError(f"dataset= is already the {dataset.part} split, with its settings. Leave out the others.")
+        return dataset.source, dataset.part, dataset.world
+    if not isinstance(dataset, str | PathLike):
+        raise UserError("dataset must be a name, a path, or what czsl_bench.dataset returned.")
+    config = _dataset_settings(settings)
+    location, loaded = Workspace(config.paths).dataset(fspath(dataset))
+    sources = tuple(
+        Source(source.name, {key: value for key, value in source.values.items() if key == "protocol.world"})
+        for source in config.sources
+    )
+    protocol = UserSettings(sources).resolve("", MethodCard(), Method.Config, location.name, location.card).protocol
+    return loaded, split, protocol.world if "world" in protocol.model_fields_set else None
+
+
+def _dataset_settings(settings: Mapping[str, Any] | None) -> "UserSettings":
+    from czsl_bench.config.precedence import UserSettings
+
+    config = UserSettings.load(settings)
+    if ignored := config.sources[-1].outside(("protocol.", "paths.")):
+        raise UserError(f"settings has {ignored[0]}, but a dataset depends only on protocol.* and paths.*.")
+    return config
 
 
 def _frame(runs: Path, dataset: Datasets, per_seed: bool, identities: Collection[str] | None) -> "DataFrame":

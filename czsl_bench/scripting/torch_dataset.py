@@ -18,6 +18,7 @@ from czsl_bench.features import views
 from czsl_bench.features.augmenting import Augmentation
 from czsl_bench.features.backbones import IMAGENET_MEAN, IMAGENET_STD
 from czsl_bench.features.viewing import Viewing, ViewMaker
+from czsl_bench.scripting.evaluating import columns_and_labels
 from czsl_bench.training.sampler import Sampler
 
 
@@ -59,14 +60,12 @@ class SplitDataset(data.Dataset[Sample]):
     ) -> None:
         split, images = dataset.split, dataset.images(part)
         chosen = dataset.shots(protocol.shots, seed) if part == "train" else np.arange(len(images.paths))
-        labels = split.labels[split.rows(part)][chosen]
-        codes = split.seen if part == "train" else np.concatenate([split.seen, split.unseen(protocol.world, part)])
-        codes = np.concatenate([codes, np.setdiff1d(labels, codes)])
-        order = np.argsort(codes)
+        codes, labels = columns_and_labels(dataset, part, protocol.world)
+        self.source, self.part, self.world = dataset, part, protocol.world  # for `czsl_bench.evaluate`
         self.attrs, self.objs = split.attrs, split.objs
         self.pairs, self.pair_names = torch.tensor(split.decode(codes)), split.names(codes)
         self.seen = torch.arange(len(codes)) < len(split.seen)
-        self.labels = torch.tensor(order[np.searchsorted(codes, labels, sorter=order)])
+        self.labels = torch.tensor(labels[chosen])
         self.images = split.images[split.rows(part)][chosen].tolist()
         self._paths, self._keys = [images.paths[row] for row in chosen], images.keys[chosen]
         self._viewing, self._transform = viewing.for_part(part), transform

@@ -141,7 +141,9 @@ def test_what_an_image_is_taken_for(seed, levels):
     file = made_up(seed, levels)
     pairs, is_true = file.pairs.astype(int), np.arange(len(file.seen)) == file.labels[:, None]
     last_to_first = (*np.broadcast_arrays(pairs[:, 1], pairs[:, 0], is_true), -(file.scores + 0.3 * ~file.seen))
-    assert (top_pairs(file.summary(pairs), 0.3) == pairs[np.lexsort(last_to_first)[:, 0]]).all()
+    assert (
+        top_pairs(file.labelling.summary([file.scores], pairs), 0.3) == pairs[np.lexsort(last_to_first)[:, 0]]
+    ).all()
 
 
 def test_small_scores_get_the_standard_figure_and_a_warning(tmp_path):

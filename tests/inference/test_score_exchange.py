@@ -2,11 +2,15 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from czsl_bench.config.settings import Paths
 from czsl_bench.errors import UserError
+from czsl_bench.experiments.workspace import Workspace
+from czsl_bench.inference.import_scores import imported_predictions
 from support import invoke, records, table_rows, toy_rows, train
 
 
@@ -123,9 +127,42 @@ def test_evaluate_leaves_out_the_pairs_of_other_splits_or_refuses_to_guess(toy):
     assert evaluated("forked.npz", "--all-candidates") == evaluated("noted.npz") != evaluated("exact.npz")
 
 
-def test_a_breakdown_of_imported_scores_takes_its_names_from_any_model(toy):
+def test_imported_scores_are_broken_down_by_their_own_names_or_by_those_of_any_model(toy):
     imported(toy, "theirs", scores_of("val"), scores_of("test"))
-    with pytest.raises(UserError, match="which imported scores do not store"):
+    tables = [invoke("table", "--by", by).stdout for by in ("attr", "frequency")]
+    assert "dark grey" in tables[0]
+    next(Path("runs").rglob("names.json")).unlink()  # as in an import of 0.2.0
+    with pytest.raises(UserError, match="Import them again"):
         invoke("table", "--by", "attr")
     train("compcos", toy)
-    assert "dark grey" in invoke("table", "--by", "attr", "--method", "theirs").stdout
+    assert [invoke("table", "--by", by, "--method", "theirs").stdout for by in ("attr", "frequency")] == tables
+
+
+def test_an_import_gives_the_best_pairs_of_the_images_that_it_names(toy):
+    val, test = scores_of("val"), scores_of("test")
+    bias = imported(toy, "theirs", val, test)[0]["details"]["bias"]
+    split, folder = Workspace(Paths()).dataset(str(toy))[1].split, next(Path("runs").rglob("seed-0"))
+    best = (-test["scores"] - bias * ~test["seen"]).argsort(1)[:, :3]
+    expected = dict(zip(test["images"], test["pairs"][best].tolist(), strict=True))
+    for top in (3, 1):
+        found = imported_predictions(folder, split, 3)
+        assert {split.images[row]: list(map(list, pairs)) for row, pairs in found.items()} == {
+            image: pairs[:top] for image, pairs in expected.items()
+        }
+        (folder / "predictions.npy").unlink(missing_ok=True)  # as in an import of 0.2.0
+    del test["images"]
+    imported(toy, "nameless", val, test)
+    with pytest.raises(UserError, match="without their images' names"):
+        imported_predictions(next(Path("runs").glob("*/nameless-*/seed-0")), split, 3)
+
+
+def test_tables_show_what_an_import_declares_and_never_average_two_descriptions(toy):
+    files = scores_of("val"), scores_of("test")
+    imported(toy, "theirs", *files, "--describe", "Backbone = ViT_L 50%", "--describe", "selection=val")
+    assert "declared backbone=ViT_L 50%, selection=val (not checked)" in " ".join(invoke("table").stdout.split())
+    assert r"ViT\_L 50\%" in invoke("table", "--format", "latex").stdout
+    imported(toy, "theirs", *files, "--describe", "selection=test")
+    assert {row["declared"] for row in table_rows()} == {"backbone=ViT_L 50%, selection=val", "selection=test"}
+    for wrong in (["backbone"], ["=x"], ["a=1", "--describe", "A=2"]):
+        with pytest.raises(UserError, match="--describe"):
+            imported(toy, "other", *files, "--describe", *wrong)
