@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from czsl_bench.cli import options, outputs
-from czsl_bench.errors import UserError, printable, some
+from czsl_bench.cli import options, outputs, packs
+from czsl_bench.errors import printable
 
 if TYPE_CHECKING:
     from czsl_bench.experiments.workspace import Workspace
@@ -37,7 +37,7 @@ class SelectedRun:
 def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
     @click.argument("run")
     @options.one_dataset
-    @click.option("--seed", type=click.IntRange(0), help="Which seed.  [default: the first; for rescore and pack, all]")
+    @click.option("--seed", type=click.IntRange(0), help="Which seed.  [default: the first; for rescore, all]")
     @click.option("--data", metavar="D", help="Where the run's dataset is, if it has moved.")
     @click.option("--method-file", metavar="PATH", help="The method's file or folder, if the run has no copy of it.")
     @options.trust_source
@@ -57,8 +57,7 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
         from czsl_bench.records.selection import select
 
         paths = options.paths(overrides)
-        by_val = command.__name__ == "pack"
-        selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True, by_val=by_val)
+        selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True)
         seeds = [(SeedFolder(file.parent), record) for file, record in selection.finished()]
         from czsl_bench.experiments.workspace import Workspace
         from czsl_bench.inference.restore import RestoreOptions
@@ -129,32 +128,4 @@ def export(chosen: SelectedRun, part: str, output: Path, force: bool) -> None:
     click.echo(output)
 
 
-@click.command()
-@takes_a_run
-@click.option("--output", required=True, type=options.FILE, help="The .zip file to write.")
-@outputs.force
-def pack(chosen: SelectedRun, output: Path, force: bool) -> None:
-    """Put a run's records, weights and source into one file, to give to others.
-
-    A method's name means its experiment that is best on val.
-    """
-    from czsl_bench.console import say
-    from czsl_bench.inference.packing import write_pack
-    from czsl_bench.records.packs import Choice
-    from czsl_bench.reporting.marks import val_standing
-    from czsl_bench.reporting.pack_readme import pack_readme
-
-    outputs.require_replaceable(output, "pack", force)
-    parts = chosen.selection.results()
-    outdated = {seed for part in parts if part.marks.outdated for seed in part.records}
-    # Without its parent beside it, nothing would show that such a seed is outdated.
-    if stale := [record.seed for _, record in chosen.seeds if record.seed in outdated and not record.marks.outdated]:
-        raise UserError(f"Seed {some(stale)} comes from weights that its parent no longer has. Run it again first.")
-    choice = Choice(parts[0].val_rank, parts[0].alternatives)
-    write_pack(chosen.seeds, chosen.moved.method, output, pack_readme(parts, output.name), choice)
-    if standing := val_standing(parts[0]):
-        say(f"The pack holds {parts[0].method} {parts[0].identity}, which {standing}.")
-    click.echo(output)
-
-
-COMMANDS = [rescore, predict, export, pack]
+COMMANDS = [rescore, predict, export, *packs.COMMANDS]

@@ -53,6 +53,10 @@ class TrainedRun:
     def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace) -> None:
         if record.marks.imported:
             raise UserError(f"{record.method} was imported as scores, so there is no model to use.")
+        if not folder.model.exists():
+            raise UserError(
+                f"{folder.model} is missing. If it is from a pack made with --no-weights, ask for the whole pack."
+            )
         self.folder, self.record, self.workspace = folder, record, workspace
         row = StoredRow(record, folder.path.parent)
         origin = Origin.of(record, row.folder)

@@ -6,7 +6,7 @@ from czsl_bench.evaluation.summary import Summary
 from czsl_bench.records.formats import Record
 from czsl_bench.records.seed_folder import SeedFolder
 
-_ROUNDING = 1e-6  # points
+ROUNDING = 1e-6  # points
 
 
 class EditedRecord(UserError):
@@ -28,7 +28,7 @@ def require_consistent(record: Record, folder: SeedFolder) -> None:
     for table, values in computed.items():
         stated = getattr(record.metrics, table)
         for key, value in values.items():
-            if key in stated and not abs(stated[key] - value) <= _ROUNDING:
+            if key in stated and not abs(stated[key] - value) <= ROUNDING:
                 split = "val" if table == "val" else "test"
                 raise EditedRecord(
                     folder,

@@ -1,4 +1,4 @@
-"""Opens a pack: one experiment's records, models and source in a zip file."""
+"""Opens a pack: the records, models and source of some experiments in a zip file."""
 
 import hashlib
 import json
@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from platformdirs import user_cache_path
+from pydantic import Field, ValidationError
 
 from czsl_bench.data.fetching.archives import BadFile, unpack
 from czsl_bench.errors import UserError, size
 from czsl_bench.files import require_disk
 from czsl_bench.records.consistency import EditedRecord, require_consistent
+from czsl_bench.records.figures import Stored
 from czsl_bench.records.formats import Record
 from czsl_bench.records.scanning import scan
 from czsl_bench.records.seed_folder import SeedFolder
@@ -25,6 +27,7 @@ MANIFEST = "pack.json"
 FILES = "files"  # in an experiment's folder, with a folder for each declared file's digest
 PACK_FORMAT = 1
 MAX_BYTES, MAX_FILES = 50_000_000_000, 100_000
+_LARGEST_MANIFEST = 500 * MAX_FILES  # bytes
 log = logging.getLogger(__name__)
 
 
@@ -35,13 +38,28 @@ class Choice(NamedTuple):
     alternatives: int
 
 
+class Manifest(Stored):
+    """pack.json. A pack from before 0.3.0 has none of these fields."""
+
+    choices: dict[str, Choice] = Field(default_factory=dict)  # by id
+    seeds: dict[str, list[int]] = Field(default_factory=dict)  # by id: all that had finished, whether packed or not
+    parents: list[str] = Field(default_factory=list)  # the ids that are here only as another experiment's parent
+    weights: bool = True
+    files: dict[str, str] = Field(default_factory=dict)  # the SHA-256 of every other file
+
+    @classmethod
+    def of(cls, folder: Path) -> "Manifest":
+        """`folder` is an unpacked pack, or the folder of an experiment in one."""
+        path = folder / MANIFEST if (folder / MANIFEST).exists() else folder.parents[1] / MANIFEST
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise UserError(f"The pack in {folder} has a damaged {MANIFEST}. Get it again.") from None
+
+
 def choices(folder: Path) -> dict[str, Choice]:
-    """By id, for an opened pack. A pack from before 0.3.0 does not say."""
-    try:
-        stated = json.loads((folder / MANIFEST).read_bytes()).get("choices", {})
-        return {identity: Choice(int(own["val_rank"]), int(own["alternatives"])) for identity, own in stated.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
-        raise UserError(f"The pack in {folder} has a damaged {MANIFEST}. Get it again.") from None
+    """By id, for an opened pack."""
+    return Manifest.of(folder).choices
 
 
 def require_size(path: Path, files: int, total: int) -> None:
@@ -50,9 +68,13 @@ def require_size(path: Path, files: int, total: int) -> None:
 
 
 def opened(path: Path) -> Path:
-    """The pack's folder in this user's cache. It refuses a pack whose metrics do not follow from its scores."""
-    folder = _unpacked(path)
-    for result in scan(folder).experiments:
+    """Returns the pack's folder in this user's cache or, if it holds one experiment and its parents, that one's folder.
+
+    It refuses a pack whose metrics do not follow from its scores.
+    """
+    folder = unpacked(path)
+    experiments, parents = scan(folder).experiments, Manifest.of(folder).parents
+    for result in experiments:
         for file, run in result.files.items():
             if not isinstance(run, Record):
                 continue
@@ -63,10 +85,13 @@ def opened(path: Path) -> Path:
                 require_consistent(run, seed_folder)
             except EditedRecord as error:
                 raise UserError(f"{path} is refused: {error.finding} Ask its author for a new pack.") from None
+    own = {seed.parent for result in experiments if result.identity not in parents for seed in result.folders.values()}
+    if parents and len(own) == 1 and (only := own.pop()).parents[1] == folder:
+        return only
     return folder
 
 
-def _unpacked(path: Path) -> Path:
+def unpacked(path: Path) -> Path:
     """A pack is unpacked once for its content."""
     if not os.path.isfile(path):
         raise UserError(f"There is no pack {path}. Check the path.")
@@ -75,7 +100,7 @@ def _unpacked(path: Path) -> Path:
             total = sum(entry.file_size for entry in zipped.infolist())
             require_size(path, len(zipped.infolist()), total)
             with zipped.open(MANIFEST) as file:
-                number = int(json.loads(file.read(1 << 20))["pack"])
+                number = int(json.loads(file.read(_LARGEST_MANIFEST))["pack"])
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError, RuntimeError):
         raise UserError(f"{path} is damaged, or was not made by `czsl-bench pack`. Get it again.") from None
     if number > PACK_FORMAT:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from czsl_bench.errors import printable
 from czsl_bench.evaluation.metrics import METRICS
-from czsl_bench.records.result_set import ResultSet, title
+from czsl_bench.records.result_set import ResultSet, grouped, title
 from czsl_bench.reporting.leaderboard import Ranking
 from czsl_bench.reporting.marks import MARKS, val_standing
 from czsl_bench.version import __version__
@@ -13,24 +13,38 @@ from czsl_bench.version import __version__
 _SHOWN = (("val", "auc"), ("test", "auc"), ("test", "hm"), ("test", "seen"), ("test", "unseen"))
 
 
-def pack_readme(parts: Sequence[ResultSet], file_name: str) -> str:
-    """`parts` hold the packed seeds: one part, unless some of the seeds may not be averaged."""
-    first, pack = parts[0], shlex.quote(file_name)
-    lines = [f"{title(first.run)}, experiment {first.identity}", Ranking(first.run.dataset, [first]).description()]
-    for result in parts:
-        lines += ["", *_results(result)]
-    lines += ["", f"With czsl-bench {__version__} or later:", f"  czsl-bench table {pack}"]
-    if not first.marks.imported:
-        protocol = first.run.settings.protocol
+def pack_readme(
+    results: Sequence[ResultSet], file_name: str, parents: Sequence[ResultSet] = (), weights: bool = True
+) -> str:
+    """`results` hold the packed seeds. An experiment has several of them if some of its seeds may not be averaged."""
+    pack, lines = shlex.quote(file_name), list[str]()
+    for parts in grouped([*results, *parents], lambda result: result.run.identity()).values():
+        first = parts[0]
+        role = ", which is here as a parent" if first in parents else ""
+        lines += [f"{title(first.run)}, experiment {first.identity}{role}"]
+        lines += [Ranking(first.run.dataset, [first]).description(), ""]
+        for result in parts:
+            lines += [*_results(result), ""]
+    lines += [f"With czsl-bench {__version__} or later:", f"  czsl-bench table {pack}", f"  czsl-bench verify {pack}"]
+    if protocols := [result.run.settings.protocol for result in results if not result.marks.imported]:
+        lines += [f"  czsl-bench verify {pack} --data DATASET"]
+        if len({result.run.identity() for result in results}) > 1:
+            lines += ["For predict, reproduce and czsl_bench.load, unzip the pack and give one experiment's folder."]
+        else:
+            lines += [f"  czsl-bench reproduce {pack} --data DATASET"]
+            if weights:
+                lines += [f"  czsl-bench predict {pack} PHOTO.jpg"]
+                lines += [f"  czsl_bench.load({file_name!r}, dataset='DATASET').scores('test')"]
+        backbones = ", ".join(dict.fromkeys(protocol.backbone for protocol in protocols))
+        words = ", ".join(dict.fromkeys(" + ".join(protocol.words) for protocol in protocols))
         lines += [
-            f"  czsl-bench predict {pack} PHOTO.jpg",
-            f"  czsl-bench reproduce {pack} --data DATASET",
-            f"  czsl_bench.load({file_name!r}, dataset='DATASET').scores('test')",
             "",
-            f"You also need the backbone {protocol.backbone}.",
-            f"To train again, you need the dataset and the word vectors {' + '.join(protocol.words)}.",
+            f"You also need the backbone {backbones}.",
+            f"To train again, you need the dataset and the word vectors {words}.",
             "The commands ask before they run source from this pack.",
         ]
+        if not weights:
+            lines += ["This pack holds no weights, and none of the files that the method's settings name."]
     return "".join(f"{printable(line)}\n" for line in lines)
 
 

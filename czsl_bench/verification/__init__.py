@@ -1,0 +1,1 @@
+"""`czsl-bench verify`: checks that a pack or a run holds what it claims."""

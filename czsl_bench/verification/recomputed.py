@@ -1,0 +1,107 @@
+"""The checks that need the dataset: the split is the claimed one, and the weights give the stored scores."""
+
+import numpy as np
+
+from czsl_bench.data import verify
+from czsl_bench.errors import UserError
+from czsl_bench.evaluation.metrics import metrics, val_tolerance
+from czsl_bench.evaluation.summary import Summary
+from czsl_bench.experiments.workspace import Workspace
+from czsl_bench.inference.restore import RestoreOptions, TrainedRun
+from czsl_bench.records.formats import Record
+from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.scoring.adapting import final_figures
+from czsl_bench.scoring.rounding import FULL_PRECISION, HALF_PRECISION, Tolerance
+from czsl_bench.sweeps.progress import ProgressDisplay
+from czsl_bench.verification.stored import Claim, stored_summaries
+from czsl_bench.verification.verdict import Failed
+
+_SHARE_OF_IMAGES_EXCUSED = 0.01  # rounding can tip a choice within a method, such as an argmax
+# The marks that follow from a method's code and settings, with the first format that has each.
+_MARKS_SINCE = {"heldout_names": 1, "adapted": 3, "test_time": 3, "own_network": 3, "trained_elsewhere": 4}
+
+
+def split(claim: Claim, data: str, workspace: Workspace) -> str:
+    location, dataset = workspace.dataset(data)
+    for folder, record in claim.seeds:
+        if record.content.split != dataset.fingerprint:
+            raise Failed(f"It was run on another split than {data}: the images, labels or pair lists differ.")
+        if record.k != dataset.k:
+            raise Failed(f"It is judged at k = {record.k}, but {dataset.name} is judged at k = {dataset.k}.")
+        if record.format >= 3 and record.filtered != dataset.filtered:
+            raise Failed(f"It and {dataset.name} disagree on whether the filtered metrics count.")
+        is_known = bool(location.card.archives)  # a copy under another name has no published counts
+        if record.published_split and is_known and verify.version(dataset, location.card) != "published":
+            raise Failed(f"It claims the published split, and {data} is not that.")
+        for part, summary in stored_summaries(folder).items():
+            labels = dataset.split.labels[dataset.split.rows(part)]
+            stated = summary.pairs @ [len(dataset.split.objs), 1]
+            if record.marks.imported:  # its rows may be in the other program's order
+                same_labels = np.array_equal(np.sort(stated), np.sort(labels))
+            else:
+                same_labels = np.array_equal(stated, labels)
+            if not same_labels or not np.array_equal(summary.seen, np.isin(stated, dataset.split.seen)):
+                raise Failed(f"The {part} scores of seed {record.seed} do not have the labels of {dataset.name}.")
+    return f"The split is that of {dataset.name}, and the scores have its labels."
+
+
+def scores(claim: Claim, data: str, workspace: Workspace) -> str:
+    """It runs the method's code, which the user must have accepted."""
+    with ProgressDisplay() as display:
+        gaps = [_score_again(folder, record, data, workspace, display) for folder, record in claim.seeds]
+    return f"The weights give the stored scores. No metric differs by more than {max(gaps):.2f} points."
+
+
+def _score_again(
+    folder: SeedFolder, record: Record, data: str, workspace: Workspace, display: ProgressDisplay
+) -> float:
+    """Returns the largest difference between a stated metric and the same metric now."""
+    try:
+        trained = TrainedRun(folder, record, RestoreOptions(data, None, lambda _: True), workspace)
+        with trained.evaluator(display.bank) as evaluator:
+            marks, on_gpu = evaluator.experiment.run.marks, evaluator.rank.device.type != "cpu"
+            summaries, chosen = final_figures(evaluator)
+    except (Exception, SystemExit) as error:  # it is someone else's code, and may raise anything
+        reason = str(error) if isinstance(error, UserError) else repr(error)
+        raise Failed(f"Seed {record.seed} could not be scored again. {reason}") from None
+    for name, since in _MARKS_SINCE.items():
+        if record.format >= since and getattr(marks, name) and not getattr(record.marks, name):
+            raise Failed(f"The method's code calls for the mark {name}, which the record of seed {record.seed} lacks.")
+    used_gpu = on_gpu or record.hardware.get("device", "cpu") != "cpu"
+    tolerance = HALF_PRECISION if used_gpu or record.settings.protocol.backbone_precision == "bf16" else FULL_PRECISION
+    for part, stored in stored_summaries(folder).items():
+        for filtered in (False, True):
+            differing = _differing_images(stored.judged(filtered), summaries[part].judged(filtered), tolerance)
+            if differing.mean() > _SHARE_OF_IMAGES_EXCUSED:
+                raise Failed(
+                    f"The weights of seed {record.seed} give other scores than the stored ones, for "
+                    f"{differing.sum():,} of the {len(differing):,} {part} images."
+                )
+    gaps = []
+    for part, summary in summaries.items():
+        stated, now = getattr(record.metrics, part), metrics(summary)
+        _require_same_areas(f"seed {record.seed} a {part}", stated, now, summary)
+        gaps += [abs(stated[key] - now[key]) for key in stated.keys() & now.keys()]
+        if plain := record.without_adaptation.get(part):
+            plain_now = chosen.get("without_adaptation", {}).get(part, now)
+            _require_same_areas(f"seed {record.seed}, without adaptation, a {part}", plain, plain_now, summary)
+    return float(max(gaps))
+
+
+def _differing_images(stored: Summary, now: Summary, tolerance: Tolerance) -> np.ndarray:
+    first, second = (np.column_stack([each.true, each.seen_rivals, each.unseen_rivals]) for each in (stored, now))
+    finite = second[np.isfinite(second)]
+    spread, size = np.ptp(np.quantile(finite, [0.25, 0.75])), np.median(abs(finite))
+    allowed = tolerance.of_spread * spread + tolerance.of_size * size
+    differs = ~np.isclose(first, second, rtol=tolerance.of_size, atol=allowed).all(axis=1)
+    if tolerance == FULL_PRECISION:  # in half precision, close pairs often change places
+        differs |= (stored.attr_ahead != now.attr_ahead) | (stored.obj_ahead != now.obj_ahead)
+    return np.asarray(differs)
+
+
+def _require_same_areas(subject: str, stated: dict[str, float], now: dict[str, float], summary: Summary) -> None:
+    """Small changes to many scores could add up. The exact AUC shows that, and rounding hardly moves it."""
+    one_image = 100 / min(summary.seen.sum(), (~summary.seen).sum())
+    for key in sorted(stated.keys() & now.keys()):
+        if key.startswith("auc_exact") and abs(stated[key] - now[key]) > val_tolerance(now[key]) + one_image:
+            raise Failed(f"The weights give {subject} {key} of {now[key]:.2f}, but its record says {stated[key]:.2f}.")
