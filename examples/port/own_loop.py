@@ -33,7 +33,7 @@ def main(name="shapes", epochs=10):
             optimizer.zero_grad()
             F.cross_entropy(model(batch, train.pairs), batch.pair).backward()
             optimizer.step()
-        auc = czsl_bench.evaluate(scores_of(model, val), dataset=name, split="val")["auc@1"]
+        auc = czsl_bench.evaluate(scores_of(model, val), dataset=val)["auc@1"]
         print(f"Epoch {epoch + 1}: val AUC {auc:.1f}")
         if auc > best_auc:
             best_auc = auc
@@ -43,7 +43,7 @@ def main(name="shapes", epochs=10):
     for file, split in (("val.npz", val), ("test.npz", test)):
         arrays = {"labels": split.labels, "pairs": split.pair_names, "seen": split.seen, "images": split.images}
         np.savez(file, scores=scores_of(model, split), **arrays)
-    metrics = czsl_bench.evaluate(scores_of(model, test), dataset=name, split="test")
+    metrics = czsl_bench.evaluate(scores_of(model, test), dataset=test)
     print(f"Test AUC {metrics['auc@1']:.1f}, HM {metrics['hm@1']:.1f}")
     return metrics
 
