@@ -113,8 +113,9 @@ def _print_verdict(verdict: "Verdict") -> None:
         click.echo()
     click.echo(textwrap.fill(LIMITS, 80))
     statuses = [check.status for check in verdict.all_checks]
-    tally = f"{count(statuses.count('passed'), 'check')} passed, {statuses.count('failed')} failed"
-    click.echo(f"\n{'Passed' if verdict.passed else 'FAILED'}: {tally}, and {statuses.count('not checked')} not made.")
+    passed, failed, unchecked = map(statuses.count, ("passed", "failed", "not checked"))
+    outcome = "PASSED" if verdict.passed else "FAILED"
+    click.echo(f"\n{outcome}: {count(passed, 'check')} passed, {failed} failed, and {unchecked} could not be made.")
 
 
 COMMANDS = [pack, verify]

@@ -191,7 +191,7 @@ def weights(claim: Claim) -> str:
         absent = [record.seed for folder, record in claim.seeds if not folder.model.exists()]
         raise NotChecked(f"The weights of these seeds are not here: {some(absent)}.")
     if not all(record.weights for _, record in present):
-        raise NotChecked("The weights are undamaged, but records from before 0.3.0 lack their digest. Give --data.")
+        raise NotChecked("The weights are undamaged, but records from before 0.3.0 lack their digest.")
     return "Each seed's weights have the digest that its record names."
 
 

@@ -44,6 +44,8 @@ class Check:
             return cls(name, "not checked", str(lack))
         except (Failed, UserError) as fault:
             return cls(name, "failed", str(fault))
+        except (ValueError, TypeError, LookupError) as error:  # an edited file can hold arrays of any shape
+            return cls(name, "failed", f"The stored files do not fit together ({error!r}).")
 
 
 @dataclass(frozen=True)
