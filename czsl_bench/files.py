@@ -15,7 +15,7 @@ from typing import Any
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from czsl_bench.errors import UserError, size
-from czsl_bench.system import supports_locks
+from czsl_bench.system import replace_file, supports_locks
 
 log = logging.getLogger(__name__)
 _SECONDS_OF_SILENT_WAITING = 0.5
@@ -46,9 +46,9 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         yield scratch
-        with scratch.open("rb") as written:
+        with scratch.open("r+b") as written:  # Windows syncs only a file that is open for writing
             os.fsync(written.fileno())
-        scratch.replace(path)
+        replace_file(scratch, path)
     except OSError as error:
         error.filename = str(path)
         raise

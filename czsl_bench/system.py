@@ -1,29 +1,57 @@
-"""All that is particular to Linux and glibc. On other systems each function falls back, or does nothing."""
+"""Everything that depends on the operating system. No other module asks which system this is."""
 
 import ctypes
 import errno
-import fcntl
+import io
 import math
 import os
-import resource
 import select
 import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+if sys.platform == "win32":
+    import msvcrt
+    from ctypes import wintypes
+else:
+    import fcntl
+    import resource
+
+IS_LINUX = sys.platform == "linux"  # only there do we use Ray, several ranks, and signals between processes
+IS_MACOS = sys.platform == "darwin"
+IS_WINDOWS = sys.platform == "win32"
+# A forked child starts at once, while a spawned one takes seconds to import torch. Windows cannot fork, and on macOS
+# a forked child may abort.
+START_METHOD = "fork" if IS_LINUX else "spawn"
+# For a child that must inherit nothing that this process has imported or started, such as CUDA.
+CLEAN_START_METHOD = "forkserver" if IS_LINUX else "spawn"
+# The value of CUDA_VISIBLE_DEVICES that hides every GPU. Windows deletes a variable that is set to nothing.
+NO_GPUS = "-1" if IS_WINDOWS else ""
+if IS_WINDOWS:
+    SYSTEM_FOLDERS = [os.environ.get("SYSTEMROOT", "C:/Windows"), f"{sys.base_prefix}/DLLs", f"{sys.prefix}/Library"]
+elif IS_MACOS:
+    SYSTEM_FOLDERS = ["/dev", "/etc", "/private/etc", "/Library", "/System", "/usr/lib", "/usr/share"]
+else:
+    SYSTEM_FOLDERS = ["/dev", "/etc", "/proc", "/sys", "/usr/include", "/usr/lib", "/usr/local/cuda", "/usr/share"]
+CRASH_SIGNALS = [each for each in signal.Signals if each.name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")]
 # Each step faults its large tensors in anew, which huge pages make cheap. glibc reads this as a process starts.
 HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_INTERFACE = "lo"
 # Lustre without its flock option gives the first error, and NFS without a lock daemon the second.
 NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 _PROC_SELF = Path("/proc/self")
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
+_LOCK_AT_ONCE, _LOCK_EXCLUSIVELY, _LOCK_VIOLATION = 1, 2, 33  # from Windows' headers
+_FIRST_WINDOWS_CRASH_CODE = 0xC0000000
+_SECONDS_FOR_A_READER = 10
+_seeking = threading.Lock()
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
@@ -65,18 +93,34 @@ def usable_memory() -> int:
 
 
 def end_group_with(lifeline: int) -> None:
-    """Starts a process group, which the kernel kills when the pipe's other end closes. It needs no thread or GIL."""
+    """Starts a process group, which Linux kills when the pipe's other end closes. It needs no thread or GIL."""
     os.setpgid(0, 0)
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    else:
-        threading.Thread(target=lambda: (os.read(lifeline, 1), os.killpg(0, signal.SIGKILL)), daemon=True).start()
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     closed = select.poll()
     closed.register(lifeline, select.POLLIN)
     if closed.poll(0):
         os._exit(1)
+
+
+def kill_descendants(pid: int) -> None:
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def crash_name(exit_code: int) -> str | None:
+    """Names the crash that a child's exit code stands for. Returns None if the child exited or was killed."""
+    if exit_code >= _FIRST_WINDOWS_CRASH_CODE:
+        return f"the Windows exception 0x{exit_code:X}"
+    return signal_name(-exit_code) if -exit_code in CRASH_SIGNALS else None
+
+
+def signal_name(number: int) -> str:
+    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    return f"{name} ({signal.strsignal(number)})"
 
 
 def peak_memory() -> int:
@@ -84,6 +128,8 @@ def peak_memory() -> int:
     status = Path("/proc/self/status")
     if status.exists():  # on Linux, getrusage would count the process that started this one too
         return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
@@ -95,7 +141,7 @@ def reset_peak_memory() -> None:
 def read_at(descriptor: int, offset: int, target: memoryview) -> bool:
     """Fills `target` from a file that threads may share. Returns False if the file ends too early."""
     while target.nbytes:
-        done = os.preadv(descriptor, [target], offset)
+        done = _read_some(descriptor, offset, target)
         if not done:
             return False
         target = target[done:]
@@ -103,11 +149,36 @@ def read_at(descriptor: int, offset: int, target: memoryview) -> bool:
     return True
 
 
+def _read_some(descriptor: int, offset: int, target: memoryview) -> int:
+    if IS_LINUX:
+        return os.preadv(descriptor, [target], offset)
+    with _seeking, io.FileIO(descriptor, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(target) or 0
+
+
+def bytes_on_disk(path: Path) -> int:
+    """Returns the space that a file takes. Its unwritten parts take none, except on Windows."""
+    status = path.stat()
+    return status.st_size if IS_WINDOWS else status.st_blocks * 512
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Renames a file over another. Windows refuses that while any process reads either file, so there it waits."""
+    deadline = time.monotonic() + _SECONDS_FOR_A_READER
+    while IS_WINDOWS and not target.is_dir() and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.02)
+    source.replace(target)
+
+
 def supports_locks(folder: Path) -> bool:
     """Tries a lock on a temporary file. A folder that cannot be written to passes, as nothing is locked there."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try_lock(file.fileno(), shared=False)
     except OSError as error:
         return error.errno not in NO_LOCKS
     return True
@@ -118,6 +189,16 @@ def try_lock(descriptor: int, shared: bool) -> bool:
 
     filelock has no shared lock on a plain file, and it cannot look at a lock without write access.
     """
+    if sys.platform == "win32":
+        lock_file = ctypes.WinDLL("kernel32", use_last_error=True).LockFileEx
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor))
+        flags = _LOCK_AT_ONCE if shared else _LOCK_AT_ONCE | _LOCK_EXCLUSIVELY
+        position = ctypes.create_string_buffer(32)  # an OVERLAPPED of zeros: filelock too locks the first byte
+        if lock_file(handle, flags, 0, 1, 0, position):
+            return True
+        if ctypes.get_last_error() == _LOCK_VIOLATION:
+            return False
+        raise OSError(errno.ENOLCK, ctypes.FormatError(ctypes.get_last_error()))
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -126,8 +207,15 @@ def try_lock(descriptor: int, shared: bool) -> bool:
 
 
 def _call_glibc(name: str, *arguments: int | None) -> None:
-    if hasattr(library := ctypes.CDLL(None), "gnu_get_libc_version"):
+    if IS_LINUX and hasattr(library := ctypes.CDLL(None), "gnu_get_libc_version"):
         getattr(library, name)(*arguments)
+
+
+def use_utf8_output() -> None:
+    """Makes redirected output the same bytes on every system. Windows would use a code page without ↗, and CRLF."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
 
 
 def flush_output() -> None:

@@ -1,5 +1,6 @@
 """Runs the checks in a child process, so that `check` outlives a method that hangs, crashes or exits."""
 
+import functools
 from collections.abc import Callable
 
 from czsl_bench.config.precedence import UserSettings
@@ -22,22 +23,24 @@ def check_supervised(
 ) -> None:
     """`stall_timeout` is the seconds that may pass without a finished training step or check."""
 
-    def work(child: Child) -> None:
-        try:
-            for result in check(entry, config, dataset):
-                beat()
-                child.send(result)
-        except UserError as error:
-            child.send(str(error))
-
     def receive(message: CheckResult | str) -> None:
         if isinstance(message, str):
             raise UserError(message)
         show(message)
 
+    work = functools.partial(_check_in_child, entry, config, dataset)
     try:
         fault = Supervisor(Plugin.read(entry).explain, stall_timeout, on_message=receive).run(work)
     except ProcessLost as lost:
         fault = f"Its process was lost: {lost}. Look for os.kill, or a lack of memory."
     if fault:
         show(CheckResult(ENDS_IN_ORDER, fault))
+
+
+def _check_in_child(entry: Entry, config: UserSettings, dataset: Dataset | None, child: Child) -> None:
+    try:
+        for result in check(entry, config, dataset):
+            beat()
+            child.send(result)
+    except UserError as error:
+        child.send(str(error))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from czsl_bench import system
 from czsl_bench.config.settings import Paths
 from czsl_bench.doctor import Finding
 from czsl_bench.errors import count, size
@@ -21,16 +22,23 @@ _LITTLE_DISK = 5_000_000_000  # ResNet-18's pooled features of every published d
 
 def machine_findings(paths: Paths) -> Iterator[Finding]:
     yield Finding("czsl-bench", f"{__version__}, on Python {platform.python_version()} and {platform.platform()}")
+    if not system.IS_LINUX:
+        cure = "`tune`, --processes and --address need Linux. On Windows, use WSL2 for them."
+        yield Finding("Ray", "it is not used on this system, so `run` trains the seeds one after another", cure)
     found = survey()
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
     driver = f"NVIDIA driver {found.driver}" if found.driver else "no NVIDIA driver found"
     yield Finding("torch", f"{torch.__version__}, {build}; {driver}")
     if found.fault:
         yield Finding("GPUs", f"None can be used, so the CPU does the work. {found.fault}", found.cure, fault=True)
+    elif system.IS_MACOS:
+        yield Finding("GPUs", "czsl-bench does not use Apple's GPU (MPS), so the CPU does the work")
     elif not found.gpus:
         yield Finding("GPUs", "none, so the CPU does the work")
     for index, gpu in enumerate(found.gpus):
-        mode = "exclusive-process mode, so one seed at a time" if gpu.exclusive else "seeds can share it"
+        mode = "seeds can share it" if system.IS_LINUX else "one seed at a time"
+        if gpu.exclusive:
+            mode = "exclusive-process mode, so one seed at a time"
         yield Finding(f"GPU {index}", f"{gpu.name}, {size(gpu.memory)}; {mode}")
     yield Finding("cores", f"{count(usable_cores(), 'core')} usable")
     memory = usable_memory()

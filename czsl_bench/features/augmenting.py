@@ -22,9 +22,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from czsl_bench import system
 from czsl_bench.data.images import own_size_limit, read_image
 from czsl_bench.errors import UserError
 from czsl_bench.features.views import Framing, centre_view
+
+_MOST_SPAWNED_WORKERS = 4  # each loads its own copy of torch
 
 
 @dataclass(frozen=True)
@@ -88,13 +91,15 @@ def _seed(key: int) -> None:
 
 
 class Augmenters:
-    """Forked workers, one for each thread that will call. They end with this object, or with this process."""
+    """Worker processes for `count` calling threads. They end with this object, or with this process."""
 
     def __init__(self, augmentation: Augmentation, count: int) -> None:
         import torchvision  # noqa: F401  # once, and not in each worker
 
         self.name, self.idle = augmentation.name, queue.SimpleQueue[Connection]()
-        context = multiprocessing.get_context("fork")
+        context: Any = multiprocessing.get_context(system.START_METHOD)
+        if system.START_METHOD != "fork":
+            count = min(count, _MOST_SPAWNED_WORKERS)
         for _ in range(count):
             ours, theirs = context.Pipe()
             with theirs:

@@ -21,7 +21,7 @@ from filelock import Timeout
 from czsl_bench.errors import UserError, count, some
 from czsl_bench.features.bank_reader import BankReader, view_checksum
 from czsl_bench.files import Lock, write_atomically
-from czsl_bench.system import try_lock
+from czsl_bench.system import bytes_on_disk, try_lock
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -97,7 +97,7 @@ class Bank:
 
     def bytes_to_write(self, kind: str) -> int:
         path = self._path(kind)
-        return max(self.size(kind) - (path.stat().st_blocks * 512 if path.exists() else 0), 0)
+        return max(self.size(kind) - (bytes_on_disk(path) if path.exists() else 0), 0)
 
     def open(self, kind: str) -> BankReader:
         self.hold()
@@ -214,7 +214,7 @@ def stored_banks(cache: Path) -> Iterator[StoredBank]:
             about = json.loads((folder / ABOUT).read_bytes())
         except (OSError, ValueError):
             about = {}
-        size = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
+        size = sum(bytes_on_disk(path) for path in folder.iterdir())
         yield StoredBank(folder, about, size)
 
 

@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from czsl_bench import system
 from czsl_bench.experiments.probe import compute_probe
 from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.launch.isolation.child import Child
@@ -18,7 +19,7 @@ from czsl_bench.runtime.rank import TrialResources
 _SECONDS_FOR_AN_OPERATION = 60
 
 
-def probe_in_child(experiment: ExperimentSpec, timeout: float, start_method: str = "fork") -> Probe | str | None:
+def probe_in_child(experiment: ExperimentSpec, timeout: float, start_method: str | None = None) -> Probe | str | None:
     """Returns the probe, or the method's error in words. Returns None if the process was ended from outside."""
     probes: list[Probe] = []
 
@@ -28,6 +29,7 @@ def probe_in_child(experiment: ExperimentSpec, timeout: float, start_method: str
         else:  # the method has been built, and from now on each operation sends a heartbeat
             supervisor.timeout = min(timeout, _SECONDS_FOR_AN_OPERATION)
 
+    start_method = start_method or system.START_METHOD
     supervisor = Supervisor(experiment.model_spec.plugin.explain, timeout, Path(os.devnull), receive, start_method)
     with suppress(ProcessLost):
         return supervisor.run(functools.partial(_probe, experiment)) or probes[0]

@@ -91,7 +91,8 @@ def _start(local: Node, scratch: str) -> None:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
         raise UserError(
             f"Ray did not start on this machine: {cause}. The machine may be overloaded, or short of memory or "
-            "processes. Run the command again, or train one seed without Ray with `czsl-bench train`."
+            "processes. Run the command again, or give --no-ray to `czsl-bench run`, which then trains the seeds one "
+            "after another."
         ) from None
 
 

@@ -13,6 +13,7 @@ from torch import distributed
 
 from czsl_bench.errors import UserError
 from czsl_bench.launch.gpus import configure_nccl, usable
+from czsl_bench.launch.process import require_linux
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.system import usable_cores
 
@@ -63,6 +64,8 @@ class ExternalLaunch:
         index, processes, on_this_node = (
             int(given.get(name, alone)) if "LOCAL_RANK" in given else alone for name, alone in ranks
         )
+        if processes > 1:
+            require_linux("Training a seed in several processes")
         return cls(index, processes, on_this_node, _is_on("ACCELERATE_USE_CPU"), settings)
 
     @property

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from czsl_bench import system
 from czsl_bench.launch.isolation.child import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 
@@ -41,6 +42,8 @@ class Survey:
 @functools.cache
 def survey() -> Survey:
     """A child looks, as a process that has started CUDA can fork no other that uses it."""
+    if system.START_METHOD != "fork":
+        return _look_here()
     answers: list[Survey] = []
 
     def answer(child: Child) -> None:
@@ -52,8 +55,19 @@ def survey() -> Survey:
     except ProcessLost as lost:
         fault = str(lost)
     if fault:
-        return Survey(fault=f"CUDA did not start: {fault.splitlines()[-1]}", cure="See whether `nvidia-smi` works.")
+        return _without_cuda(fault)
     return answers[0] if answers else _look()  # this process has started CUDA already
+
+
+def _look_here() -> Survey:
+    try:
+        return _look()
+    except RuntimeError as error:
+        return _without_cuda(repr(error))
+
+
+def _without_cuda(fault: str) -> Survey:
+    return Survey(fault=f"CUDA did not start: {fault.splitlines()[-1]}", cure="See whether `nvidia-smi` works.")
 
 
 @functools.cache
@@ -74,7 +88,7 @@ def hidden(hide: bool = True) -> Iterator[None]:
     """For work on the CPU. Even a step of Adam there would otherwise make a CUDA context."""
     before = os.environ.get(_VISIBLE)
     if hide:
-        os.environ[_VISIBLE] = ""
+        os.environ[_VISIBLE] = system.NO_GPUS
     try:
         yield
     finally:
@@ -99,7 +113,7 @@ def _look() -> Survey:
         warnings.simplefilter("always")
         counted, available = torch.cuda.device_count(), torch.cuda.is_available()
         if not available:
-            unseen = driver and not torch.version.cuda and os.environ.get(_VISIBLE) != ""
+            unseen = driver and not torch.version.cuda and os.environ.get(_VISIBLE) not in ("", "-1")
             reason = str(said[-1].message) if said else ""
             return Survey((), driver, *_why_unavailable(driver, reason)) if counted or unseen else Survey((), driver)
         found = [torch.cuda.get_device_properties(index) for index in range(counted)]

@@ -184,5 +184,6 @@ class _Step:
 
 def _require_lack_of_memory(error: Exception) -> None:
     refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
-    if not (refused or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+    torch_refused = "can't allocate memory" in str(error) or "not enough memory" in str(error)
+    if not (refused or torch_refused or isinstance(error, MemoryError)):
         raise error

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from czsl_bench import devices
+from czsl_bench import devices, system
 from czsl_bench.errors import UserError
 from czsl_bench.launch import gpus
 from czsl_bench.launch.isolation.global_state import FOR_TRAINING, restoring_globals, set_globals
@@ -52,6 +52,15 @@ def prepared_process(
         torch.set_num_threads(resources.threads)
         set_globals(FOR_TRAINING)
         yield
+
+
+def require_linux(what: str) -> None:
+    """Refuses, on other systems, what needs Ray or several ranks."""
+    if not system.IS_LINUX:
+        raise UserError(
+            f"{what} works only on Linux. On Windows, run it inside WSL2 (`wsl --install`). On this system, "
+            "`czsl-bench run` trains the seeds one after another, each in one process."
+        )
 
 
 def refuse_launcher(command: str) -> None:

@@ -13,9 +13,9 @@ from torch import distributed
 from czsl_bench.launch.gpus import configure_nccl
 from czsl_bench.launch.isolation.child import Child, Explain
 from czsl_bench.launch.isolation.supervisor import Supervisor
-from czsl_bench.launch.process import prepared_process
+from czsl_bench.launch.process import prepared_process, require_linux
 from czsl_bench.runtime.rank import TrialResources
-from czsl_bench.system import LOOPBACK_INTERFACE
+from czsl_bench.system import CLEAN_START_METHOD, LOOPBACK_INTERFACE
 
 Work = Callable[[TrialResources], None]
 Launcher = Callable[[Work, Explain, TrialResources], str | None]
@@ -23,11 +23,17 @@ Launcher = Callable[[Work, Explain, TrialResources], str | None]
 PRELOADED = ["czsl_bench.launch.jobs", "torch._dynamo"]
 
 
+def clean_start_method() -> str:
+    """Returns the start method for children that inherit no imported method, threads or CUDA from this process."""
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    return CLEAN_START_METHOD
+
+
 def launch(work: Work, explain: Explain, resources: TrialResources) -> str | None:
     """Runs `work` on every rank; a single one is this process. Returns the first error, as `explain` words it."""
     if resources.processes > 1:
-        multiprocessing.set_forkserver_preload(PRELOADED)
-        return launch_under(Supervisor(explain, start_method="forkserver"), work, resources)
+        require_linux("Training a seed in several processes")
+        return launch_under(Supervisor(explain, start_method=clean_start_method()), work, resources)
     try:
         with prepared_process(resources):
             work(resources)
@@ -44,6 +50,8 @@ def launch_under(supervisor: Supervisor, work: Work, resources: TrialResources) 
 
 
 def _rank_main(work: Work, resources: TrialResources, scratch: Path, environment: dict[str, str], child: Child) -> None:
+    for name in os.environ.keys() - environment.keys():  # a fork server has the variables of its own start
+        del os.environ[name]
     os.environ.update(environment)
     with prepared_process(resources):
         if resources.processes > 1:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from czsl_bench import system
 from czsl_bench.errors import UserError, count, size
 from czsl_bench.launch.gpus import Gpu, usable
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.memory import PROCESS_BYTES, MemoryEstimate, Room
+from czsl_bench.launch.process import require_linux
 from czsl_bench.system import usable_cores, usable_memory
 
 _MOST_THREADS_FOR_A_GPU = 8
@@ -43,6 +45,19 @@ class ResourceOptions:
     gpus_per_trial: float | None = None
     address: str | None = None
     stall_timeout: float | None = None
+    no_ray: bool = False
+
+    def __post_init__(self) -> None:
+        if self.address and self.no_ray:
+            raise UserError("--address joins a Ray cluster, so it cannot be used with --no-ray. Leave one of them out.")
+        if self.address:
+            require_linux("Joining a Ray cluster")
+        if self.processes > 1:
+            require_linux("Training a seed in several processes")
+
+    @property
+    def uses_ray(self) -> bool:
+        return system.IS_LINUX and not self.no_ray
 
     @property
     def on_cpus(self) -> bool:

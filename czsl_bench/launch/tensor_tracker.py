@@ -21,7 +21,7 @@ def untouched_zeros(like: Tensor) -> Tensor:
     size = like.untyped_storage().nbytes()
     if not size:
         return torch.empty(like.shape, dtype=like.dtype)
-    pages = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=like.dtype)
+    pages = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=like.dtype)
     return torch.empty(0, dtype=like.dtype).set_(pages.untyped_storage(), 0, like.shape, like.stride())
 
 

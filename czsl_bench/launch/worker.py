@@ -55,14 +55,23 @@ def _persisting(attempt: Callable[[], str | None]) -> str | None:
     return lost(cause)
 
 
-def supervised_seed(job: Job, resources: TrialResources, timeout: float) -> Outcome:
+def supervised_seed(
+    job: Job,
+    resources: TrialResources,
+    timeout: float,
+    start_method: str = "fork",
+    on_tick: Callable[[], None] = lambda: None,
+) -> Outcome:
+    """Trains a seed in child processes. Only a process that has imported no method may fork them."""
     warnings: list[str] = []
 
     def launch(work: Work, explain: Explain, resources: TrialResources) -> str | None:
-        supervisor = Supervisor(explain, timeout, job.folder.path / LOG, warnings=warnings)
+        log = job.folder.path / LOG
+        supervisor = Supervisor(explain, timeout, log, start_method=start_method, warnings=warnings, on_tick=on_tick)
         return _persisting(functools.partial(launch_under, supervisor, work, resources))
 
-    _prepare_to_fork()
+    if start_method == "fork":
+        _prepare_to_fork()
     outcome = run_seed(job, resources, launch)
     return {**outcome, "warnings": list(filter(None, [outcome.get("warning"), *warnings]))}
 

@@ -4,6 +4,7 @@ The probe can miss a small edit to a large file, so a seed's record has these fi
 reports each `open`. It patches nothing, and it is installed only in a process that plans or trains seeds.
 
 A name is an absolute path, a path from the working folder that starts with `./`, or a path from the method's folder.
+It has forward slashes on every system.
 """
 
 import functools
@@ -23,10 +24,10 @@ from czsl_bench.errors import UserError, some
 from czsl_bench.files import digest
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.snapshot import Snapshot, file_digest
+from czsl_bench.system import SYSTEM_FOLDERS
 
 ABSENT = "absent"
 _HARNESS = (f"{Path(__file__).parents[1]}{os.sep}", linecache.__file__)
-_SYSTEM = ("/dev", "/etc", "/proc", "/sys", "/usr/include", "/usr/lib", "/usr/local/cuda", "/usr/share")
 # How the names of libraries' own folders start.
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "__pycache__", "torchinductor_", ".triton", "models--")
 
@@ -42,7 +43,11 @@ def located(name: str, root: Path) -> Path:
 
 def changed(reads: Mapping[str, str], root: Path) -> list[str]:
     """Returns the names among a record's `reads` that now have another digest."""
-    return [name for name, found in reads.items() if _present_digest(name, root) != found]
+    return [
+        name
+        for name, found in reads.items()
+        if _present_digest(name, root) != found and file_digest(located(name, root), exact=True) != found
+    ]
 
 
 def still_exists(name: str, root: Path) -> bool:
@@ -62,7 +67,7 @@ def _present_digest(name: str, root: Path) -> str:
 @functools.cache
 def _installation() -> tuple[Path, ...]:
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
-    return (*map(Path, (*_SYSTEM, *libraries, _HARNESS[0])), *registry.built_in_folders())
+    return (*map(Path, (*SYSTEM_FOLDERS, *libraries, _HARNESS[0])), *registry.built_in_folders())
 
 
 def is_users(path: Path) -> bool:
@@ -122,10 +127,11 @@ class OpenedFiles:
         return path.is_relative_to(self.place) and path.relative_to(self.place).as_posix() in self.snapshot.digests
 
     def _name(self, given: str, path: Path) -> str:
-        if not os.path.isabs(given):
-            return "./" + os.path.normpath(given)
-        is_near = any(path.is_relative_to(folder) for folder in (self.snapshot.root.parent, Path.cwd()))
-        return os.path.relpath(path, self.snapshot.root) if is_near else str(path)
+        if not Path(given).anchor:
+            return "./" + Path(os.path.normpath(given)).as_posix()
+        root = self.snapshot.root
+        is_near = path.drive == root.drive and any(path.is_relative_to(folder) for folder in (root.parent, Path.cwd()))
+        return (Path(os.path.relpath(path, root)) if is_near else path).as_posix()
 
 
 _watched: OpenedFiles | None = None

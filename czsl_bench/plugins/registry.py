@@ -137,10 +137,11 @@ def method_entries(wanted: str) -> list[Entry]:
     catalogue, path = methods(), Path(wanted).expanduser().resolve()
     if wanted in catalogue:
         return catalogue[wanted]
-    if (path / "__init__.py").is_file() or (path.is_dir() and "/" in wanted):
+    is_path = "/" in wanted or os.sep in wanted
+    if (path / "__init__.py").is_file() or (path.is_dir() and is_path):
         path /= "__init__.py"
     elif not wanted.endswith(".py"):
-        where = f"There is no folder {wanted}." if "/" in wanted else f"There is no method '{wanted}'."
+        where = f"There is no folder {wanted}." if is_path else f"There is no method '{wanted}'."
         raise UserError(f"{where} {suggestion(path.name, catalogue)}")
     if not path.is_file():
         shown = wanted if wanted.endswith(".py") else Path(wanted, path.name)

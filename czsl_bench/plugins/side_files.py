@@ -35,11 +35,15 @@ def side_files(config: BaseModel) -> list[SideFile]:
         setting = type(config).model_fields.get(key)
         counts = not (setting and any(isinstance(marker, SpeedOnly) for marker in setting.metadata))
         for path in _paths(value):
-            name = path.name if path.is_absolute() else str(path)
+            name = _recorded_name(path)
             if any(other.name == name and other.given != str(path) for other in found.values()):
                 name = f"{len(found)}/{name}"
             found.setdefault(str(path), SideFile(str(path), name, path_digest(Path(path)) if counts else None))
     return list(found.values())
+
+
+def _recorded_name(path: PurePath) -> str:
+    return path.name if path.anchor else path.as_posix()
 
 
 def _paths(value: Any) -> Iterator[PurePath]:
@@ -47,13 +51,22 @@ def _paths(value: Any) -> Iterator[PurePath]:
         yield value
     elif isinstance(value, dict | list | tuple | set | frozenset):
         items = value.values() if isinstance(value, dict) else value
-        for item in sorted(items, key=str) if isinstance(value, set | frozenset) else items:
+        for item in sorted(items, key=_sort_key) if isinstance(value, set | frozenset) else items:
             yield from _paths(item)
 
 
-def path_digest(path: Path) -> str:
+def _sort_key(item: Any) -> str:
+    return item.as_posix() if isinstance(item, PurePath) else str(item)
+
+
+def path_digest(path: Path, exact: bool = False) -> str:
     """One that is not there goes by its name, as the method may look for it elsewhere."""
     if not (path := path.expanduser()).is_dir():
-        return file_digest(path) or f"{ABSENT}: {path.name if path.is_absolute() else path}"
+        return file_digest(path, exact) or f"{ABSENT}: {_recorded_name(path)}"
     files = [file for file in path.rglob("*") if "__pycache__" not in file.parts and file.is_file()]
-    return digest({file.relative_to(path).as_posix(): file_digest(file) for file in files})
+    return digest({file.relative_to(path).as_posix(): file_digest(file, exact) for file in files})
+
+
+def has_digest(path: Path, recorded: str) -> bool:
+    """Whether a file or a folder is the one that a record of any format names by this digest."""
+    return path_digest(path) == recorded or path_digest(path, exact=True) == recorded

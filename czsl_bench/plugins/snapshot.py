@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from czsl_bench.errors import UserError, size
 from czsl_bench.files import digest, read_text
@@ -17,31 +19,49 @@ from czsl_bench.plugins.syntax import syntax_digest
 MAX_BYTES, MAX_FILES = 50_000_000, 5_000
 _LITTER = ("~", "#", ".pyc", ".orig")  # endings of what editors, Python and git leave behind
 _SETTLED_NS = 2_000_000_000  # a file system's clock may be this coarse
+_BYTES_THAT_SHOW_TEXT = 8000  # as in git, a file is text if these hold no zero byte
+_BLOCK_BYTES = 1 << 20
 
 
-def content_digest(name: str, content: bytes) -> str:
-    return syntax_digest(content) if name.endswith(".py") else hashlib.sha256(content).hexdigest()[:16]
+def content_digest(name: str, content: bytes, exact: bool = False) -> str:
+    """Hashes a Python file by its syntax, and a text file with LF line endings, whichever a checkout gave it.
+
+    With `exact`, a text file is hashed byte for byte, as in records of formats 2 and 3.
+    """
+    return syntax_digest(content) if name.endswith(".py") else _data_digest(io.BytesIO(content), exact)
 
 
-def file_digest(path: Path) -> str | None:
+def _data_digest(file: BinaryIO, exact: bool) -> str:
+    hasher = hashlib.sha256()
+    is_text = not exact and b"\0" not in file.read(_BYTES_THAT_SHOW_TEXT)
+    file.seek(0)
+    while block := file.read(_BLOCK_BYTES):
+        while block.endswith(b"\r") and (following := file.read(1)):
+            block += following
+        hasher.update(block.replace(b"\r\n", b"\n") if is_text else block)
+    return hasher.hexdigest()[:16]
+
+
+def file_digest(path: Path, exact: bool = False) -> str | None:
     """As content_digest; None if there is no such file to read. A file that has not changed is read once."""
     try:
         status = path.stat()
         if not path.is_file():
             return None
-        settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
+        changed_ns = max(status.st_ctime_ns, status.st_mtime_ns)  # on Windows, ctime is the time of creation
+        settled = time.time_ns() - changed_ns > _SETTLED_NS
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        return (_digest_once if settled else _digest_once.__wrapped__)(path, stamp)
+        return (_digest_once if settled else _digest_once.__wrapped__)(path, exact, stamp)
     except OSError:
         return None
 
 
 @functools.cache
-def _digest_once(path: Path, stamp: tuple[int, ...]) -> str:
+def _digest_once(path: Path, exact: bool, stamp: tuple[int, ...]) -> str:
     if path.suffix == ".py":
         return syntax_digest(path.read_bytes())
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return _data_digest(file, exact)
 
 
 def files_under(folder: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
@@ -54,6 +74,11 @@ def files_under(folder: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
         )
         paths = (Path(parent, name) for name in sorted(names) if not (name.startswith(".") or name.endswith(_LITTER)))
         yield from filter(Path.is_file, paths)
+
+
+def _content(path: Path) -> bytes:
+    content = path.read_bytes()
+    return content.replace(b"\r\n", b"\n") if path.suffix == ".py" else content
 
 
 @dataclass(frozen=True)
@@ -85,7 +110,7 @@ class Snapshot:
                     "name them by a Path in the method's Config."
                 )
         whole = total <= MAX_BYTES and len(paths) <= MAX_FILES
-        contents = {name: path.read_bytes() for name, path in paths.items() if whole or name.endswith(".py")}
+        contents = {name: _content(path) for name, path in paths.items() if whole or name.endswith(".py")}
         cards = (
             {f"{folder.name}.toml"} if not installed else {name[:-2] + "toml" for name in paths if name[-3:] == ".py"}
         )
@@ -104,6 +129,18 @@ class Snapshot:
     def code(self) -> str:
         """A digest of all that the files say."""
         return digest(dict(self.digests) if self.is_folder else list(self.digests.values()))
+
+    @functools.cached_property
+    def exact_code(self) -> str:
+        """The `code` that records of formats 2 and 3 have. It differs only if a data file has CRLF line endings."""
+        if not self.is_folder:
+            return self.code
+        return digest({name: self._exact_digest(name) for name in self.digests})
+
+    def _exact_digest(self, name: str) -> str | None:
+        if name in self.contents:
+            return content_digest(name, self.contents[name], exact=True)
+        return file_digest(self.home / name, exact=True)
 
     @functools.cached_property
     def key(self) -> str:

@@ -34,9 +34,9 @@ def read_run(kind: type[AnyRun], path: Path) -> AnyRun:
 
 
 def write_run(run: Record | Failure, folder: Path) -> None:
-    if isinstance(run, Record) and any(name.startswith("/") for name in run.reads):
+    if isinstance(run, Record) and any(Path(name).anchor for name in run.reads):
         write_atomically(folder / _READS, json.dumps(run.reads, indent=1))
-        reads = {_ELSEWHERE + Path(name).name if name.startswith("/") else name: x for name, x in run.reads.items()}
+        reads = {_ELSEWHERE + Path(name).name if Path(name).anchor else name: x for name, x in run.reads.items()}
         run = run.model_copy(update={"reads": reads})
     name = RESULT if isinstance(run, Record) else FAILURE
     write_atomically(folder / name, json.dumps(run.model_dump(mode="json"), indent=1) + "\n")

@@ -8,7 +8,7 @@ from pathlib import Path
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import KEPT_SOURCE, Plugin
-from czsl_bench.plugins.side_files import path_digest
+from czsl_bench.plugins.side_files import has_digest
 from czsl_bench.plugins.trust import is_trusted, trust
 from czsl_bench.records import migrations
 from czsl_bench.records.layout import Origin, StoredRow
@@ -87,7 +87,7 @@ def side_file_places(row: StoredRow, root: Path) -> tuple[dict[str, str], list[s
             str(root / name),
             str(row.folder / FILES / wanted / Path(name).name),
         ]
-        if found := next((place for place in candidates if path_digest(Path(place)) == wanted), None):
+        if found := next((place for place in candidates if has_digest(Path(place), wanted)), None):
             places[name] = found
         else:
             lost.append(name)

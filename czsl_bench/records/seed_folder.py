@@ -81,7 +81,8 @@ class SeedFolder:
     def write_progress(self, progress: SeedProgress) -> None:
         scratch = self.path / ".progress.partial"
         scratch.write_text(json.dumps(asdict(progress)))
-        scratch.replace(self.path / "progress.json")
+        with suppress(PermissionError):  # on Windows, while a command reads the last one
+            scratch.replace(self.path / "progress.json")
 
     def read_progress(self) -> SeedProgress | None:
         try:
@@ -91,4 +92,5 @@ class SeedFolder:
 
     def clear_scratch(self) -> None:
         for path in [*self.path.glob(".*.partial"), self.path / "progress.json"]:
-            path.unlink(missing_ok=True)
+            with suppress(FileNotFoundError, PermissionError):
+                path.unlink()

@@ -1,5 +1,6 @@
 """Progress on standard error: live in a terminal, plain lines elsewhere."""
 
+import os
 import time
 from datetime import timedelta
 
@@ -21,7 +22,9 @@ class ProgressDisplay:
     def __init__(self) -> None:
         title = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=30))
         state = TextColumn("{task.fields[state]}", markup=False, table_column=Column(no_wrap=True))
-        self.live = messages.is_terminal and not messages.is_dumb_terminal
+        # A notebook's kernel tells its commands that they have a terminal, but a cell cannot redraw lines.
+        in_notebook = "JPY_PARENT_PID" in os.environ
+        self.live = messages.is_terminal and not messages.is_dumb_terminal and not in_notebook
         self.bars = Progress(
             title, BarColumn(None), state, console=messages, transient=True, refresh_per_second=4, redirect_stdout=False
         )

@@ -16,7 +16,7 @@ from czsl_bench.errors import UserError, count
 from czsl_bench.experiments.job import Job
 from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.files import write_atomically
-from czsl_bench.launch import cluster, gpus, worker
+from czsl_bench.launch import cluster, gpus, sequential, worker
 from czsl_bench.launch.isolation.imports import import_probed
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.jobs import require_lockable
@@ -63,6 +63,8 @@ def requests_for(
     """
     whole = base_request(options, nodes)
     plan.measure(room_for(whole, nodes), options.timeout)
+    if not options.uses_ray:
+        trials = 1
     trials = trials or max(
         sum(len(planned.pending()) for planned in plan.experiments if planned.stage == stage)
         for stage in {planned.stage for planned in plan.experiments}
@@ -101,7 +103,7 @@ def ready(
     trials: int | None = None,
     experiments_of: Callable[[PlannedExperiment], list[ExperimentSpec]] = lambda planned: [planned.experiment],
 ) -> Iterator[list[tuple[PlannedExperiment, ResourceRequest]]]:
-    """Refuses what cannot run, fills the banks, and has Ray running.
+    """Refuses what cannot run, fills the banks, and starts Ray if the sweep uses it.
 
     `experiments_of` gives those whose banks are needed. In a search, each trial is an experiment of its own.
     """
@@ -122,7 +124,7 @@ def ready(
             own,
             apart=bool(own),
         )
-        if requests and not options.address:
+        if requests and options.uses_ray and not options.address:
             stack.enter_context(cluster.connected(None, local))
         yield requests
 
@@ -149,7 +151,7 @@ def run_sweep(
                     if not planned.waits_for_parent(seed)
                 ]
                 while jobs:
-                    jobs = _run_jobs(jobs, display)
+                    jobs = _run_jobs(jobs, display, options.uses_ray)
     return [planned.job(seed).title for planned in plan.experiments for seed in planned.pending()]
 
 
@@ -169,10 +171,8 @@ def announce(plan: Plan, planned: PlannedExperiment, timeout: float = STALL_TIME
 Trial = tuple[Job, ResourceRequest]
 
 
-def _run_jobs(jobs: list[Trial], display: ProgressDisplay) -> list[Trial]:
+def _run_jobs(jobs: list[Trial], display: ProgressDisplay, uses_ray: bool) -> list[Trial]:
     """Returns the jobs to run afterwards: those that another command holds, and those that need a GPU alone."""
-    from czsl_bench.launch import trials  # only now, as it imports Ray
-
     open_jobs, later = dict(enumerate(jobs)), list[Trial]()
     stale = {index: job.folder.read_progress() for index, (job, _) in open_jobs.items()}  # from a killed command
     shown: set[str] = set()
@@ -206,7 +206,12 @@ def _run_jobs(jobs: list[Trial], display: ProgressDisplay) -> list[Trial]:
             display.ended(title, ("failed, as above." if error in shown else f"failed.\n{error}") + where)
             shown.add(error)
 
-    trials.run_seeds(jobs, look, ended)
+    if uses_ray:
+        from czsl_bench.launch import trials  # only now, as it imports Ray
+
+        trials.run_seeds(jobs, look, ended)
+    else:
+        sequential.run_seeds(jobs, look, ended)
     if busy := sum(job.wait for job, _ in later):
         log.info(f"Waiting for {count(busy, 'seed')} that another command is training.")
     return later
@@ -216,7 +221,7 @@ def _verdict(record: Record, request: ResourceRequest) -> str:
     chosen = f"best at epoch {record.epoch}, " if record.epoch else ""
     resumed = f", resumed from epoch {record.resumed[-1]}" if record.resumed else ""
     no_cuda = (
-        ", on a CPU, as torch cannot use the GPU that Ray gave"
+        ", on a CPU, as torch cannot use the GPU that it was given"
         if request.gpus and record.hardware["device"] == "cpu"
         else ""
     )

@@ -6,9 +6,9 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -152,12 +152,11 @@ def _notes(trainer: Trainer) -> list[str]:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    libraries = ["torch", "torchvision", "timm", "accelerate", "ray", "numpy", "pillow"]
-    return {
-        "czsl-bench": __version__,
-        "python": platform.python_version(),
-        **{name: version(name) for name in libraries},
-    }
+    versions = {"czsl-bench": __version__, "python": platform.python_version()}
+    for name in ("torch", "torchvision", "timm", "accelerate", "ray", "numpy", "pillow"):
+        with suppress(PackageNotFoundError):  # Ray is installed only on Linux
+            versions[name] = version(name)
+    return versions
 
 
 def environment_info(rank: Rank, seconds: dict[str, float]) -> dict[str, Any]:

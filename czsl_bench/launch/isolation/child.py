@@ -8,6 +8,8 @@ import logging
 import os
 import signal
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +19,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from czsl_bench.runtime import heartbeat
-from czsl_bench.system import end_group_with, flush_output
+from czsl_bench.system import CRASH_SIGNALS, end_group_with, flush_output, kill_descendants
 
 Explain = Callable[[BaseException], str]
 NO_BREAKPOINT = "A breakpoint cannot stop here, as there is no terminal. Debug one seed with `czsl-bench train`."
-CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL
-SHOW_STACK = signal.SIGUSR1
 
 
 @dataclass(frozen=True)
@@ -43,26 +43,45 @@ class Job:
     work: Callable[[Child], None]
     explain: Explain
     log: Path | None
+    uses_signals: bool  # whether the supervisor reaches the child by signals, or else through a thread
 
 
 def child_main(
-    job: Job, child: Child, beats: ctypes.c_uint64, stacks: Connection, lifeline: Connection, parents_end: Connection
+    job: Job, child: Child, beats: ctypes.c_uint64, stacks: Path, lifeline: Connection, parents_end: Connection
 ) -> NoReturn:
+    """`stacks` is the file that gets the stacks of all threads, after a crash or when the supervisor asks."""
     gc.freeze()  # the parent's objects are not ours to finalise, and a look at them would copy their pages
     parents_end.close()
-    end_group_with(lifeline.fileno())
+    stack_file = os.open(stacks, os.O_WRONLY | os.O_APPEND)
+    _take_signals(stack_file)
+    if job.uses_signals:  # they reach even a child that never gives up the GIL
+        end_group_with(lifeline.fileno())
+        faulthandler.register(signal.SIGUSR1, stack_file)
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too, which then ends the child
+        threading.Thread(target=serve_supervisor, args=(lifeline, stack_file), daemon=True).start()
     heartbeat.count_in(beats)
-    _take_signals(stacks)
+    heartbeat.beat()
     _take_streams(child)
     child.connection.send(attempt(job, child))
     while True:  # to leave now would break the partners' connections, and hide who failed first
-        signal.pause()
+        time.sleep(60)
+
+
+def serve_supervisor(lifeline: Connection, stack_file: int) -> NoReturn:
+    """Writes the stacks whenever the supervisor asks, and ends this process when the supervisor is gone."""
+    with suppress(EOFError, OSError):
+        while True:
+            lifeline.recv()
+            faulthandler.dump_traceback(stack_file)
+    kill_descendants(os.getpid())
+    os._exit(1)
 
 
 def attempt(job: Job, child: Child) -> tuple[str, str | None]:
     try:
         if job.log:
-            with job.log.open("a") as file:
+            with job.log.open("ab") as file:
                 os.dup2(file.fileno(), 2)
         os.dup2(2, 1)
         job.work(child)
@@ -77,13 +96,12 @@ def attempt(job: Job, child: Child) -> tuple[str, str | None]:
     return "done", None
 
 
-def _take_signals(stacks: Connection) -> None:
+def _take_signals(stack_file: int) -> None:
     """A forked child would otherwise run its parent's handlers, such as Ray's."""
     faulthandler.disable()
-    for number in (*CRASHES, signal.SIGINT, signal.SIGTERM):
+    for number in (*CRASH_SIGNALS, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    faulthandler.enable(stacks.fileno())
-    faulthandler.register(SHOW_STACK, stacks.fileno())
+    faulthandler.enable(stack_file)
 
 
 def _take_streams(child: Child) -> None:

@@ -1,5 +1,6 @@
 """Imports a method so that what it does on import reaches its own training, and nothing else."""
 
+import functools
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -51,21 +52,21 @@ def import_for_training(plugin: Plugin) -> None:
 
 def probe_import(plugin: Plugin, timeout: float) -> None:
     """Refuses a method whose import would end this process or never return. A child tries it first."""
-
-    def attempt(_: Child) -> None:
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        try:
-            plugin.load()
-        except UserError as error:
-            if NO_BREAKPOINT in str(error):  # any other error is left to the real import, as a fork may be its cause
-                raise UserError(str(error).partition("\n")[2]) from None
-
     try:
-        fault = Supervisor(plugin.explain, timeout, Path(os.devnull)).run(attempt)
+        fault = Supervisor(plugin.explain, timeout, Path(os.devnull)).run(functools.partial(_try_import, plugin))
     except ProcessLost as lost:
         fault = f"While it was imported, {lost}."
     if fault:
         raise UserError(f"The method '{plugin.name}' cannot be loaded:\n{fault}")
+
+
+def _try_import(plugin: Plugin, _: Child) -> None:
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    try:
+        plugin.load()
+    except UserError as error:
+        if NO_BREAKPOINT in str(error):  # any other error is left to the real import, as a fork may be its cause
+            raise UserError(str(error).partition("\n")[2]) from None
 
 
 def import_probed(plugin: Plugin, timeout: float) -> None:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import signal
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -14,9 +15,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from czsl_bench.launch.isolation.child import CRASHES, SHOW_STACK, Child, Explain, Job, attempt, child_main
+from czsl_bench import system
+from czsl_bench.launch.isolation.child import Child, Explain, Job, attempt, child_main, serve_supervisor
 
 STALL_TIMEOUT = 900.0  # seconds without a heartbeat. One step can compute for many minutes
+_SECONDS_TO_START = 300.0  # a spawned child imports torch before its first heartbeat
 _SECONDS_TO_SETTLE = 0.3  # for a dying child's status, or a stack, to arrive
 _LIBRARY = re.compile(r"[/\\](torch|accelerate|czsl_bench)[/\\]")
 
@@ -31,12 +34,16 @@ class Supervisor:
     timeout: float = STALL_TIMEOUT
     log: Path | None = None  # takes all that the children print; without it, standard error does
     on_message: Callable[[Any], Any] = lambda _: None
-    start_method: str = "fork"  # a process that has used CUDA needs "forkserver" for children that will
+    start_method: str = field(default_factory=lambda: system.START_METHOD)
     warnings: list[str] = field(default_factory=list)  # what the harness warned of in the children
+    on_tick: Callable[[], None] = lambda: None  # is called at least once a second
 
     def run(self, work: Callable[[Child], None], count: int = 1) -> str | None:
-        """Returns the first failure in words, or None. Whatever processes the work has started end with it."""
-        job = Job(work, self.explain, self.log)
+        """Returns the first failure in words, or None. Whatever processes the work has started end with it.
+
+        `work` must be picklable, as only Linux forks.
+        """
+        job = Job(work, self.explain, self.log, uses_signals=system.IS_LINUX)
         with ExitStack() as stack:
             return self._watch([stack.enter_context(_Watched(self.start_method, job, index)) for index in range(count)])
 
@@ -45,6 +52,7 @@ class Supervisor:
         while working:
             tick = min(self.timeout / 10, 1)
             wait([end for child in working for end in (child.connection, child.process.sentinel)], tick)
+            self.on_tick()
             for child in list(working):
                 kind, content = child.receive()
                 if kind == "message":
@@ -61,7 +69,8 @@ class Supervisor:
             now, beats_now = time.monotonic(), sum(child.beats.value for child in children)
             passed = min(now - last_look, 2 * tick)  # a suspended job is not a hung one
             silent, beats, last_look = silent + passed if beats_now == beats else 0, beats_now, now
-            if silent >= self.timeout:
+            have_started = all(child.beats.value for child in children)
+            if silent >= (self.timeout if have_started else _SECONDS_TO_START):
                 return self._stall(children)
         return None
 
@@ -70,18 +79,22 @@ class Supervisor:
         time.sleep(_SECONDS_TO_SETTLE if len(children) > 1 else 0)
         dead = [(child, code) for child in children if (code := child.process.exitcode) is not None]
         for _, code in dead:
-            if code < 0 and -code not in CRASHES:
-                raise ProcessLost(f"it was ended by {_signal_name(-code)}")
+            if code < 0 and not system.crash_name(code):
+                raise ProcessLost(f"it was ended by {system.signal_name(-code)}")
         for child, code in dead:
-            if code < 0:
-                return f"{self._stack(child)}It crashed with {_signal_name(-code)}."
+            if crash := system.crash_name(code):
+                return f"{self._stack(child)}It crashed with {crash}."
+            if system.IS_WINDOWS:  # there a killed process has an ordinary exit status
+                return (
+                    f"{self._stack(child)}Its process ended with exit status {code}. Unless you ended it, look for "
+                    "os._exit, or an exit in compiled code."
+                )
             return f"It ended its own process, with exit status {code}. Look for os._exit, or an exit in compiled code."
         return None
 
     def _stall(self, children: Sequence["_Watched"]) -> str:
         for child in children:
-            with suppress(ProcessLookupError):
-                os.kill(child.process.pid, SHOW_STACK)
+            child.ask_for_stacks()
         time.sleep(_SECONDS_TO_SETTLE)
         cause = f"It made no progress for {self.timeout:g} s, and was stopped. If it is slow, raise --stall-timeout."
         if len(children) == 1:
@@ -93,21 +106,17 @@ class Supervisor:
         )
 
     def _stack(self, child: "_Watched") -> str:
-        dump = os.read(child.stacks.fileno(), 1 << 16).decode() if child.stacks.poll(_SECONDS_TO_SETTLE) else ""
+        dump = child.stacks.read_text(encoding="utf-8", errors="replace")
         if self.log:
-            with suppress(OSError), self.log.open("a") as file:
+            with suppress(OSError), self.log.open("a", encoding="utf-8") as file:
                 file.write(dump)
         return _own_frames(dump)
 
 
-def _signal_name(number: int) -> str:
-    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-    return f"{name} ({signal.strsignal(number)})"
-
-
 def _own_frames(dump: str) -> str:
     """From faulthandler's dump, as a traceback has them: the method's frames, or else the innermost."""
-    threads = [part for part in dump.split("\n\n") if "most recent call first" in part] or [""]
+    threads = [part for part in dump.split("\n\n") if "most recent call first" in part]
+    threads = [part for part in threads if f" in {serve_supervisor.__name__}\n" not in part] or [""]
     thread = next((part for part in threads if "Current thread" in part), threads[-1])
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', thread.partition(f" in {attempt.__name__}\n")[0])
     shown = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames[:5]
@@ -120,12 +129,14 @@ class _Watched:
     def __init__(self, start_method: str, job: Job, index: int) -> None:
         context: Any = multiprocessing.get_context(start_method)
         self.connection, connection = context.Pipe()
-        self.stacks, stacks = context.Pipe(duplex=False)
+        descriptor, name = tempfile.mkstemp(prefix="czsl-stacks-")
+        os.close(descriptor)
+        self.stacks, self.uses_signals = Path(name), job.uses_signals
         lifeline, self.lifeline = context.Pipe(duplex=False)
         self.beats = context.RawValue(ctypes.c_uint64)
-        arguments = (job, Child(index, connection), self.beats, stacks, lifeline, self.lifeline)
+        arguments = (job, Child(index, connection), self.beats, self.stacks, lifeline, self.lifeline)
         self.process = context.Process(target=child_main, args=arguments)
-        with connection, stacks, lifeline:
+        with connection, lifeline:
             self.process.start()
 
     def __enter__(self) -> "_Watched":
@@ -141,10 +152,22 @@ class _Watched:
                 return kind, content
         return None, None
 
-    def end(self) -> None:
+    def ask_for_stacks(self) -> None:
         with suppress(OSError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+            if self.uses_signals:
+                os.kill(self.process.pid, signal.SIGUSR1)
+            else:
+                self.lifeline.send(None)
+
+    def end(self) -> None:
+        if self.uses_signals:
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        elif self.process.is_alive():
+            system.kill_descendants(self.process.pid)
         self.process.kill()
         self.process.join()
-        for closable in (self.process, self.connection, self.stacks, self.lifeline):
+        for closable in (self.process, self.connection, self.lifeline):
             closable.close()
+        with suppress(OSError):
+            self.stacks.unlink()
