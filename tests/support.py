@@ -17,12 +17,14 @@ import torch
 from click.testing import CliRunner
 from PIL import Image
 
+from czsl_bench import system
 from czsl_bench.cli.main import cli
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import checks
 from czsl_bench.conformance.toy_task import ToyTask
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.features.views import Framing
+from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.memory import Room
 from czsl_bench.plugins import registry
@@ -35,6 +37,7 @@ from czsl_bench.sweeps.suites import make_sweep_spec
 from czsl_bench.training.trainer import Callback, Trainer
 
 ROOT = Path(__file__).parent.parent
+SUITES = ROOT / "czsl_bench" / "suites"
 SHARED = ROOT.parent / "shared"
 SEVEN = ["attrop", "compcos", "graphemb", "labelembed-plus", "oadis", "symnet", "tmn"]
 # Tests are collected in the checkout, whose methods/ may also hold the user's own.
@@ -180,6 +183,17 @@ def wait_for(condition, seconds=200):
     return value
 
 
+def supervise_a_sleeper():
+    """Supervises, as off Linux, a child that starts a process of its own. Both ids are written to the file `pids`."""
+    system.IS_LINUX = False
+    Supervisor(str).run(_sleep)
+
+
+def _sleep(_):
+    with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]) as sleeper:
+        write("pids", f"{os.getpid()} {sleeper.pid} end")
+
+
 def tagged(tag):
     """The living processes that were started with CZSL_TEST_TAG set to this."""
     found = []
@@ -253,7 +267,7 @@ def without_ray(monkeypatch):
     """`run` then trains its seeds in this process, one after another."""
     from czsl_bench.sweeps import runner
 
-    def run_jobs(jobs, _):
+    def run_jobs(jobs, *_):
         for job, _ in jobs:
             assert not run_seed(job, TrialResources()).get("error")
         return []
