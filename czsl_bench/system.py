@@ -211,13 +211,6 @@ def _call_glibc(name: str, *arguments: int | None) -> None:
         getattr(library, name)(*arguments)
 
 
-def use_utf8_output() -> None:
-    """Makes redirected output the same bytes on every system. Windows would use a code page without ↗, and CRLF."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
-
-
 def flush_output() -> None:
     """Python's buffers, and those of C's printf."""
     for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__)):

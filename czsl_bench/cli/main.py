@@ -8,6 +8,7 @@ import click
 
 from czsl_bench.cli import data, doctor, manage, methods, models, results, run, scores, train, tune
 from czsl_bench.errors import printable, suggestion
+from czsl_bench.launch.encoding import use_utf8_output
 from czsl_bench.launch.signals import guarded
 from czsl_bench.version import __version__
 
@@ -46,6 +47,7 @@ def main() -> None:
     def tell(message: str) -> None:
         click.echo("\n".join(map(printable, message.splitlines())), err=True)
 
+    use_utf8_output()
     # Imports make a million objects that never die. Full collections, and those at exit, would go through them all.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     atexit.register(gc.freeze)

@@ -31,6 +31,7 @@ stall_timeout = click.option(
 @options.processes
 @options.hardware
 @stall_timeout
+@click.option("--no-ray", is_flag=True, help="Train the seeds one after another, as on Windows and macOS.")
 @options.tuned
 @options.rescore
 @options.grid
@@ -42,6 +43,7 @@ def run(
     gpus_per_trial: float | None,
     address: str | None,
     stall_timeout: float | None,
+    no_ray: bool,
     trackers: tuple[str, ...],
     dry_run: bool,
     **spec: Any,
@@ -60,7 +62,9 @@ def run(
     from czsl_bench.sweeps.runner import run_sweep, sweep_plan
 
     refuse_launcher("run")
-    resource_options = ResourceOptions(spec["processes"], cpus_per_trial, gpus_per_trial, address, stall_timeout)
+    resource_options = ResourceOptions(
+        spec["processes"], cpus_per_trial, gpus_per_trial, address, stall_timeout, no_ray
+    )
     with sweep_plan(resource_options, **spec) as plan, ProgressDisplay() as display:
         needs = _needs(plan, resource_options) if dry_run else None
         unfinished = [] if dry_run else run_sweep(plan, resource_options, display, trackers)

@@ -31,12 +31,13 @@ def tune(
 ) -> None:
     """Search each method's settings on val, and write out the best."""
     from czsl_bench.console import say
-    from czsl_bench.launch.process import refuse_launcher
+    from czsl_bench.launch.process import refuse_launcher, require_linux
     from czsl_bench.launch.resources import ResourceOptions
     from czsl_bench.sweeps.progress import ProgressDisplay
     from czsl_bench.sweeps.runner import sweep_plan
     from czsl_bench.sweeps.tuning import as_settings, run_searches
 
+    require_linux("`tune` needs Ray, so it")
     refuse_launcher("tune")
     overrides |= {"train.epochs": epochs} if epochs else {}
     resources, found = ResourceOptions(**resource_options), []

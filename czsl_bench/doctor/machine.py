@@ -23,8 +23,8 @@ _LITTLE_DISK = 5_000_000_000  # ResNet-18's pooled features of every published d
 def machine_findings(paths: Paths) -> Iterator[Finding]:
     yield Finding("czsl-bench", f"{__version__}, on Python {platform.python_version()} and {platform.platform()}")
     if not system.IS_LINUX:
-        cure = "`tune`, --processes and --address need Linux. On Windows, use WSL2 for them."
-        yield Finding("Ray", "it is not used on this system, so `run` trains the seeds one after another", cure)
+        advice = "`tune`, --processes and --address need Linux. On Windows, use WSL2 for them."
+        yield Finding("Ray", "it is not used on this system, so `run` trains the seeds one after another", advice)
     found = survey()
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
     driver = f"NVIDIA driver {found.driver}" if found.driver else "no NVIDIA driver found"

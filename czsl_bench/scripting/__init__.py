@@ -1,10 +1,6 @@
 """Running sweeps and reading results from Python."""
 
-import json
 import os
-import subprocess
-import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from os import PathLike, fspath
@@ -12,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from czsl_bench.errors import UserError
+from czsl_bench.scripting.parent import listed_names, sweep_in_child
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -23,14 +20,6 @@ if TYPE_CHECKING:
 
 Name = str | PathLike[str]
 Datasets = str | Sequence[str] | None
-
-
-def _listed(names: Name | Sequence[Name]) -> list[str]:
-    return [fspath(names)] if isinstance(names, str | PathLike) else [fspath(name) for name in names]
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else fspath(value)
 
 
 def run(
@@ -48,6 +37,7 @@ def run(
     gpus_per_trial: float | None = None,
     address: str | None = None,
     stall_timeout: float | None = None,
+    no_ray: bool = False,
 ) -> "DataFrame":
     """As `czsl-bench run`. Returns its experiments, and raises UserError on bad input or a failed seed."""
     numbers = {"seeds": seeds, "processes": processes, "cpus_per_trial": cpus_per_trial, "stall_timeout": stall_timeout}
@@ -55,8 +45,8 @@ def run(
         if number is not None and number < 1:
             raise UserError(f"{name} must be at least 1, not {number}.")
     spec: dict[str, Any] = {
-        "methods": _listed(methods),
-        "datasets": _listed(datasets),
+        "methods": listed_names(methods),
+        "datasets": listed_names(datasets),
         "seeds": seeds,
         "overrides": dict(settings or {}),
     }
@@ -66,22 +56,9 @@ def run(
         "gpus_per_trial": gpus_per_trial,
         "address": address,
         "stall_timeout": stall_timeout,
+        "no_ray": no_ray,
     }
-    # In a process of its own, so that the caller's Ray, signal handlers and torch settings are left alone.
-    command = [sys.executable, "-m", "czsl_bench.scripting.child"]
-    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as child:
-        path = Path(folder, "answer.json")
-        print(
-            json.dumps({"spec": spec, "resource_options": resource_options, "answer": path}, default=_plain),
-            file=child.stdin,
-            flush=True,
-        )
-        child.wait()
-        if not path.exists():
-            raise RuntimeError(f"The sweep ended abruptly, with status {child.returncode}.")
-        answer = json.loads(path.read_text())
-    if "error" in answer:
-        raise UserError(answer["error"])
+    answer = sweep_in_child(spec, resource_options)
     return _frame(Path(answer["runs"]), None, False, answer["identities"])
 
 

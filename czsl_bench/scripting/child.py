@@ -9,18 +9,23 @@ from typing import Any
 
 from czsl_bench.console import show_messages
 from czsl_bench.errors import UserError
+from czsl_bench.launch.encoding import use_utf8_output
 from czsl_bench.launch.signals import guarded
 from czsl_bench.sweeps.progress import ProgressDisplay
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _end_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)
     os._exit(1)
 
 
 def main() -> None:
+    use_utf8_output()
     request, answer = json.loads(sys.stdin.readline()), dict[str, Any]()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # On Windows, loading a library blocks for as long as another thread reads standard input itself.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
 
     def work() -> None:
         from czsl_bench.launch.resources import ResourceOptions

@@ -15,10 +15,10 @@ from typing import Any
 from czsl_bench.errors import UserError
 
 
-def listed_names(given: object) -> list[str]:
+def listed_names(given: Any) -> list[str]:
     """Returns one name or path, or several, as a list of strings."""
     several = isinstance(given, Iterable) and not isinstance(given, str)
-    items = list(given) if several else [given]  # type: ignore[call-overload]
+    items = list(given) if several else [given]
     for item in items:
         if not isinstance(item, str | os.PathLike):
             raise UserError(_not_a_name(item))
