@@ -7,7 +7,22 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import draw_toy
+from czsl_bench import system
+from support import ROOT, draw_toy
+
+# The tests in these files and folders get the marker `portable`.
+PORTABLE = [
+    ROOT / "tests" / name
+    for name in (
+        "config",
+        "evaluation/test_metrics.py",
+        "features/test_views.py",
+        "portable",
+        "records/test_released.py",
+        "reporting/test_tables.py",
+        "training/test_resuming.py",
+    )
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,7 +34,23 @@ torch.set_num_threads(1)
 def pytest_configure(config):
     """After a backward pass on a machine with a GPU, a process can no longer fork one that trains."""
     if config.option.markexpr != "gpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = system.NO_GPUS
+
+
+def is_portable(path):
+    return any(path.is_relative_to(place) for place in PORTABLE)
+
+
+def pytest_ignore_collect(collection_path):
+    """Off Linux, some of the other files cannot even be imported."""
+    if not system.IS_LINUX and collection_path.suffix == ".py" and not is_portable(collection_path):
+        return True
+    return None
+
+
+def pytest_itemcollected(item):
+    if is_portable(item.path):
+        item.add_marker("portable")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,11 +1,12 @@
 """Substitutes for the file names that Windows cannot store. Some of MIT-States' images have such names."""
 
 import hashlib
-import os
 import posixpath
 import re
 
-NEEDS_PORTABLE_NAMES = os.name == "nt"
+from czsl_bench.system import IS_WINDOWS
+
+NEEDS_PORTABLE_NAMES = IS_WINDOWS
 # Windows allows 260 characters in a whole path. This leaves about 100 for paths.data while an archive is unpacked.
 _LONGEST_NAME = 80
 _KEPT_CHARACTERS = 40

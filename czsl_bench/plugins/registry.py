@@ -14,7 +14,7 @@ from czsl_bench.errors import UserError, suggestion
 from czsl_bench.plugins.snapshot import files_under
 
 BUILT_IN = "czsl-bench"
-_SUITES = Path(__file__).parents[1] / "suites"  # in a checkout, a link to suites/
+_SUITES = Path(__file__).parents[1] / "suites"
 
 
 @dataclass(frozen=True)

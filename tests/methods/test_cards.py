@@ -10,7 +10,7 @@ from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import METRIC_KEYS
 from czsl_bench.reporting.quotes import chosen_quotes, shipped
 from czsl_bench.sweeps.suites import make_sweep_spec
-from support import ROOT, SEVEN, SHARED, needs_shared
+from support import SEVEN, SHARED, SUITES, needs_shared
 
 
 def card_of(name):
@@ -23,7 +23,7 @@ def protocol_of(name, dataset, config):
 
 
 def test_the_suite_of_the_oadis_paper_runs_its_tables_under_its_protocol():
-    spec = make_sweep_spec([], [], {}, suite=ROOT / "suites" / "oadis-paper.toml")
+    spec = make_sweep_spec([], [], {}, suite=SUITES / "oadis-paper.toml")
     assert sorted(spec.methods) == SEVEN
     for name in SEVEN:
         assert set(spec.datasets) == {q.dataset for q in shipped() if q.method == name and q.source.startswith("Saini")}

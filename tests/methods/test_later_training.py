@@ -22,7 +22,7 @@ from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.reporting.quotes import shipped
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.training.sampler import Sampler, batch_shards
-from support import PLUGIN, ROOT, plan, toy_tasks, train, write
+from support import PLUGIN, SUITES, plan, toy_tasks, train, write
 
 LATER = ["ade", "canet", "cot", "ivr", "visprod"]
 LAST_EPOCH = 1000
@@ -149,7 +149,7 @@ def test_the_authors_protocol_holds_the_methods_own_settings_too(own_toy, clip):
 
 
 def test_every_protocol_that_the_suite_runs_is_valid_and_has_the_authors_preset():
-    suite = tomllib.loads((ROOT / "suites" / "authors.toml").read_text())
+    suite = tomllib.loads((SUITES / "authors.toml").read_text())
     for name in LATER:
         card = registry.method_card(registry.methods()[name][0])
         assert (
@@ -166,7 +166,7 @@ def test_all_skips_a_method_without_its_authors_protocol_and_naming_it_is_an_err
     write("methods/mine.py", PLUGIN)
     write("methods/mine.toml", '[authors_protocol.toy]\nworld = "open"\n[presets.shapes]\n')
     with caplog.at_level(logging.INFO):
-        (planned,) = plan("all", toy, suite=ROOT / "suites" / "authors.toml").experiments
+        (planned,) = plan("all", toy, suite=SUITES / "authors.toml").experiments
     assert (planned.entry.name, planned.experiment.settings.protocol.world) == ("mine", "open")
     (note,) = [message for message in caplog.messages if message.startswith("Skipped")]
     assert all(name in note for name in LATER) and "no protocol of its authors for toy" in note

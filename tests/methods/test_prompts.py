@@ -19,7 +19,7 @@ from czsl_bench.features.backbones import load_backbone, load_text_encoder
 from czsl_bench.model import checkpoints
 from czsl_bench.model.made_up import made_up_batch
 from host_reads import META, watching
-from support import ROOT, invoke, plan, table_rows, train, write
+from support import SUITES, invoke, plan, table_rows, train, write
 from tiny_models import VISION, tiny_clip, tiny_siglip
 
 CPU = torch.device("cpu")
@@ -202,7 +202,7 @@ def test_a_step_through_the_real_text_tower_is_one_graph(toy, model):
 
 @pytest.mark.parametrize("suite", ["clip", "fashion-troika"])
 def test_the_suites_of_vision_language_methods_are_valid(toy, model, suite):
-    path = ROOT / "suites" / f"{suite}.toml"
+    path = SUITES / f"{suite}.toml"
     methods = tomllib.loads(path.read_text())["methods"]
     planned = plan(
         ",".join(methods), toy, {"protocol.backbone": model.name, "authors_protocol": False}, suite=path

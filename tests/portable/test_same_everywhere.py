@@ -31,7 +31,11 @@ def test_an_id_is_the_same_with_either_line_ending_and_on_every_system(toy):
         run = plan("sum", toy).experiments[0].experiment.run
         assert run.settings.method == {"table": "side/table.txt"}
         assert run.content.files == {"side/table.txt": hashlib.sha256(b"a\nb\n").hexdigest()[:16]}
-        assert (run.content.code, run.content.backbone, run.content.words) == ("CODE", "BACKBONE", "WORDS")
+        assert (run.content.code, run.content.backbone, run.content.words) == (
+            "f236629ca0ff183c",
+            "3bc1a8f768f99ae5",
+            "c251e2463f949b42",
+        )
 
 
 def test_a_seed_whose_files_were_hashed_with_crlf_keeps_its_id_and_counts_as_done(toy, monkeypatch):
