@@ -9,7 +9,7 @@ from czsl_bench.experiments.sources import backbone_config
 from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.plugins import opened_files
-from czsl_bench.plugins.side_files import side_files
+from czsl_bench.plugins.side_files import path_digest, side_files
 from czsl_bench.records import migrations
 from czsl_bench.records.formats import Run
 from czsl_bench.records.identity import declared
@@ -42,11 +42,26 @@ def _header_if_same(experiment: ExperimentSpec, row: StoredRow, workspace: Works
     lacks_config = run.content.backbone_config and not stored.content.backbone_config
     if lacks_config:
         stored = stored.with_backbone_config(run.content.backbone_config)
-    if stored.conditions() != run.conditions() or not _has_same_choices(experiment, stored, row):
+    if stored.conditions() != run.conditions():
+        return None
+    if not _has_same_choices(experiment, _with_present_digests(experiment, stored), row):
         return None
     if lacks_config and not _had_this_backbone(experiment, row, workspace):
         return None
     return stored
+
+
+def _with_present_digests(experiment: ExperimentSpec, stored: Run) -> Run:
+    """Format 3 hashed a method's text files with their line endings. Gives the same files the digests they have now."""
+    if stored.format != 3:
+        return stored
+    plugin, content = experiment.model_spec.plugin, stored.content
+    source = plugin.source if content.source == plugin.snapshot.exact_code else content.source
+    present = {
+        path_digest(file.path, exact=True): file.digest for file in experiment.model_spec.side_files if file.digest
+    }
+    files = {name: present.get(recorded, recorded) for name, recorded in content.files.items()}
+    return stored.model_copy(update={"content": content.model_copy(update={"source": source, "files": files})})
 
 
 def _has_same_choices(experiment: ExperimentSpec, stored: Run, row: StoredRow) -> bool:

@@ -87,10 +87,10 @@ def ledger_reads(row: Path) -> dict[str, str] | None:
 def has_code(run: Run, row: Path, plugin: "Plugin") -> bool:
     """Whether this is the run's code. Format 1 knew it letter for letter, and its row's plan may have more."""
     if run.content.code:
-        return run.content.code == plugin.snapshot.code
+        return run.content.code in (plugin.snapshot.code, plugin.snapshot.exact_code)
     with suppress(OSError, ValueError, KeyError):
         if code := json.loads((row / "plan.json").read_bytes())["content"]["code"]:
-            return bool(code == plugin.snapshot.code)
+            return code in (plugin.snapshot.code, plugin.snapshot.exact_code)
     with suppress(UserError):
         if digest(read_text(kept := plugin.kept_in(row))) == run.content.source:
             return Snapshot.of_file(kept).code == plugin.snapshot.code
