@@ -13,6 +13,8 @@ from czsl_bench.markers import SpeedOnly
 from czsl_bench.plugins.opened_files import ABSENT, located
 from czsl_bench.plugins.snapshot import file_digest
 
+_FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # macOS and Windows leave them in any folder
+
 
 @dataclass(frozen=True)
 class SideFile:
@@ -64,6 +66,8 @@ def path_digest(path: Path, exact: bool = False) -> str:
     if not (path := path.expanduser()).is_dir():
         return file_digest(path, exact) or f"{ABSENT}: {_recorded_name(path)}"
     files = [file for file in path.rglob("*") if "__pycache__" not in file.parts and file.is_file()]
+    if not exact:
+        files = [file for file in files if file.name not in _FILE_MANAGERS_FILES]
     return digest({file.relative_to(path).as_posix(): file_digest(file, exact) for file in files})
 
 

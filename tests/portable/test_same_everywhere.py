@@ -10,6 +10,7 @@ from pathlib import Path
 from czsl_bench import system
 from czsl_bench.files import write_atomically
 from czsl_bench.plugins import opened_files, snapshot
+from czsl_bench.plugins.side_files import path_digest
 from czsl_bench.records.seed_folder import SeedFolder
 from support import COMMAND, PLUGIN, ROOT, plan, train, write
 
@@ -56,6 +57,12 @@ def test_only_text_is_hashed_without_its_line_endings(monkeypatch):
     monkeypatch.setattr(snapshot, "_BLOCK_BYTES", 2)  # so that blocks end between a CR and its LF
     assert snapshot.content_digest("x", b"a\r\nb\r\r\n") == hashlib.sha256(b"a\nb\r\n").hexdigest()[:16]
     assert snapshot.content_digest("x", b"\0\r\n") == hashlib.sha256(b"\0\r\n").hexdigest()[:16]
+
+
+def test_a_declared_folder_is_hashed_without_a_file_managers_files():
+    before = path_digest(write("side/table.txt", "1").parent)
+    write("side/.DS_Store", "x")
+    assert path_digest(Path("side")) == before != path_digest(Path("side"), exact=True)
 
 
 def test_a_record_names_opened_files_with_slashes_and_without_an_absolute_path(toy, tmp_path_factory):
