@@ -7,15 +7,16 @@ import pytest
 
 import czsl_bench
 from czsl_bench.errors import UserError
+from czsl_bench.plugins import registry
 from czsl_bench.sweeps.suites import make_sweep_spec
-from support import ROOT, TOY, invoke, plan, sets, without_ray, write
+from support import TOY, invoke, plan, sets, without_ray, write
 
 WITH_TEXT = ("zero-shot", "coop", "csp", "troika", "dfsp", "caila")
 # tests/methods plans these, which need a text side or a published dataset.
 ELSEWHERE = {"authors", "clip", "fashion-troika"}
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "suites").glob("*.toml")} - ELSEWHERE))
+@pytest.mark.parametrize("name", sorted(set(registry.suites()) - ELSEWHERE))
 def test_suites_are_valid(toy, name):
     order = make_sweep_spec([], [], {}, suite=Path(name))
     methods = [method for method in order.methods if method not in WITH_TEXT]
@@ -29,7 +30,7 @@ def test_a_suite_is_found_by_its_name_from_any_folder():
     def methods(suite):
         return make_sweep_spec([], [], {}, suite=Path(suite)).methods
 
-    assert len(paper := methods(ROOT / "suites" / "oadis-paper.toml")) > 1
+    assert len(paper := methods(registry.suites()["oadis-paper"])) > 1
     assert methods("oadis-paper") == methods("suites/oadis-paper.toml") == paper
     write("suites/oadis-paper.toml", 'methods = "tmn"\ndatasets = "shapes"')
     assert methods("oadis-paper") == ["tmn"]
