@@ -70,6 +70,9 @@ def pack(
 @click.argument("wanted", metavar="PACK_OR_RUN")
 @options.one_dataset
 @click.option("--data", multiple=True, metavar="D", help="Also score this dataset again with the weights; repeatable.")
+@click.option(
+    "--backbone", metavar="NAME", help="Where the backbone is, such as hf:FOLDER, if its name does not find it."
+)
 @options.trust_source
 @options.as_json
 @options.settings(*options.PATHS)
@@ -77,6 +80,7 @@ def verify(
     wanted: str,
     dataset: str | None,
     data: tuple[str, ...],
+    backbone: str | None,
     trust_source: bool,
     as_json: bool,
     overrides: dict[str, Any],
@@ -88,9 +92,11 @@ def verify(
     from czsl_bench.console import stdout_to_stderr
     from czsl_bench.verification import verifying
 
+    if backbone and not data:
+        raise UserError("--backbone is used only to compute the scores again, so give --data too.")
     paths, accepts = options.paths(overrides), options.accepts_source(trust_source)
     with stdout_to_stderr():  # the method's code may print
-        verdict = verifying.verify(wanted, paths, options.dataset_name(dataset), data, accepts)
+        verdict = verifying.verify(wanted, paths, options.dataset_name(dataset), data, accepts, backbone)
     if as_json:
         click.echo(json.dumps(verdict.as_dict(), indent=1))
     else:
@@ -112,7 +118,7 @@ def _print_verdict(verdict: "Verdict") -> None:
             click.echo(f"  {status}  {check.name:9}  {printable(check.detail)}")
         click.echo()
     click.echo(textwrap.fill(LIMITS, 80))
-    statuses = [check.status for check in verdict.all_checks]
+    statuses: list[str] = [check.status for check in verdict.all_checks]
     passed, failed, unchecked = map(statuses.count, ("passed", "failed", "not checked"))
     outcome = "PASSED" if verdict.passed else "FAILED"
     click.echo(f"\n{outcome}: {count(passed, 'check')} passed, {failed} failed, and {unchecked} could not be made.")

@@ -45,6 +45,7 @@ class RestoreOptions:
     data: str | None = None
     method: str | None = None
     accepts: Accepts = lambda _: False  # asked of source that the user has neither trained nor named
+    backbone: str | None = None  # where the backbone is now
 
 
 class TrainedRun:
@@ -60,7 +61,9 @@ class TrainedRun:
         self.folder, self.record, self.workspace = folder, record, workspace
         row = StoredRow(record, folder.path.parent)
         origin = Origin.of(record, row.folder)
-        self.origin = dataclasses.replace(origin, dataset=moved.data or origin.dataset)
+        self.origin = dataclasses.replace(
+            origin, dataset=moved.data or origin.dataset, backbone=moved.backbone or origin.backbone
+        )
         self.weights, self.vocabulary = checkpoints.load_model(folder.model)
         self.plugin = _trusted_source(row, moved)
         self._require_same_files()

@@ -45,19 +45,19 @@ def split(claim: Claim, data: str, workspace: Workspace) -> str:
     return f"The split is that of {dataset.name}, and the scores have its labels."
 
 
-def scores(claim: Claim, data: str, workspace: Workspace) -> str:
+def scores(claim: Claim, moved: RestoreOptions, workspace: Workspace) -> str:
     """It runs the method's code, which the user must have accepted."""
     with ProgressDisplay() as display:
-        gaps = [_score_again(folder, record, data, workspace, display) for folder, record in claim.seeds]
+        gaps = [_score_again(folder, record, moved, workspace, display) for folder, record in claim.seeds]
     return f"The weights give the stored scores. No metric differs by more than {max(gaps):.2f} points."
 
 
 def _score_again(
-    folder: SeedFolder, record: Record, data: str, workspace: Workspace, display: ProgressDisplay
+    folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace, display: ProgressDisplay
 ) -> float:
     """Returns the largest difference between a stated metric and the same metric now."""
     try:
-        trained = TrainedRun(folder, record, RestoreOptions(data, None, lambda _: True), workspace)
+        trained = TrainedRun(folder, record, moved, workspace)
         with trained.evaluator(display.bank) as evaluator:
             marks, on_gpu = evaluator.experiment.run.marks, evaluator.rank.device.type != "cpu"
             summaries, chosen = final_figures(evaluator)

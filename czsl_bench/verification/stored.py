@@ -117,6 +117,8 @@ def metrics_follow(claim: Claim) -> str:
         unsupported |= dict.fromkeys(_other_numbers(folder, record, summaries))
     if unsupported:
         raise NotChecked(f"The metrics agree with the scores that are here. These are lacking: {some(unsupported)}.")
+    if claim.record.without_adaptation:
+        return "Every metric with adaptation follows from the stored scores. Those without it are checked by --data."
     return "Every metric follows from the stored per-image scores."
 
 
@@ -131,8 +133,6 @@ def _other_numbers(folder: SeedFolder, record: Record, summaries: dict[str, Summ
         yield "the val scores"
     elif not np.isclose(metrics.balancing_bias(judged["val"], record.k), record.details.bias, rtol=1e-9, atol=0):
         raise Failed(f"The bias of seed {record.seed} is not the one that its val scores choose.")
-    if record.without_adaptation:
-        yield "the scores without adaptation, which are never stored"
     for split, summary in summaries.items():
         stated, computed = getattr(record.metrics, split), metrics.metrics(summary)
         if stated.keys() & metrics.GROUP_METRICS.keys():

@@ -7,9 +7,10 @@ from typing import Any, Literal
 from czsl_bench.errors import UserError
 from czsl_bench.records.formats import Run
 
-# From the least to the most. An experiment reaches a level if that check and those before it have passed.
+# From the least to the most.
 LEVELS = {
     "failed": "A check has failed.",
+    "partial": "The test metrics follow from the stored scores, but something is lacking to check the other metrics.",
     "metrics": "The metrics follow from the stored per-image scores.",
     "split": "The metrics follow from the stored scores, and these have the labels of the claimed split.",
     "scores": "The weights gave the stored scores again, on the claimed split.",
@@ -63,9 +64,11 @@ class ExperimentVerdict:
         passed = {check.name for check in self.checks if check.status == "passed"}
         if not self.passed:
             return "failed"
-        if "split" not in passed:
-            return "metrics"
-        return "scores" if "scores" in passed else "split"
+        if "scores" in passed:
+            return "scores"
+        if "metrics" not in passed:
+            return "partial"
+        return "split" if "split" in passed else "metrics"
 
 
 @dataclass(frozen=True)

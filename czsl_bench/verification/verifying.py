@@ -1,16 +1,20 @@
 """Finds what is to be verified, and runs the checks on it in order."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from czsl_bench.config.settings import Paths
+from czsl_bench.config.settings import Paths, Protocol
+from czsl_bench.config.validation import validated
 from czsl_bench.errors import UserError
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.inference.packing import find_parent
+from czsl_bench.inference.restore import RestoreOptions
 from czsl_bench.records import packs
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run
 from czsl_bench.records.kept_source import Accepts, require_trust, source_of
+from czsl_bench.records.layout import Origin
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.records.scanning import Scan, scan
 from czsl_bench.records.seed_folder import SeedFolder
@@ -26,6 +30,7 @@ def verify(
     dataset: str | None = None,
     data: Sequence[str] = (),
     accepts: Accepts = lambda _: False,
+    backbone: str | None = None,
     all_data_is_claimed: bool = True,
 ) -> Verdict:
     """Verifies a pack or a run. It raises UserError only if it cannot start, or if the user declines the source.
@@ -36,6 +41,7 @@ def verify(
         dataset: The name that narrows a method to one experiment.
         data: The datasets on which to score the weights again. Without any, no code of a method runs.
         accepts: It is asked before source runs that the user has not trained or accepted.
+        backbone: Where the backbone is on this machine, if its recorded name does not find it.
         all_data_is_claimed: If false, a dataset may be meant for other packs, unless an experiment has its name.
     """
     manifest, checks = packs.Manifest(), []
@@ -70,7 +76,10 @@ def verify(
         else:
             own.append(Check.of("split", recomputed.split, claim, own_data, workspace))
         has_failed = not is_whole or any(check.status == "failed" for check in own)
-        own.append(_scores_check(claim, own_data, has_failed, workspace, accepts))
+        # Tables show the record's backbone, so a pack's origin.json must not put another in its place.
+        own_backbone = backbone or (claim.record.settings.protocol.backbone if is_pack(wanted) else None)
+        moved = RestoreOptions(own_data, None, accepts, own_backbone)
+        own.append(_scores_check(claim, moved, has_failed, workspace))
         experiments.append(ExperimentVerdict(claim.result.identity, claim.record, own))
     return Verdict(wanted, checks, experiments)
 
@@ -101,13 +110,23 @@ def _stored_checks(claim: Claim, finished: Collection[int], others: Sequence[Res
     return checks
 
 
-def _scores_check(claim: Claim, data: str | None, has_failed: bool, workspace: Workspace, accepts: Accepts) -> Check:
+def _scores_check(claim: Claim, moved: RestoreOptions, has_failed: bool, workspace: Workspace) -> Check:
     if not all(folder.model.exists() for folder, _ in claim.seeds):
         return Check("scores", "not checked", "Without the weights, the scores cannot be computed again.")
-    if data is None:
+    if moved.data is None:
         return Check("scores", "not checked", "Give --data to compute the scores again from the weights.")
     if has_failed:
         return Check("scores", "not checked", "Another check has failed, so the method's code was not run.")
     row = claim.row
-    require_trust(source_of(row, None, [row.folder.resolve().parents[1]]), accepts)
-    return Check.of("scores", recomputed.scores, claim, data, workspace)
+    require_trust(source_of(row, None, [row.folder.resolve().parents[1]]), moved.accepts)
+    _require_backbone(claim, moved.backbone or Origin.of(claim.record, row.folder).backbone, workspace)
+    return Check.of("scores", recomputed.scores, claim, replace(moved, accepts=lambda _: True), workspace)
+
+
+def _require_backbone(claim: Claim, name: str, workspace: Workspace) -> None:
+    """A backbone that this machine lacks says nothing against the result, so it fails no check."""
+    values = dict(claim.record.settings.protocol) | {"backbone": name, "views": 0, "augment": Protocol().augment}
+    try:
+        workspace.extractor(validated(Protocol, values, "The record's protocol"))
+    except UserError as error:
+        raise UserError(f"{error}\nIf you have the backbone in a folder, give it as in --backbone hf:FOLDER.") from None

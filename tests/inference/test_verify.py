@@ -158,6 +158,15 @@ def test_another_split_fails(own_toy, pack):
     assert verified(pack, "--data", own_toy, "--trust-source")[0]["failed"] == {"split"}
 
 
+def test_a_method_that_adapts_is_verified_with_a_backbone_from_a_folder(toy, clip):
+    train("tomcat", toy, clip | {"train.epochs": 1})
+    invoke("pack", "tomcat", "--output", "tomcat.zip")
+    with pytest.raises(UserError, match="--backbone hf:FOLDER"):
+        invoke("verify", "tomcat.zip", "--data", toy)
+    names, answer = verified("tomcat.zip", "--data", toy, "--backbone", clip["protocol.backbone"])
+    assert answer["passed"] and not names["not checked"]
+
+
 def test_a_pack_of_one_chosen_seed_fails(lab):
     put_scored("theirs", 0, changes=IMPORTED), put_scored("theirs", 1, changes=IMPORTED)
     for run in (["theirs"], ["mine", "--set", f"paths.runs={lab / 'runs'}"]):
@@ -211,7 +220,9 @@ def test_a_pack_of_each_released_format_passes_and_says_what_it_lacks(toy, name)
     write("old/pack.json", '{"pack": 1, "czsl-bench": "0.2.0"}')
     for unfinished in Path("old").glob("*/csp-*"):
         shutil.rmtree(unfinished)
-    names, answer = verified(shutil.make_archive("old", "zip", "old"), "--data", toy, "--trust-source")
+    old = shutil.make_archive("old", "zip", "old")
+    assert {each["level"] for each in verified(old)[1]["experiments"]} == {"metrics" if "sweep" in name else "partial"}
+    names, answer = verified(old, "--data", toy, "--trust-source")
     assert answer["passed"], answer
     assert {"checksums", "weights"} <= names["not checked"] and {"id", "epoch", "split", "scores"} <= names["passed"]
     assert {each["level"] for each in answer["experiments"]} == {"scores"}
