@@ -13,7 +13,7 @@ from czsl_bench.errors import count, some
 from czsl_bench.evaluation import metrics
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.model import checkpoints
-from czsl_bench.plugins.side_files import path_digest
+from czsl_bench.plugins.side_files import has_digest
 from czsl_bench.records import packs
 from czsl_bench.records.consistency import ROUNDING, EditedRecord, require_consistent
 from czsl_bench.records.formats import Record
@@ -105,8 +105,8 @@ def metrics_follow(claim: Claim) -> str:
     unsupported: dict[str, None] = {}
     for folder, record in claim.seeds:
         summaries = stored_summaries(folder)
-        for split in {"test", *record.scores} - summaries.keys():
-            raise Failed(f"Seed {record.seed} lacks its per-image {split} scores, so nothing supports its metrics.")
+        if absent := sorted({"test", *record.scores} - summaries.keys()):
+            raise Failed(f"Seed {record.seed} lacks its per-image {absent[0]} scores, so nothing supports its metrics.")
         try:
             require_consistent(record, folder)
         except EditedRecord as error:
@@ -201,7 +201,7 @@ def source(claim: Claim) -> str:
         raise NotChecked("The scores were imported, so there is no source.")
     for name, wanted in record.content.files.items():
         packed = row.folder / packs.FILES / wanted / Path(name).name
-        if packed.exists() and path_digest(packed) != wanted:
+        if packed.exists() and not has_digest(packed, wanted):
             raise Failed(f"The side file {name} is not the one that the record names.")
     root = row.folder
     if not record.built_in:

@@ -6,9 +6,12 @@ import runpy
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
+from czsl_bench.config.settings import Paths
+from czsl_bench.verification.verifying import verify
 from support import ROOT, invoke, records, table_rows, write
 
 SMALL = '[protocol]\nbackbone = "tiny"\nwords = "random"\nimage_size = 32\nviews = 2\n'
@@ -43,3 +46,8 @@ def test_the_three_routes_of_the_page_agree(toy, monkeypatch):
         "my-model": "split",
         "ported": "scores",
     }
+
+    shutil.unpack_archive("both.zip", "opened")
+    checkpoint = write(next(Path("opened").rglob("checkpoint.pt")), "another checkpoint")
+    checks = verify(str(checkpoint.parents[2]), Paths()).all_checks
+    assert [check.name for check in checks if check.status == "failed"] == ["source"]
