@@ -1,1 +1,1 @@
-"""From settings to an experiment. `resolve` is the only place that puts one together."""
+"""Turns settings into an experiment. `resolve` is the only function that constructs one."""

@@ -1,4 +1,4 @@
-"""Finds the stored experiment that a resolved one continues, if an earlier release gave it another id."""
+"""Finds the stored experiment that a new command continues, when an earlier release gave it a different id."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,9 +17,9 @@ from czsl_bench.records.layout import Origin, StoredRow
 
 
 def continuing(experiment: ExperimentSpec, stored: Sequence[StoredRow], workspace: Workspace) -> ExperimentSpec:
-    """Returns the experiment under the id of the stored one that declared the same, or else as it is.
+    """Returns the experiment with the id of a stored one that has the same inputs, or unchanged if there is none.
 
-    Of several, the first is one whose opened files are unchanged, and then the one with the most finished seeds.
+    If several match, it prefers those whose opened files are unchanged, and then the one with the most finished seeds.
     """
     root = experiment.model_spec.plugin.snapshot.root
     matches = [(row, run) for row in stored if (run := _header_if_same(experiment, row, workspace))]
@@ -37,7 +37,7 @@ def continuing(experiment: ExperimentSpec, stored: Sequence[StoredRow], workspac
 
 
 def _header_if_same(experiment: ExperimentSpec, row: StoredRow, workspace: Workspace) -> Run | None:
-    """Returns the stored header, completed as today's format has it, if it declared what the experiment declares."""
+    """Returns the stored header in the current format if it describes the same experiment, and otherwise None."""
     run, stored = experiment.run, row.run
     lacks_config = run.content.backbone_config and not stored.content.backbone_config
     if lacks_config:
@@ -65,8 +65,9 @@ def _with_present_digests(experiment: ExperimentSpec, stored: Run) -> Run:
 
 
 def _has_same_choices(experiment: ExperimentSpec, stored: Run, row: StoredRow) -> bool:
+    """Returns whether the stored experiment has the same method code and settings, whatever its record format."""
     run, plugin = experiment.run, experiment.model_spec.plugin
-    if stored.format == 3 and stored.marks.rescored:  # its id may lack an open-world setting that it was trained with
+    if stored.format == 3 and stored.marks.rescored:  # its id may lack an open-world setting that was used in training
         under_stored_rule = run.model_copy(update={"id_rule": stored.id_rule})
         under_present_rule = stored.model_copy(update={"id_rule": run.id_rule})
         return under_stored_rule.choices() == stored.choices() and under_present_rule.choices() == run.choices()
@@ -79,18 +80,22 @@ def _has_same_choices(experiment: ExperimentSpec, stored: Run, row: StoredRow) -
         settings = checked_settings(stored.settings.model_dump(), stored.method, plugin.load().Config)
     except UserError:
         return False
-    # A declared file is hashed as it is now, so it must still be as the stored seeds read it.
-    files, root = side_files(plugin.load().Config.model_validate(settings.method)), plugin.snapshot.root
+    # A declared file is hashed with its current content, so it must not have changed since the seeds read it.
+    files = side_files(plugin.load().Config.model_validate(settings.method))
+    root = plugin.snapshot.root
     if any(file.holds(name, root) for name in opened_files.changed(row.reads(), root) for file in files):
         return False
     return stored.model_copy(update=declared(settings, plugin, stored.content)).choices() == run.choices()
 
 
 def _had_this_backbone(experiment: ExperimentSpec, row: StoredRow, workspace: Workspace) -> bool:
-    """Before format 4, a record had a digest of the towers' weights alone, which two models can share."""
+    """Returns whether the stored experiment used this backbone.
+
+    Before format 4, a record had only a digest of the towers' weights, which two different models can share.
+    """
     if row.run.settings.protocol.backbone == experiment.run.settings.protocol.backbone:
         return True
-    with suppress(UserError):  # the backbone that it had may be gone
+    with suppress(UserError):  # the earlier backbone may no longer be available
         earlier = experiment.settings.updated({"protocol.backbone": Origin.of(row.run, row.folder).backbone})
         return backbone_config(workspace, earlier.protocol) == experiment.run.content.backbone_config
     return False

@@ -1,4 +1,4 @@
-"""The settings that a command starts from: the cards' presets, fitted to the dataset, under the user's own values."""
+"""Computes an experiment's settings from the cards' presets, the size of the dataset, and the user's own values."""
 
 import math
 from collections.abc import Collection
@@ -45,7 +45,7 @@ def chosen_protocol(workspace: Workspace, wanted_dataset: str, config: UserSetti
 
 
 def _fitted_to_backbone(workspace: Workspace, settings: Settings) -> Settings:
-    """CLIP and SigLIP have their own resize and augmentation, unless a card or the user has set these."""
+    """Gives CLIP and SigLIP their own resizing and augmentation, unless a card or the user has set these."""
     given = settings.protocol.model_fields_set
     if not settings.protocol.backbone.startswith(("hf:", "timm:")):
         return settings
@@ -57,12 +57,16 @@ def _fitted_to_backbone(workspace: Workspace, settings: Settings) -> Settings:
 
 
 def with_scaled_epochs(settings: Settings, given: Collection[str], images: int) -> Settings:
-    """A preset from another dataset may have too few steps here. Its epochs and its schedule are then scaled up.
+    """Scales up the epochs and the schedule of a preset from another dataset, if it would have too few steps here.
 
-    `given` are the keys that the user has set, which stay as they are.
+    Args:
+        settings: The settings from the preset and the user.
+        given: The keys that the user has set. Their values are not scaled.
+        images: The number of training images.
     """
     train = settings.train
-    steps_in_an_epoch = max(math.ceil((images - 1) / train.batch_size), 1)  # a last single image joins the batch before
+    # A last batch of one image is joined to the batch before it.
+    steps_in_an_epoch = max(math.ceil((images - 1) / train.batch_size), 1)
     epochs = math.ceil(LEAST_BORROWED_STEPS / steps_in_an_epoch)
     if "train.epochs" in given or not 0 < train.epochs < epochs:
         return settings
@@ -77,14 +81,16 @@ def with_scaled_epochs(settings: Settings, given: Collection[str], images: int) 
 def with_own_settings(
     settings: Settings, given: Collection[str], plugin: Plugin, card: MethodCard, feature_dim: int, seen_pairs: int
 ) -> Settings:
-    """Adds the settings that `Method.settings_for` gives. They outweigh the preset's, but not the user's."""
-    method, preset = plugin.load(), card.presets.get(settings.preset or "", Preset())
-    users = {key.split(".")[1] for key in given if key.startswith("method.")}
-    # The method can tell from `model_fields_set` which of its settings are more than a default.
-    chosen = {name: value for name, value in settings.method.items() if name in users or name in preset.method}
-    epochs, preset_epochs = settings.train.epochs, int(preset.train.get("epochs", Train().epochs))
+    """Applies the values from `Method.settings_for`. They override the preset, but not the user's values."""
+    method = plugin.load()
+    preset = card.presets.get(settings.preset or "", Preset())
+    user_names = {key.split(".")[1] for key in given if key.startswith("method.")}
+    # Only explicit values are passed, so that `model_fields_set` tells the method which settings are not defaults.
+    chosen = {name: value for name, value in settings.method.items() if name in user_names or name in preset.method}
+    epochs = settings.train.epochs
+    preset_epochs = int(preset.train.get("epochs", Train().epochs))
     is_scaled = epochs != preset_epochs and "train.epochs" not in given
     sizes = Sizes(feature_dim, seen_pairs, epochs, preset_epochs, is_scaled)
     own = method.settings_for(method.Config.model_validate(chosen), sizes)
-    values = {f"method.{name}": value for name, value in own.items() if name not in users}
+    values = {f"method.{name}": value for name, value in own.items() if name not in user_names}
     return checked_settings({**settings.model_dump(), **values}, plugin.name, method.Config) if values else settings

@@ -34,7 +34,7 @@ HOW_TO_DECLARE = (
 
 
 class _Watcher(TorchFunctionMode):
-    """Sends a heartbeat for each operation, and notes whether any of them works in half precision."""
+    """Sends a heartbeat for each torch operation, and notes whether any operation uses half precision."""
 
     half_precision = False
 
@@ -49,11 +49,12 @@ class _Watcher(TorchFunctionMode):
 def compute_probe(
     experiment: ExperimentSpec, with_losses: bool = True, on_built: Callable[[], object] = lambda: None
 ) -> Probe:
-    """Builds the method and computes its probe. It seeds the global random generators.
+    """Builds the method and computes its probe. This reseeds the global random generators.
 
     Args:
-        with_losses: False leaves out what only training computes, which may need files that scoring does not.
-        on_built: Is called when the method has been built.
+        experiment: The experiment whose method is probed.
+        with_losses: If false, the losses are left out. Computing them may need files that scoring does not need.
+        on_built: A function that is called when the method has been built.
     """
     model_spec = experiment.model_spec
     model = model_spec.build(0, torch.device("cpu"))
@@ -73,7 +74,8 @@ def compute_probe(
 @torch.no_grad()
 def _scores(model: Model, model_spec: ModelSpec) -> list[float]:
     seed_everything("probe")
-    method, vocabulary = model.eval().method, model_spec.vocabulary
+    method = model.eval().method
+    vocabulary = model_spec.vocabulary
     pairs = np.concatenate([vocabulary.seen[:_PAIRS_OF_EACH_KIND], vocabulary.unseen[:_PAIRS_OF_EACH_KIND]])
     method.start_scoring()
     images = method.embed_images(model.features(made_up_batch(model_spec, _IMAGES).x))
@@ -81,7 +83,7 @@ def _scores(model: Model, model_spec: ModelSpec) -> list[float]:
 
 
 def _losses(model: Model, model_spec: ModelSpec) -> dict[str, list[float]]:
-    """A method with `start_epoch` may have other losses later, so it is probed in its last epoch too."""
+    """Returns the losses in the first epoch, and also in the last if the method's `start_epoch` could change them."""
     has_phases = type(model.method).start_epoch is not Method.start_epoch
     epochs = sorted({0, max(model_spec.settings.train.epochs - 1, 0)}) if has_phases else [0]
     numbers: dict[str, list[float]] = {"number of losses": []}

@@ -18,7 +18,10 @@ def open_reader(
     gpu_share: float = 1.0,
     workers: int = 1,
 ) -> InputReader:
-    spec, protocol, images = experiment.model_spec, experiment.settings.protocol, experiment.dataset.images(part)
+    """Returns a reader for one split. It reads the split's feature bank if there is one, and otherwise its images."""
+    spec = experiment.model_spec
+    protocol = experiment.settings.protocol
+    images = experiment.dataset.images(part)
     kinds = spec.frozen_kinds
     store: Store
     if part in experiment.banks:

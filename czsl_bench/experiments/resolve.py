@@ -1,4 +1,4 @@
-"""`resolve` puts an experiment together. Every command gets its experiments from it, so all see the same one."""
+"""`resolve` constructs an experiment. Every command calls it, so the same settings always give the same experiment."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ def resolve(
     Args:
         plugin: The method's code.
         source: Where the inputs come from: a dataset, a saved model, or the made-up task of `check`.
-        values: All settings, as tables or by dotted keys. No card or preset is applied to them.
+        values: All settings, as nested dicts or by dotted keys. No card or preset is applied to them.
         processes: The number of ranks that train one seed.
         parent: The header of the experiment whose weights this one starts from, or rescores.
         rescored: Whether this experiment only scores its parent's models, in the other world.
@@ -42,7 +42,10 @@ def resolve(
     elif parent:
         settings = settings.updated({"train.init_from": parent.identity()})
     if settings.train.batch_size < 2 * processes:
-        raise UserError(f"train.batch_size is global, and each of {processes} processes needs two images. Raise it.")
+        raise UserError(
+            f"train.batch_size is the total over all {processes} processes, and each of them needs two images. "
+            f"Set it to at least {2 * processes}."
+        )
     inputs = source(plugin, settings, needs)
     model_spec = ModelSpec(plugin, settings, inputs.vocabulary, side_files(config), inputs.banked_block)
     experiment = ExperimentSpec(model_spec, inputs, processes, parent, rescored)
@@ -52,6 +55,7 @@ def resolve(
 
 
 def _require_fair_parent(child: Run, parent: Run) -> None:
+    """Raises a UserError if the parent has no model, or was trained on images that the child must not use."""
     subject = f"train.init_from = {parent.identity()}"
     if parent.marks.imported:
         raise UserError(f"{subject} was imported as scores, so it has no model.")

@@ -29,7 +29,8 @@ class FromDataset:
     wanted: str  # the dataset's name or path
 
     def __call__(self, plugin: Plugin, settings: Settings, needs: Needs) -> Inputs:
-        workspace, protocol = self.workspace, settings.protocol
+        workspace = self.workspace
+        protocol = settings.protocol
         location, dataset = workspace.dataset(self.wanted)
         _require_support(workspace, needs, protocol, plugin.name)
         banked_block = _banked_block(workspace, settings, needs)
@@ -61,8 +62,9 @@ class FromDataset:
         )
 
     def content(self, protocol: Protocol) -> Content:
-        """Returns the digests of what the protocol only names."""
-        workspace, dataset = self.workspace, self.workspace.dataset(self.wanted)[1]
+        """Returns the content digests of the split, the backbone, the word vectors and the transform file."""
+        workspace = self.workspace
+        _, dataset = workspace.dataset(self.wanted)
         weights = workspace.extractor(protocol).weights
         if protocol.words == ("backbone",):  # a text encoder's vectors differ in their last bits between machines
             words = digest(protocol.words, weights)
@@ -99,10 +101,12 @@ class FromSavedModel:
     with_dataset: bool
 
     def __call__(self, plugin: Plugin, settings: Settings, needs: Needs) -> Inputs:
-        workspace, record = self.workspace, self.record
+        workspace = self.workspace
+        record = self.record
         protocol = settings.updated({"protocol.views": 0}).protocol
         self._require_same_backbone(protocol)
-        banked_block, images = _banked_block(workspace, settings, needs), None
+        banked_block = _banked_block(workspace, settings, needs)
+        images = None
         if self.with_dataset:
             parts = ["val", "test"] if _uses_bank(protocol, needs, banked_block) else []
             images = _images(workspace, self._dataset(), protocol, workspace.viewing(protocol), parts)
@@ -113,35 +117,40 @@ class FromSavedModel:
     def _require_same_backbone(self, protocol: Protocol) -> None:
         recorded = self.record.content
         if self.workspace.extractor(protocol).weights != recorded.backbone:
-            raise UserError(f"{protocol.backbone} does not have the weights that this run had. Restore them.")
+            raise UserError(
+                f"{protocol.backbone} does not have the weights that this run had. Restore the original weights."
+            )
         if recorded.backbone_config not in ("", backbone_config(self.workspace, protocol)):
             raise UserError(
                 f"{protocol.backbone} does not have the configuration, text projection and tokenizer that this run "
-                "had. Restore them."
+                "had. Restore the original files."
             )
 
     def _dataset(self) -> Dataset:
         try:
             dataset = self.workspace.dataset(self.origin.dataset)[1]
         except UserError as error:
-            raise UserError(f"{error}\nIf the dataset has moved, give its place to --data.") from None
+            raise UserError(f"{error}\nIf the dataset has moved, give its new path to --data.") from None
         if dataset.fingerprint != self.record.content.split:
-            raise UserError(f"{self.origin.dataset} is not the split that this run had. Give that one to --data.")
+            raise UserError(f"{self.origin.dataset} is not the split that this run had. Give the original to --data.")
         return dataset
 
 
 def backbone_config(workspace: Workspace, protocol: Protocol) -> str:
-    """Returns a digest of all that affects the backbone's output beside its weights, or "" if nothing does."""
-    config, framing = workspace.extractor(protocol).config, workspace.viewing(protocol).framing
+    """Returns a digest of everything except the weights that affects the backbone's output, or "" if nothing does."""
+    config = workspace.extractor(protocol).config
+    framing = workspace.viewing(protocol).framing
     return config if framing == Framing.imagenet(protocol.image_size) else digest(config, framing)
 
 
 def _require_support(workspace: Workspace, needs: Needs, protocol: Protocol, method: str) -> None:
+    """Raises Unsupported if the protocol cannot give the method the inputs that it needs."""
     extractor = workspace.extractor(protocol)
     if needs.text and not extractor.has_text:
         raise Unsupported(method, needs_a_text_side(protocol))
     if needs.text:
-        workspace.tokenizer(protocol.backbone.removeprefix("hf:"))  # so that a refusal comes before the bank is built
+        # load it now, so that an error comes before the bank is built
+        workspace.tokenizer(protocol.backbone.removeprefix("hf:"))
     if needs.image_tower and protocol.finetune:
         raise Unsupported(method, "chooses for itself what trains in the backbone. Set protocol.finetune to false.")
     if lacking := [kind for kind in feature_kinds(needs) if kind not in extractor.shapes]:
@@ -153,6 +162,7 @@ def _require_support(workspace: Workspace, needs: Needs, protocol: Protocol, met
 
 
 def _banked_block(workspace: Workspace, settings: Settings, needs: Needs) -> str | None:
+    """Returns the name of the block input that the bank stores under train.bank_blocks, and otherwise None."""
     if not settings.train.bank_blocks:
         return None
     if settings.protocol.views == "fresh":
@@ -165,7 +175,8 @@ def _uses_bank(protocol: Protocol, needs: Needs, banked_block: str | None) -> bo
 
 
 def _images(workspace: Workspace, dataset: Dataset, protocol: Protocol, viewing: Viewing, parts: list[str]) -> Images:
-    """`parts` are the splits that get a bank. Give the small ones first, so that a bad image shows early."""
-    extractor, cache = workspace.extractor(protocol), workspace.paths.cache.absolute()
+    """Returns the images with a bank for each split in `parts`. List small splits first, to find bad images early."""
+    extractor = workspace.extractor(protocol)
+    cache = workspace.paths.cache.absolute()
     banks = {part: extractor.bank(cache, dataset.images(part), viewing.for_part(part)) for part in parts}
     return Images(dataset, viewing, banks)

@@ -39,7 +39,7 @@ class Images:
 
     dataset: Dataset
     viewing: Viewing
-    banks: Mapping[str, Bank]  # by split; a split without a bank is decoded at each use
+    banks: Mapping[str, Bank]  # by split; the images of a split without a bank are decoded at each use
 
 
 @dataclass(frozen=True)
@@ -64,20 +64,22 @@ class Annotations:
 
     seeds: int = 1
     variant: str | None = None
-    cell: Mapping[str, object] = field(default_factory=dict)  # its settings in a grid
-    marks: Mapping[str, Any] = field(default_factory=dict)  # those that do not follow from the settings
-    continues: Run | None = None  # a stored experiment that declared the same, under an earlier format's id
+    cell: Mapping[str, object] = field(default_factory=dict)  # the values of the settings that a grid varies
+    marks: Mapping[str, Any] = field(default_factory=dict)  # the marks that cannot be derived from the settings
+    continues: Run | None = None  # the same experiment, stored with the id of an earlier record format
 
 
 @dataclass(frozen=True)
 class ExperimentSpec:
+    """Everything that defines one experiment, except the seed. Use `resolve` to construct it."""
+
     model_spec: ModelSpec  # the plugin, the settings, and the shapes of the inputs
     inputs: Inputs
     processes: int = 1
     parent: Run | None = None  # the experiment whose weights this one starts from, or rescores
     is_rescored: bool = False
     annotations: Annotations = field(default_factory=Annotations)
-    run: Run = field(init=False)  # the header of its records, which gives its id
+    run: Run = field(init=False)  # the header of the experiment's records, from which its id is computed
 
     def __post_init__(self) -> None:
         # The header is stored, because a Ray worker must be able to report a failure without importing the method.
@@ -89,6 +91,7 @@ class ExperimentSpec:
 
     @property
     def is_scored_as_built(self) -> bool:
+        """Whether the method is scored with its initial weights, without training and without a parent."""
         return self.settings.train.epochs == 0 and not self.settings.train.init_from
 
     @property
@@ -118,6 +121,7 @@ class ExperimentSpec:
 
     @property
     def title(self) -> str:
+        """The experiment's name in messages, such as "compcos (variant) on shapes"."""
         details = [self.run.variant] if self.run.variant else []
         details += [f"{key}={value}" for key, value in self.annotations.cell.items()]
         variant = f" ({', '.join(details)})" if details else ""
@@ -125,12 +129,15 @@ class ExperimentSpec:
         return f"{self.run.method}{variant} on {self.run.dataset}{world}"
 
     def header(self, seed: int) -> Run:
+        """Returns the header of one seed's record."""
         return self.run.model_copy(update={"seed": seed})
 
     def annotated(self, **annotations: Any) -> Self:
+        """Returns a copy with these fields of `Annotations` replaced."""
         return replace(self, annotations=replace(self.annotations, **annotations))
 
     def marked(self, **marks: object) -> Self:
+        """Returns a copy whose records also get these marks."""
         return self.annotated(marks={**self.annotations.marks, **marks})
 
     def with_savings(self, savings: Mapping[str, Any]) -> Self:
@@ -138,7 +145,7 @@ class ExperimentSpec:
         return replace(self, model_spec=self.model_spec.with_savings(savings)) if savings else self
 
     def without_test(self) -> Self:
-        """Returns the experiment for a search, which must not be able to read the test images."""
+        """Returns a copy without the test images, so that a hyperparameter search cannot read them."""
         split = self.dataset.split
         rows = np.concatenate([split.rows("train"), split.rows("val")])
         dataset = replace(self.dataset, split=split.take(rows), keys=self.dataset.keys[rows])
@@ -147,7 +154,9 @@ class ExperimentSpec:
 
 
 def _header(experiment: ExperimentSpec) -> Run:
-    model_spec, parent, annotations = experiment.model_spec, experiment.parent, experiment.annotations
+    model_spec = experiment.model_spec
+    parent = experiment.parent
+    annotations = experiment.annotations
     if parent and experiment.is_rescored:
         run = rescored(parent, model_spec.settings, model_spec.plugin, model_spec.needs)
     else:
@@ -162,13 +171,15 @@ def _header(experiment: ExperimentSpec) -> Run:
 
 
 def _has_data_files(model_spec: ModelSpec) -> bool:
-    """Whether the method has declared a file, or has one beside its code. Any of them could hold trained weights."""
+    """Returns whether the method declares a data file or has one beside its code. It could hold trained weights."""
     has_own = any(not name.endswith((".py", ".md")) for name in model_spec.plugin.snapshot.digests)
     return has_own or any(file.digest for file in model_spec.side_files)
 
 
 def _trained_header(experiment: ExperimentSpec) -> Run:
-    plugin, needs, facts = experiment.model_spec.plugin, experiment.model_spec.needs, experiment.inputs.facts
+    plugin = experiment.model_spec.plugin
+    needs = experiment.model_spec.needs
+    facts = experiment.inputs.facts
     protocol = experiment.settings.protocol
     owns_a_tower = needs.image_tower or needs.text_tower
     has_no_words = plugin.load().closed_vocabulary or (protocol.words == ("random",) and not needs.text)

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Workspace:
+    """Loads datasets, backbones and word vectors when they are first needed, and keeps them for later calls."""
+
     def __init__(self, paths: Paths) -> None:
         self.paths = paths
         self.dataset = functools.cache(self._dataset)
@@ -37,10 +39,14 @@ class Workspace:
         return location, dataset
 
     def extractor(self, protocol: Protocol) -> Extractor:
+        """Returns the feature extractor of the protocol's backbone."""
         return self._extractor(*Extractor.arguments(protocol))
 
     def viewing(self, protocol: Protocol, dataset: Dataset | None = None) -> Viewing:
-        """A transform file is read once. If a dataset is given, the transform is tried on its training images."""
+        """Returns how the protocol makes views of images. A transform file is read only once.
+
+        If a dataset is given, the transform is also tested on some of its training images.
+        """
         key = protocol.model_dump_json(include={"backbone", "image_size", "resize", "views", "augment"})
         if key not in self._viewings:
             self._viewings[key] = Viewing.of(protocol)
@@ -65,6 +71,7 @@ class Workspace:
 
 
 def needs_a_text_side(protocol: Protocol) -> str:
+    """Returns the end of the error message for a backbone that has no text encoder."""
     return (
         f"needs a backbone with a text side, and {protocol.backbone} has none. "
         "Set protocol.backbone to a CLIP or SigLIP model, such as hf:google/siglip-base-patch16-224."

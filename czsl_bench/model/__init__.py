@@ -1,1 +1,1 @@
-"""A method as the module that is trained: how it is built, saved and loaded."""
+"""Builds, saves and loads the module that is trained: a method together with its backbone."""

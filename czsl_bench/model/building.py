@@ -34,7 +34,7 @@ from czsl_bench.plugins.side_files import SideFile, path_digest
 
 
 def seed_everything(*purpose: str | int) -> None:
-    """For what a method draws by itself, such as its first weights and its dropout."""
+    """Seeds the global random generators, which a method uses for its initial weights and its dropout."""
     seed = draws.key_of(*purpose) % 2**32
     torch.manual_seed(seed)
     np.random.seed(seed)
@@ -43,13 +43,13 @@ def seed_everything(*purpose: str | int) -> None:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that it takes to build a Model. That needs no image."""
+    """Everything that is needed to build a Model. It contains no images."""
 
     plugin: Plugin
     settings: Settings
     vocabulary: Vocabulary
     side_files: Sequence[SideFile] = ()
-    banked_block: str | None = None  # the kind that a bank gives in place of pixels
+    banked_block: str | None = None  # the name of the banked block input that replaces the pixels
 
     @property
     def method_config(self) -> Method.Config:
@@ -60,28 +60,28 @@ class ModelSpec:
         return self.plugin.load().needs_for(self.method_config)
 
     def with_savings(self, savings: Mapping[str, Any]) -> "ModelSpec":
-        """Returns the same model with these train settings, which trade time for memory."""
+        """Returns a copy with these train settings, which save memory but take more time."""
         values = {f"train.{name}": value for name, value in savings.items()}
         return replace(self, settings=self.settings.updated(values))
 
     def undeclared_reads(self) -> dict[str, str]:
+        """Returns the files that the method has opened without declaring them in its Config, with their digests."""
         root = self.plugin.snapshot.root
         reads = self.plugin.opened_files().items()
         return {name: found for name, found in reads if not any(file.holds(name, root) for file in self.side_files)}
 
     def require_side_files(self) -> None:
-        """As they were when the id was worked out."""
-        if unlike := [
-            file.given for file in self.side_files if file.digest not in (None, path_digest(Path(file.given)))
-        ]:
+        """Raises a UserError if a file that the method declares has changed since the experiment's id was computed."""
+        changed = [file.given for file in self.side_files if file.digest not in (None, path_digest(Path(file.given)))]
+        if changed:
             raise UserError(
-                f"{some(unlike)} is not as it was when this row was planned. Run the command again: its content now "
-                "gets a row of its own. If the method writes there, mark the setting SpeedOnly()."
+                f"{some(changed)} is not as it was when this row was planned. Run the command again: the new "
+                "content creates a new experiment. If the method itself writes there, mark the setting SpeedOnly()."
             )
 
     @property
     def stored_inputs(self) -> tuple[str, ...]:
-        """The inputs that a Model takes: its method's, but pixels in place of a fine-tuned backbone's features."""
+        """The names of the Model's inputs. They are the method's inputs, but a fine-tuned backbone takes pixels."""
         names = input_names(self.needs)
         if self.banked_block:
             return tuple(name.replace("pixels", self.banked_block) for name in names)
@@ -91,7 +91,7 @@ class ModelSpec:
 
     @property
     def frozen_kinds(self) -> tuple[str, ...]:
-        """What it takes from a frozen backbone."""
+        """The kinds of features that the Model gets from a frozen backbone."""
         kinds = (*feature_kinds(self.needs), *filter(None, [self.banked_block]))
         return () if self.settings.protocol.finetune else kinds
 
@@ -101,17 +101,22 @@ class ModelSpec:
 
     @property
     def loads_backbone(self) -> bool:
-        """Whether a Model holds either side of it."""
+        """Whether the Model holds the backbone's image encoder or text encoder."""
         return self.settings.protocol.finetune or self.needs.image_tower or self.needs.text
 
     def build(
         self, seed: int, device: torch.device, text: TextEncoder | None = None, backbone: Backbone | None = None
     ) -> Model:
-        """`text` and `backbone` stand in for the protocol's. A method that owns them changes them."""
-        method_class, protocol, needs = self.plugin.load(), self.settings.protocol, self.needs
+        """Builds the model with the initial weights of one seed.
+
+        If `text` or `backbone` is given, it is used in place of the protocol's. A method that owns a tower modifies it.
+        """
+        method_class = self.plugin.load()
+        protocol = self.settings.protocol
+        needs = self.needs
         checkpointing = self.settings.train.gradient_checkpointing
         if text is None and backbone is None and self.loads_backbone:
-            gc.collect()  # an earlier model's towers, which may hold cycles
+            gc.collect()  # frees an earlier model's towers, which may be in reference cycles
             if not needs.text:
                 backbone = backbone_of(protocol)
             elif protocol.finetune or needs.image_tower:
@@ -141,13 +146,14 @@ class ModelSpec:
         return model
 
     def restored(self, seed: int, device: torch.device, weights: Mapping[str, Tensor]) -> Model:
+        """Builds the model, loads saved weights into it, and prepares it for scoring."""
         model = self.build(seed, device)
         try:
             model.load_state_dict(weights)
         except RuntimeError as error:
             raise UserError(
-                f"The weights of {self.plugin.name} do not fit it as it is now built: {error}\n"
-                "What depends on the world must be a buffer with persistent=False."
+                f"The weights of {self.plugin.name} do not fit the method as it is now built: {error}\n"
+                "A tensor that depends on protocol.world must be a buffer with persistent=False."
             ) from None
         with torch.no_grad():
             model.eval().method.options()

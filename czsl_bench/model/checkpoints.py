@@ -1,4 +1,4 @@
-"""Tensors and notes in one safetensors file, with a checksum. Nothing is pickled."""
+"""Stores tensors and JSON notes in one safetensors file, with a checksum. Nothing is pickled."""
 
 import json
 import zlib
@@ -23,6 +23,7 @@ Groups = Mapping[str, Mapping[str, Tensor]]
 
 
 def snapshot(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns contiguous CPU copies of the tensors."""
     return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in state.items()
@@ -30,6 +31,7 @@ def snapshot(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def checksum(tensors: Mapping[str, Tensor], notes: str = "") -> str:
+    """Returns a CRC-32 of the notes and of the tensors' names, types, shapes and values."""
     total = zlib.crc32(notes.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
@@ -38,7 +40,7 @@ def checksum(tensors: Mapping[str, Tensor], notes: str = "") -> str:
 
 
 def weights_digest(weights: Mapping[str, Tensor]) -> str:
-    """Returns the digest by which a record names its saved model, and a derived seed its parent's."""
+    """Returns the digest that identifies a saved model in its record, and in those of seeds that start from it."""
     names = sorted(weights)
     return digest(names, *(_as_bytes(weights[name]) for name in names))
 
@@ -48,6 +50,7 @@ def _as_bytes(tensor: Tensor) -> memoryview:
 
 
 def save(path: Path, groups: Groups, notes: Mapping[str, Any]) -> None:
+    """Writes named groups of tensors, and notes, to one file atomically."""
     tensors = snapshot({f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()})
     text = json.dumps(notes)
     metadata = {"czsl_format": str(FORMAT), "notes": text, "checksum": checksum(tensors, text)}
@@ -55,6 +58,7 @@ def save(path: Path, groups: Groups, notes: Mapping[str, Any]) -> None:
 
 
 def load(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+    """Returns the groups of tensors and the notes in a file. Raises a UserError if it is missing or damaged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -82,12 +86,14 @@ def load_notes(path: Path) -> dict[str, Any]:
 
 
 def save_model(path: Path, weights: Mapping[str, Tensor], vocabulary: Vocabulary) -> None:
+    """Saves a trained model's weights together with the vocabulary that is needed to build it again."""
     arrays = {name: torch.tensor(value) for name, value in vars(vocabulary).items() if isinstance(value, np.ndarray)}
     rest = {name: value for name, value in vars(vocabulary).items() if name not in arrays}
     save(path, {"weights": weights, "vocabulary": arrays}, rest)
 
 
 def load_model(path: Path) -> tuple[dict[str, Tensor], Vocabulary]:
+    """Returns the weights and the vocabulary that `save_model` has saved."""
     groups, notes = load(path)
     arrays = {name: tensor.numpy() for name, tensor in groups["vocabulary"].items()}
     shapes = {name: tuple(shape) for name, shape in notes["input_shapes"].items()}

@@ -1,4 +1,4 @@
-"""Made-up batches, for trying a model without a dataset."""
+"""Synthetic batches, with which a model can be tested without a dataset."""
 
 import torch
 from torch import Tensor
@@ -9,27 +9,31 @@ from czsl_bench.model.building import ModelSpec
 
 
 def made_up_batch(spec: ModelSpec, size: int) -> Batch:
-    """Random inputs and real labels, in the form that a Model takes."""
+    """Returns a batch of random inputs with real labels, in the form that a Model takes."""
 
     def made_up(name: str) -> Tensor:
         if kind_of(name) == "pixels":
             side = spec.settings.protocol.image_size
             return torch.randint(256, (size, side, side, 3), dtype=torch.uint8)
         shape = spec.vocabulary.input_shapes[name if name in spec.vocabulary.input_shapes else kind_of(name)]
-        return (
-            torch.arange(size)
-            if name == "id"
-            else torch.rand(size, *((*shape[1:], shape[0]) if len(shape) == 3 else shape))
-        )
+        if name == "id":
+            return torch.arange(size)
+        if len(shape) == 3:
+            channels, height, width = shape
+            shape = (height, width, channels)
+        return torch.rand(size, *shape)
 
     def inputs() -> dict[str, Tensor]:
         return {name: made_up(name) for name in spec.stored_inputs}
 
-    seen, needs = torch.tensor(spec.vocabulary.seen), spec.needs
+    seen = torch.tensor(spec.vocabulary.seen)
+    needs = spec.needs
     pair = torch.arange(size) % len(seen)
     attr, obj = seen[pair].unbind(1)
-    same_attr, same_obj = (
-        Partner(inputs(), attr, obj, torch.ones(size, dtype=torch.bool)) if wanted else None
-        for wanted in (needs.partners, needs.partners or needs.rare_partner)
-    )
+
+    def partner() -> Partner:
+        return Partner(inputs(), attr, obj, torch.ones(size, dtype=torch.bool))
+
+    same_attr = partner() if needs.partners else None
+    same_obj = partner() if needs.partners or needs.rare_partner else None
     return Batch(inputs(), attr, obj, pair, torch.arange(size), same_attr, same_obj)

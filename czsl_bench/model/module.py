@@ -20,6 +20,7 @@ from czsl_bench.features.inputs import (
 
 
 def checked_losses(losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the losses unchanged, or raises an error if they are not a dict of scalar tensors."""
     if not isinstance(losses, dict) or not losses:
         raise NotImplementedError('forward must return a dict of named losses, such as {"ce": loss}.')
     for name, loss in losses.items():
@@ -29,31 +30,35 @@ def checked_losses(losses: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _drop_frozen(model: "Model", state: dict[str, Tensor], prefix: str, _: object) -> None:
+    """Removes the towers' frozen tensors from a state dict, because they can be loaded from the backbone."""
     trained = {name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
     if late := sorted(trained & model.frozen_keys):
         raise UserError(
             f"{late[0]} was unfrozen after the method's __init__, so it would be neither trained nor saved. "
-            "Unfreeze it there; start_epoch can then freeze it for a while."
+            "Unfreeze it in __init__. You can then freeze it for some epochs in start_epoch."
         )
     for key in model.frozen_keys:
         state.pop(prefix + key, None)
 
 
 def _excuse_frozen(model: "Model", keys: Any) -> None:
+    """Lets `load_state_dict` accept a state dict without the towers' frozen tensors."""
     keys.missing_keys[:] = [key for key in keys.missing_keys if key not in model.frozen_keys]
 
 
 class Model(nn.Module):
-    """All that is trained: the method and, when it is fine-tuned, the backbone, whose input is then pixels.
+    """The module that is trained: the method and, if it is fine-tuned, the backbone. The input is then pixels.
 
-    Its state leaves out what is frozen in the method's towers.
+    The state dict leaves out the frozen tensors of the method's towers.
     """
 
     def __init__(
         self, method: Method, needs: Needs, backbone: Backbone | None, pretrained: Pretrained | None = None
     ) -> None:
         super().__init__()
-        self.method, self.needs, self.backbone = method, needs, backbone
+        self.method = method
+        self.needs = needs
+        self.backbone = backbone
         self.has_parent = False  # whether it starts from another experiment's weights
         self.only_scores = False  # whether train.epochs is 0
         self.pretrained = pretrained.modules if pretrained else {}
@@ -77,8 +82,9 @@ class Model(nn.Module):
         return self
 
     def sync_batch_norm(self) -> None:
-        """Makes batch statistics span the ranks. A subclass that no converter knows keeps its own `forward`."""
-        from timm.layers import BatchNormAct2d, convert_sync_batchnorm  # torch's drops the activations in timm's layers
+        """Makes BatchNorm layers compute their statistics over all ranks. Unknown subclasses are left unchanged."""
+        # torch's own converter would drop the activations that timm's BatchNorm layers contain.
+        from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 
         known = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, BatchNormAct2d)
         for path, module in list(self.named_modules(remove_duplicate=False)):
@@ -86,12 +92,13 @@ class Model(nn.Module):
                 self.set_submodule(path, convert_sync_batchnorm(module))
 
     def features(self, inputs: Mapping[str, Tensor]) -> Any:
-        """From what ModelSpec.stored_inputs names to the method's x."""
+        """Turns the inputs that `ModelSpec.stored_inputs` names into the method's `x`."""
         if self.needs.last_blocks is not None:  # a banked block's input takes the place of the pixels
             banked = f"{BLOCK}{self.method.image_tower.first_block}"
             inputs = {name.replace(banked, "pixels"): x for name, x in inputs.items()}
         if self.backbone is not None:
-            inputs, stopped = dict(inputs), self.method.stops_backbone
+            inputs = dict(inputs)
+            stopped = self.method.stops_backbone
             if stopped and self.backbone.training:
                 self.backbone.eval()
             for view in ("", SECOND_VIEW):
@@ -101,42 +108,53 @@ class Model(nn.Module):
         return as_x(inputs, self.needs)
 
     def featured(self, batch: Batch) -> Batch:
-        # Their statistics are in no checkpoint, so a method's own train() must not move them.
+        """Returns the batch with `features` applied to the inputs of its images and their partners."""
+        # The statistics of frozen norms are not saved in checkpoints, so a method's own train() must not update them.
         for norm in self.fixed_norms:
             if norm.training:
                 norm.eval()
-        same_attr, same_obj = (p and p._replace(x=self.features(p.x)) for p in (batch.same_attr, batch.same_obj))
+        same_attr, same_obj = (
+            None if partner is None else partner._replace(x=self.features(partner.x))
+            for partner in (batch.same_attr, batch.same_obj)
+        )
         return batch._replace(x=self.features(batch.x), same_attr=same_attr, same_obj=same_obj)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Returns the method's losses. For a method with `own_step`, it collects all losses and makes no update."""
         if not self.owns_step:
             return checked_losses(self.method(self.featured(batch)))
-        collected: dict[str, Tensor] = {}  # all the losses of its step, with no update made
-        self.method.own_step(
-            self.featured(batch), lambda losses, optimizer="": collected.update(checked_losses(losses))
-        )
+        collected: dict[str, Tensor] = {}
+
+        def collect(losses: dict[str, Tensor], optimizer: str = "") -> None:
+            collected.update(checked_losses(losses))
+
+        self.method.own_step(self.featured(batch), collect)
         return collected
 
     @property
     def owns_step(self) -> bool:
+        """Whether the method overrides `own_step`."""
         return type(self.method).own_step is not Method.own_step
 
     def take_logged(self) -> dict[str, Tensor | float]:
+        """Returns the values that the method has logged since the last call, and clears them."""
         logged = dict(self.method._logged)
         self.method._logged.clear()
         return logged
 
     @property
     def takes_steps(self) -> bool:
+        """Whether training makes any optimiser steps."""
         return not self.only_scores and any(parameter.requires_grad for parameter in self.parameters())
 
     @property
     def studies(self) -> bool:
+        """Whether the method reads the training set before each epoch, in `study` or `sample_weights`."""
         hooks = ("study", "sample_weights")
         has_a_hook = any(getattr(type(self.method), hook) is not getattr(Method, hook) for hook in hooks)
         return has_a_hook and not self.only_scores
 
     @property
     def trains(self) -> bool:
-        """Whether the seed can change its results. If not, the experiment has only seed 0."""
+        """Whether the results can depend on the seed. If not, the experiment has only seed 0."""
         return self.takes_steps or self.studies or self.needs.adapts or self.has_parent

@@ -1,1 +1,1 @@
-"""Scoring a model on val and test, test-time adaptation, and the checks that the scores are honest."""
+"""Scores a model on val and test, runs test-time adaptation, and checks that the scores follow the rules."""

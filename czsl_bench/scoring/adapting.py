@@ -1,4 +1,4 @@
-"""Test-time adaptation: a fresh copy of the saved model takes a part's images in a seeded order, without labels."""
+"""Test-time adaptation: a new copy of the saved model gets a split's images, without labels, in a seeded order."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -22,11 +22,15 @@ from czsl_bench.scoring.evaluator import Evaluator
 def final_figures(
     evaluator: Evaluator, val: Mapping[float | None, Summary] | None = None
 ) -> tuple[dict[str, Summary], dict[str, Any]]:
-    """The summaries of val and test, and what the record says of them. Nothing else may hold the evaluator's model."""
+    """Returns the final summaries of val and test, and the record's fields that describe how they were scored.
+
+    The caller must keep no other reference to the evaluator's model, because adaptation frees it and builds a new one.
+    """
     option, plain = evaluator.evaluate_final(val)
     if not evaluator.model.needs.adapts:
         return plain, {"option": option}
-    saved, options = checkpoints.snapshot(evaluator.model.state_dict()), evaluator.options()
+    saved = checkpoints.snapshot(evaluator.model.state_dict())
+    options = evaluator.options()
     by_option = dict(zip(options, _summaries(evaluator, saved, "val", options), strict=True))
     option = max(by_option, key=lambda option: evaluator.auc(by_option[option]))
     adapted = {"val": by_option[option], "test": _summaries(evaluator, saved, "test", [option])[0]}
@@ -34,17 +38,26 @@ def final_figures(
 
 
 def adapted_order(evaluator: Evaluator, part: str) -> Tensor:
-    """It follows from the seed and the images' bytes, so from neither their labels nor the order of their list."""
+    """Returns the order in which the method gets the images of a split.
+
+    The order depends only on the seed and the images' bytes. It does not depend on the labels or on the file order.
+    """
     keys = torch.tensor(evaluator.experiment.dataset.images(part).keys)
     return draws.subkeys(keys, "adapting", evaluator.model.method.task.seed).argsort(stable=True)
 
 
 def adapted_scores(evaluator: Evaluator, saved: Mapping[str, Tensor], part: str, codes: np.ndarray) -> Iterator[Tensor]:
-    """For each next batch of `adapted_order`, its scores for these pairs, which the method is not told."""
-    split, model = evaluator.experiment.dataset.split, evaluator.renewed(saved)
+    """Yields the scores of each batch, in `adapted_order`, for the pairs with these codes.
+
+    The method scores all candidates of val and test, so it does not learn which pairs were asked for.
+    """
+    split = evaluator.experiment.dataset.split
+    model = evaluator.renewed(saved)
     offered = np.union1d(split.seen, split.unseen(evaluator.experiment.settings.protocol.world, "val", "test"))
-    device, order = evaluator.rank.device, adapted_order(evaluator, part)
-    columns, centre = torch.tensor(np.searchsorted(offered, codes), device=device), torch.zeros_like(order)
+    device = evaluator.rank.device
+    order = adapted_order(evaluator, part)
+    columns = torch.tensor(np.searchsorted(offered, codes), device=device)
+    centre = torch.zeros_like(order)
     start_adapting(model, torch.tensor(split.decode(offered), device=device))
     size = model.method.adapting_batch
     slices = [slice(start, start + size) for start in range(0, len(order), size)]
@@ -53,6 +66,7 @@ def adapted_scores(evaluator: Evaluator, saved: Mapping[str, Tensor], part: str,
 
 
 def start_adapting(model: Model, pairs: Tensor) -> None:
+    """Seeds the random generators and calls the method's `start_adapting` with gradients enabled."""
     seed_everything("adapting", model.method.task.seed)
     blockwise.start(model)
     with torch.enable_grad():
@@ -60,6 +74,7 @@ def start_adapting(model: Model, pairs: Tensor) -> None:
 
 
 def score_adapting(model: Model, inputs: Mapping[str, Tensor], shape: tuple[int, int]) -> Tensor:
+    """Calls the method's `score_adapting`, and checks that the scores are finite and have the expected shape."""
     with torch.no_grad():
         x = model.features(inputs)
     with torch.enable_grad():
@@ -77,19 +92,27 @@ def score_adapting(model: Model, inputs: Mapping[str, Tensor], shape: tuple[int,
 def _summaries(
     evaluator: Evaluator, saved: Mapping[str, Tensor], part: str, options: Sequence[float | None]
 ) -> list[Summary]:
-    """Every rank makes the whole pass, as none could be kept waiting for so long."""
-    split, device = evaluator.experiment.dataset.split, evaluator.rank.device
+    """Returns a summary for each option.
+
+    Every rank makes the whole pass, because a rank that only waited for so long would time out.
+    """
+    split = evaluator.experiment.dataset.split
+    device = evaluator.rank.device
     order = adapted_order(evaluator, part).numpy()
-    labels, done = split.labels[split.rows(part)][order], 0
+    labels = split.labels[split.rows(part)][order]
     codes = np.concatenate([split.seen, split.unseen(evaluator.experiment.settings.protocol.world, part)])
-    pairs, seen_count = torch.tensor(split.decode(codes), device=device), len(split.seen)
+    pairs = torch.tensor(split.decode(codes), device=device)
+    seen_count = len(split.seen)
     by_code = np.argsort(codes)
     places = np.searchsorted(codes, labels, sorter=by_code) % len(codes)
     true_columns = torch.tensor(np.where(np.isin(labels, codes), by_code[places], -1))
-    truths = [torch.tensor(each, device=device) for each in (split.decode(labels), np.isin(labels, split.seen))]
-    reducers = [Reducer(truths[0], truths[1], evaluator.others(part, torch.tensor(order))) for _ in options]
+    true_pairs = torch.tensor(split.decode(labels), device=device)
+    is_seen = torch.tensor(np.isin(labels, split.seen), device=device)
+    reducers = [Reducer(true_pairs, is_seen, evaluator.others(part, torch.tensor(order))) for _ in options]
+    done = 0
     for plain in adapted_scores(evaluator, saved, part, codes):
-        rows = slice(done, done := done + len(plain))
+        rows = slice(done, done + len(plain))
+        done = rows.stop
         for reducer, option in zip(reducers, options, strict=True):
             scores = plain if option is None else evaluator.model.method.apply_option(plain.clone(), pairs, option)
             for seen, side in ((True, slice(0, seen_count)), (False, slice(seen_count, None))):

@@ -1,7 +1,7 @@
-"""Scores images against candidates block by block, so that memory does not grow with their product.
+"""Scores images against candidate pairs in blocks, so that the whole score matrix is never in memory.
 
-A method gets copies, and what it returns is copied if it is kept past the method's next call. So no edit in place can
-reach another call.
+A method gets copies of its arguments. Its results are copied too if they are kept past its next call. A method that
+modifies a tensor in place therefore cannot affect another call.
 """
 
 import functools
@@ -20,17 +20,19 @@ from czsl_bench.model.module import Model
 from czsl_bench.runtime import heartbeat
 from czsl_bench.scoring.pair_cache import PairCache
 
-# On a CPU. A GPU multiplies each by its `devices.scale`, and comes back to them if it runs out of memory.
+# These sizes are for a CPU. A GPU multiplies them by `devices.scale`, and falls back to them if it runs out of memory.
 EMBEDDED_AT_ONCE = 64
 IMAGE_BLOCK = 256
 PAIR_BLOCK = 1024
-GROUP_BYTES = 500_000_000  # of the image embeddings that are held at once, unless one block needs more
-_MOST_EMBEDDED_AT_ONCE = 256  # a whole backbone may run on them
-_SHARE_OF_FREE_MEMORY = 0.25  # larger embeddings wait on the host
+GROUP_BYTES = 500_000_000  # the memory for the image embeddings that are held at once, unless one block needs more
+_MOST_EMBEDDED_AT_ONCE = 256  # kept small, because embedding may run a whole backbone
+_SHARE_OF_FREE_MEMORY = 0.25  # embeddings that need more than this are kept in CPU memory
 Embeddings = Any  # a tensor, or a tuple or dict of tensors, with a row for each image or pair
 
 
 class Block(NamedTuple):
+    """The scores of some images (the rows) for some candidate pairs (the columns)."""
+
     rows: slice
     columns: slice
     pairs: Tensor
@@ -40,14 +42,16 @@ class Block(NamedTuple):
 
 @torch.no_grad()
 def start(model: Model) -> None:
-    """Before images are embedded and scored."""
+    """Puts the model into eval mode and calls its `start_scoring`. Call this before images are embedded."""
     model.eval().method.start_scoring()
 
 
 class ImageGroup(NamedTuple):
-    rows: slice  # its places among all the images
+    """The embeddings of as many images as are held in memory at once."""
+
+    rows: slice  # the group's positions among all the images
     embeddings: Embeddings
-    pair_cache: PairCache | None  # for `score_blocks`, where there are several groups
+    pair_cache: PairCache | None  # pass this to `score_blocks`; it is None if there is only one group
 
 
 def embed_images(model: Model, reader: InputReader, rows: Tensor, first_only: bool = False) -> Embeddings:
@@ -59,7 +63,7 @@ def embed_images(model: Model, reader: InputReader, rows: Tensor, first_only: bo
 
 
 def embed_in_groups(model: Model, reader: InputReader, rows: Tensor) -> Iterator[ImageGroup]:
-    """Embeds as many images at a time as `group_size` allows. Each group overwrites the embeddings of the last."""
+    """Yields the embeddings of `group_size` images at a time. Each group overwrites the tensors of the previous one."""
 
     def room_for_a_group(embedded: Embeddings) -> Embeddings:
         size = min(group_size(bytes_per_row(embedded), reader.device), len(rows))
@@ -76,12 +80,16 @@ def embed_in_groups(model: Model, reader: InputReader, rows: Tensor) -> Iterator
 
 
 def group_size(bytes_per_image: int, device: torch.device) -> int:
-    """Returns a whole number of blocks, so that the groups change neither the blocks nor their rounding."""
+    """Returns the number of images in a group.
+
+    It is a multiple of the block size, so that grouping changes neither the blocks nor their rounding.
+    """
     block = IMAGE_BLOCK * devices.scale(device)
     return block * max(GROUP_BYTES // max(block * bytes_per_image, 1), 1)
 
 
 def bytes_per_row(embeddings: Embeddings) -> int:
+    """Returns the size of one image's or one pair's embeddings."""
     return sum(tensor[0].nbytes for tensor in tree_leaves(embeddings))
 
 
@@ -93,11 +101,15 @@ def _embed(
     make_room: Callable[[Embeddings], Embeddings],
     first_only: bool = False,
 ) -> Embeddings:
-    """Embeds images until the room is full. `make_room` gets the first batch's embeddings, to see their form."""
+    """Embeds images until the output buffer is full.
+
+    `make_room` returns that buffer. It gets the embeddings of the first batch, from which it takes the shapes.
+    """
 
     def in_batches(size: int) -> Embeddings:
         slices = [slice(first, first + size) for first in range(0, len(rows), size)]
-        centre, room = torch.zeros_like(rows), None
+        centre = torch.zeros_like(rows)
+        room = None
         for places, (inputs,) in zip(slices, reader.read([(rows, centre, centre)], slices), strict=True):
             embedded = checked(model.method.embed_images(model.features(inputs)), "embed_images", len(rows[places]))
             embedded = tree_leaves(embedded)[0] if first_only else embedded
@@ -116,10 +128,11 @@ def _embed(
 
 
 def checked(embedded: Embeddings, hook: str, given: int) -> Embeddings:
+    """Returns the result of an embedding hook, or raises an error unless each tensor in it has `given` rows."""
     tensors = tree_leaves(embedded)
     if not tensors or not all(isinstance(each, Tensor) and each.shape[:1] == (given,) for each in tensors):
         raise NotImplementedError(
-            f"{hook} must return a tensor, or a tuple or dict of them, with a row for each of its {given}."
+            f"{hook} must return a tensor, or a tuple or dict of them, with a row for each of its {given} inputs."
         )
     return embedded
 
@@ -133,7 +146,10 @@ def _count(embeddings: Embeddings) -> int:
 
 
 def _room_for(count: int, like: Tensor) -> Tensor:
-    """One tensor, as joining parts would take twice the memory. Maps keep their layout, and so their rounding."""
+    """Allocates one buffer for `count` embeddings, because concatenating batches would take twice the memory.
+
+    Feature maps keep their memory layout, so that later operations round in the same way.
+    """
     channels_last = not like.is_contiguous() and like.is_contiguous(memory_format=torch.channels_last)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     memory = devices.memory(like.device)
@@ -145,11 +161,16 @@ def _room_for(count: int, like: Tensor) -> Tensor:
 def score_blocks(
     method: Method, images: Embeddings, candidates: Tensor, pair_cache: PairCache | None = None
 ) -> Iterator[Block]:
-    """A block's scores are the method's own tensor, which holds only until the method is next called."""
+    """Yields the scores of all images for all candidates, one block at a time.
+
+    A block's scores are the method's own tensor, which is valid only until the next call of the method.
+    """
     method.eval()
     device = method.seen.device
-    given, candidates = candidates, candidates.to(device)
-    scale, image_count = devices.scale(device), _count(images)
+    given = candidates  # the cache's keys are read from this tensor, which need not be on the device
+    candidates = candidates.to(device)
+    scale = devices.scale(device)
+    image_count = _count(images)
 
     def embed_anew(columns: slice) -> Embeddings:
         pairs = copies(candidates[columns])
@@ -163,15 +184,22 @@ def score_blocks(
 
     def score(start: int, columns: slice, embedded: Embeddings, height: int) -> Block:
         rows = slice(start, min(start + height, image_count))
-        some, pairs = tree_map(lambda tensor: tensor[rows].to(device), images), candidates[columns]
-        scores = method.score(*(map(copies, (some, embedded)) if overrides(method, "score") else (some, embedded)))
-        if scores.shape != (_count(some), len(pairs)):
+        block_images = tree_map(lambda tensor: tensor[rows].to(device), images)
+        pairs = candidates[columns]
+        if overrides(method, "score"):
+            scores = method.score(copies(block_images), copies(embedded))
+        else:
+            scores = method.score(block_images, embedded)
+        if scores.shape != (_count(block_images), len(pairs)):
             raise NotImplementedError(
-                f"score gave {list(scores.shape)} for {_count(some)} images and {len(pairs)} pairs."
+                f"score gave {list(scores.shape)} for {_count(block_images)} images and {len(pairs)} pairs. "
+                "It must return one score for each image and pair."
             )
-        return Block(rows, columns, pairs, scores, (some, embedded))
+        return Block(rows, columns, pairs, scores, (block_images, embedded))
 
-    height, width, columns = IMAGE_BLOCK * scale, PAIR_BLOCK * scale, slice(0)
+    height = IMAGE_BLOCK * scale
+    width = PAIR_BLOCK * scale
+    columns = slice(0)
     while columns.stop < len(candidates):
         (columns, embedded), width = devices.within_memory(functools.partial(embed, columns.stop), width, PAIR_BLOCK)
         done = 0
@@ -185,15 +213,20 @@ def score_blocks(
 
 
 def copies(tensors: Any) -> Any:
+    """Returns a clone of a tensor, or of each tensor in a tuple or dict."""
     return tensors.clone() if isinstance(tensors, Tensor) else tree_map_only(Tensor, Tensor.clone, tensors)
 
 
 def overrides(method: Method, name: str) -> bool:
-    """The base class's hooks do not modify their arguments, so callers skip the copy for them."""
+    """Returns whether the method overrides a hook.
+
+    The base class's hooks do not modify their arguments, so callers skip the copy for them.
+    """
     return getattr(getattr(method, name), "__func__", None) is not getattr(Method, name)
 
 
 def option_scores(method: Method, block: Block, option: float) -> Tensor:
+    """Returns a block's scores under a test-time option, from `score_option` or else from `apply_option`."""
     plain = copies(block.scores)
     images, pairs = copies(block.embeddings) if overrides(method, "score_option") else block.embeddings
     scores = method.score_option(images, pairs, option)
@@ -202,14 +235,14 @@ def option_scores(method: Method, block: Block, option: float) -> Tensor:
 
 @torch.no_grad()
 def under_option(method: Method, block: Block, option: float | None) -> Tensor:
-    """For a caller that reads the scores at once anyway."""
+    """Returns a block's scores under an option, and checks that they are finite. The check waits for the device."""
     scores = block.scores if option is None else option_scores(method, block, option)
     require_finite(all_finite(scores))
     return scores
 
 
 def all_scores(method: Method, images: Embeddings, pairs: Tensor, option: float | None) -> Tensor:
-    """[B, P], for so few that they may be held at once."""
+    """Returns the whole [B, P] score matrix. Use it only for few images or few pairs."""
     scores = None
     for block in score_blocks(method, images, pairs):
         own = under_option(method, block, option)
@@ -220,10 +253,12 @@ def all_scores(method: Method, images: Embeddings, pairs: Tensor, option: float 
 
 
 def all_finite(scores: Tensor) -> Tensor:
+    """Returns a boolean tensor that says whether all scores are finite, without waiting for the device."""
     return scores.amin().isfinite() & scores.amax().isfinite()
 
 
 def require_finite(finite: Tensor) -> None:
+    """Raises a UserError if the result of `all_finite` is false."""
     if not finite:
         raise UserError(
             "The method gave a score that is NaN or infinite. Lower train.lr if training diverged; "

@@ -1,4 +1,4 @@
-"""Evaluates a model on val or test, with the images shared out among the ranks."""
+"""Evaluates a model on val or test. The images are divided among the ranks."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -20,43 +20,57 @@ from czsl_bench.scoring.summarizing import summarize
 
 
 class Evaluator:
+    """Scores one model on the splits of its experiment. All ranks must make the same calls."""
+
     def __init__(self, experiment: ExperimentSpec, model: Model, rank: Rank, pool: Executor) -> None:
-        self.experiment, self.model, self.rank, self.pool = experiment, model, rank, pool
+        self.experiment = experiment
+        self.model = model
+        self.rank = rank
+        self.pool = pool
         self.readers: dict[str, InputReader] = {}
 
     def reader(self, part: str) -> InputReader:
+        """Returns the reader of a split, which is opened at its first use."""
         if part not in self.readers:
             self.readers[part] = open_reader(self.experiment, part, self.rank.device, self.pool, self.rank.gpu_share)
         return self.readers[part]
 
     def others(self, part: str, rows: Tensor) -> Tensor | None:
-        """These images' other true pairs, as a Reducer takes them."""
+        """Returns the additional true pairs of these images in the form that a Reducer takes, or None."""
         dataset = self.experiment.dataset
-        wanted = dataset.has_other_pairs or self.experiment.run.filtered  # a search has no test images
+        # The header is checked too, because the dataset of a search lacks the test images.
+        wanted = dataset.has_other_pairs or self.experiment.run.filtered
         return torch.tensor(dataset.other_indices(part))[rows].to(self.rank.device) if wanted else None
 
     def renewed(self, weights: Mapping[str, Tensor]) -> Model:
-        """A method that is built anew and given these weights takes the place of the present one."""
+        """Replaces the model by a newly built one with these weights, and returns it."""
         seed = self.model.method.task.seed
         del self.model  # two copies of a backbone may not fit
         self.model = self.experiment.model_spec.restored(seed, self.rank.device, weights)
         return self.model
 
     def summaries(self, part: str, options: Sequence[float | None] = (None,)) -> list[Summary]:
-        """Raises BrokenRule if scoring changes the model, or if the first option's scores depend on their block."""
-        rank, reader = self.rank, self.reader(part)
+        """Scores a split, and returns a summary for each test-time option.
+
+        Raises BrokenRule if scoring changes the model, or if a score depends on the other images or pairs in its block.
+        The latter is checked for the first option.
+        """
+        rank = self.rank
+        reader = self.reader(part)
         rows = torch.arange(len(self.experiment.dataset.split.rows(part))).tensor_split(rank.count)[rank.index]
 
-        def score_again(some: Tensor, pairs: Tensor) -> Tensor:
-            embedded = blockwise.embed_images(self.model, reader, rows[some])
+        def score_again(positions: Tensor, pairs: Tensor) -> Tensor:
+            embedded = blockwise.embed_images(self.model, reader, rows[positions])
             return blockwise.all_scores(self.model.method, embedded, pairs, options[0])
 
         blockwise.start(self.model)
-        before, mine, fault = checkpoints.snapshot(self.model.state_dict()), None, None
+        before = checkpoints.snapshot(self.model.state_dict())
+        mine = None
+        fault = None
         if len(rows):
             mine = self._summarize(part, rows, options)
             if fault := rules.changed_state(self.model, before):
-                with suppress(RuntimeError):  # it may have changed a tensor's shape
+                with suppress(RuntimeError):  # scoring may have changed a tensor's shape
                     self.model.load_state_dict(before)
             else:
                 fault = rules.dependent_scores(score_again, mine[0])
@@ -65,7 +79,8 @@ class Evaluator:
         return [Summary.joined(parts) for parts in zip(*shards, strict=True)]
 
     def _summarize(self, part: str, rows: Tensor, options: Sequence[float | None]) -> list[Summary]:
-        split, method = self.experiment.dataset.split, self.model.method
+        split = self.experiment.dataset.split
+        method = self.model.method
         labels = split.labels[split.rows(part)][rows.numpy()]
         unseen = split.unseen(self.experiment.settings.protocol.world, part)
         others = self.others(part, rows)
@@ -80,19 +95,22 @@ class Evaluator:
         return [Summary.joined(groups) for groups in zip(*by_group, strict=True)]
 
     def require_no(self, fault: str | None) -> None:
-        """On any rank."""
-        if first := next(filter(None, self.rank.gather(fault)), None):
-            raise rules.BrokenRule(first)
+        """Raises BrokenRule on all ranks if any rank has found a fault."""
+        faults = [each for each in self.rank.gather(fault) if each]
+        if faults:
+            raise rules.BrokenRule(faults[0])
 
     def auc(self, summary: Summary) -> float:
+        """Returns the AUC by which checkpoints and options are selected on this dataset."""
         return auc(summary.judged(self.experiment.run.filtered), self.experiment.dataset.k)
 
     @torch.no_grad()
     def options(self) -> list[float | None]:
+        """Returns None, which stands for the plain scores, followed by the method's test-time options."""
         return [None, *map(float, self.model.eval().method.options())]
 
     def val_by_option(self) -> dict[float | None, Summary]:
-        """Under no test-time option, and under each that the method offers."""
+        """Returns the val summary of the plain scores and of each test-time option."""
         options = self.options()
         return dict(zip(options, self.summaries("val", options), strict=True))
 

@@ -1,4 +1,4 @@
-"""What a trained model costs for one image: from its pixels to its scores for all of test's candidates."""
+"""Measures the cost of inference for one image: from its pixels to its scores for all candidate pairs of test."""
 
 import logging
 import math
@@ -20,16 +20,21 @@ from czsl_bench.scoring.evaluator import Evaluator
 
 log = logging.getLogger(__name__)
 _TIMED_PASSES = 3
-# torch counts attention's products on a GPU alone.
+# torch's FLOP counter covers attention only on a GPU, so we add the CPU kernel.
 _ON_A_CPU = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
 }
 
 
 def inference_costs(evaluator: Evaluator) -> dict[str, float]:
-    """The pairs' embeddings count as made beforehand. A seed keeps its figures even if this fails."""
+    """Returns the number of parameters, the FLOPs and the latency, or an empty dict if measuring fails.
+
+    The cost of embedding the pairs is not counted, because it can be done in advance. A failure here does not lose the
+    seed's results.
+    """
     trained = [parameter for parameter in evaluator.model.parameters() if parameter.requires_grad]
-    evaluator.model.requires_grad_(False)  # torch's counter fails on a view of a parameter that was taken under no_grad
+    # torch's FLOP counter fails on a view of a trainable parameter that was taken under no_grad.
+    evaluator.model.requires_grad_(False)
     try:
         return _measured(evaluator)
     except Exception as error:
@@ -42,8 +47,12 @@ def inference_costs(evaluator: Evaluator) -> dict[str, float]:
 
 @torch.no_grad()
 def _measured(evaluator: Evaluator) -> dict[str, float]:
-    model, device, experiment = evaluator.model, evaluator.rank.device, evaluator.experiment
-    method, protocol, split = model.method, experiment.settings.protocol, experiment.dataset.split
+    model = evaluator.model
+    method = model.method
+    device = evaluator.rank.device
+    experiment = evaluator.experiment
+    protocol = experiment.settings.protocol
+    split = experiment.dataset.split
     kinds = () if protocol.finetune else feature_kinds(model.needs)
     frozen = backbone_of(protocol).to(device) if kinds else None
     codes = np.concatenate([split.seen, split.unseen(protocol.world, "test")])
@@ -59,7 +68,8 @@ def _measured(evaluator: Evaluator) -> dict[str, float]:
         return method.embed_images(model.features({name: found[kind_of(name)] for name in names}))
 
     image = embed()
-    steps = (embed, 1.0), (lambda: method.score(*blockwise.copies((image, pairs))), blocks)
+    # Each step comes with the number of times that one image needs it.
+    steps = [(embed, 1.0), (lambda: method.score(*blockwise.copies((image, pairs))), blocks)]
     text = method.task.text.tower if isinstance(method.task.text, HfTextEncoder) else None
     parameters = {p for module in (model, frozen, text) if module is not None for p in module.parameters()}
     return {
@@ -71,7 +81,7 @@ def _measured(evaluator: Evaluator) -> dict[str, float]:
 
 def _flops(step: Callable[[], object]) -> int:
     fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # which would hide its products
+    torch.backends.mha.set_fastpath_enabled(False)  # the fast path hides its products from the counter
     try:
         with FlopCounterMode(display=False, custom_mapping=_ON_A_CPU) as counter:
             step()

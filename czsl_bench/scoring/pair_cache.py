@@ -11,14 +11,14 @@ MOST_BYTES = 500_000_000
 
 
 class PairCache:
-    """Holds blocks of embeddings on the host, up to MOST_BYTES. Blocks beyond that are embedded for each group."""
+    """Holds blocks of pair embeddings in CPU memory, up to MOST_BYTES. Further blocks are embedded for each group."""
 
     def __init__(self) -> None:
         self._blocks: dict[bytes, Any] = {}
         self._bytes = 0
 
     def embeddings(self, pairs: Tensor, embed: Callable[[], Any], device: torch.device) -> Any:
-        """Returns the embeddings of `pairs`, which is on the host. It calls `embed` if it does not have them."""
+        """Returns the embeddings of `pairs`, which must be on the CPU. It calls `embed` if they are not cached."""
         key = pairs.numpy().tobytes()
         if key in self._blocks:
             return tree_map(lambda tensor: tensor.to(device), self._blocks[key])

@@ -1,7 +1,7 @@
-"""How far rounding alone can move a method's scores, when the same images come in another batch.
+"""Tolerances for how much rounding can change a method's scores when the same images come in another batch.
 
-A GPU chooses its kernels by the shapes of their inputs, and each kernel sums in another order. In float32 that moves
-only the last digits. In half precision every layer rounds to two or three digits, and the differences add up.
+A GPU chooses its kernels by the shapes of their inputs, and each kernel sums in a different order. In float32 that
+changes only the last digits. In half precision every layer rounds to two or three digits, and the differences add up.
 """
 
 import re
@@ -17,8 +17,10 @@ _PRODUCTS = re.compile(r"linear|matmul|mm$|conv|einsum|attention|tensordot|lstm|
 
 
 class Tolerance(NamedTuple):
-    of_spread: float  # a share of the scores' interquartile range
-    of_size: float  # a share of the scores' absolute value
+    """The difference that two scores may have. The two terms are added."""
+
+    of_spread: float  # a fraction of the scores' interquartile range
+    of_size: float  # a fraction of the scores' absolute value
 
 
 FULL_PRECISION = Tolerance(0.01, 0.001)
@@ -26,7 +28,10 @@ HALF_PRECISION = Tolerance(0.1, 0.03)
 
 
 class _HalfProductWatcher(TorchFunctionMode):
-    """Looks at products alone, as a feature bank's float16 values pass through other functions unchanged."""
+    """Notes whether a product is computed in half precision.
+
+    Other operations are ignored, because a feature bank's float16 values pass through them without any rounding.
+    """
 
     found = False
 

@@ -1,4 +1,7 @@
-"""The rules that make a figure that of the saved model. Each check returns the cause and the cure, or None."""
+"""Checks that every reported number comes from the saved model, and that no score depends on other images or pairs.
+
+Each check returns a message with the cause and the fix, or None if the rule holds.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -14,16 +17,16 @@ from czsl_bench.model.module import Model
 from czsl_bench.scoring.rounding import FULL_PRECISION, HALF_PRECISION, Tolerance, uses_half_precision
 
 IMAGES_SCORED_AGAIN = 8
-_SHARE_OF_IMAGES_EXCUSED = 0.25  # rounding can tip a choice within a method, such as an argmax
-Scorer = Callable[[Tensor, Tensor], Tensor]  # from some of the images and [P, 2] pairs to their scores
+_SHARE_OF_IMAGES_EXCUSED = 0.25  # rounding can change a discrete choice in a method, such as an argmax
+Scorer = Callable[[Tensor, Tensor], Tensor]  # takes image positions and [P, 2] pairs, and returns their scores
 
 
 class BrokenRule(UserError):
-    """All ranks raise it together."""
+    """The error for a method that breaks one of these rules. All ranks raise it together."""
 
 
 def changed_state(model: Model, before: Mapping[str, Tensor]) -> str | None:
-    """`before` is a snapshot from before any image was scored."""
+    """Checks that scoring did not change the model. `before` is a snapshot from before any image was scored."""
     now = model.state_dict()
     changed = sorted(name for name in before.keys() | now.keys() if not _same(before.get(name), now.get(name)))
     if not changed:
@@ -43,6 +46,7 @@ def _same(first: Tensor | None, second: Tensor | None) -> bool:
 
 
 def frozen_checksums(model: Model) -> dict[str, str]:
+    """Returns a checksum of each frozen tensor in the method's towers."""
     tensors = {
         f"{path}.{name}": tensor
         for path, module in model.named_modules()
@@ -52,8 +56,10 @@ def frozen_checksums(model: Model) -> dict[str, str]:
 
 
 def changed_towers(model: Model, at_first: Mapping[str, str]) -> str | None:
+    """Checks that training did not change a frozen tensor. `at_first` is `frozen_checksums` from before training."""
     now = frozen_checksums(model)
-    if not (changed := [name for name in at_first if now.get(name) != at_first[name]]):
+    changed = [name for name in at_first if now.get(name) != at_first[name]]
+    if not changed:
         return None
     return (
         f"Training changed {_names(changed)}, which is frozen, so no checkpoint would hold the change. Unfreeze it in "
@@ -62,12 +68,16 @@ def changed_towers(model: Model, at_first: Mapping[str, str]) -> str | None:
 
 
 def dependent_scores(score: Scorer, summary: Summary) -> str | None:
-    """Scores a few images again, in another batch and another block, against the pairs that `summary` names."""
+    """Checks that a score depends only on its own image and pair.
+
+    It scores a few images again, in another batch and another block, against their true and best competing pairs.
+    """
     assert summary.best_seen_rival is not None and summary.best_unseen_rival is not None
     rows = np.arange(min(IMAGES_SCORED_AGAIN, (len(summary.true) + 1) // 2))[::-1].copy()
     named = np.stack([summary.pairs, summary.best_seen_rival, summary.best_unseen_rival], axis=1)[rows]
     first = np.stack([summary.true, summary.seen_rivals[:, 0], summary.unseen_rivals[:, 0]], axis=1)[rows]
-    named = np.where(np.isfinite(first)[..., None], named, named[:, :1])  # the true pair, where there is no rival
+    # Where there is no competing pair, use the true pair.
+    named = np.where(np.isfinite(first)[..., None], named, named[:, :1])
     first = np.where(np.isfinite(first), first, first[:, :1])
     pairs, columns = np.unique(named.reshape(-1, 2), axis=0, return_inverse=True)
 
@@ -79,7 +89,8 @@ def dependent_scores(score: Scorer, summary: Summary) -> str | None:
 
     again = scored(pairs)
     second = np.take_along_axis(again, columns.reshape(-1, 3), axis=1)
-    spread, size = np.ptp(np.quantile(again, [0.25, 0.75])), np.median(abs(again))
+    spread = np.ptp(np.quantile(again, [0.25, 0.75]))
+    size = np.median(abs(again))
 
     def differ(one: np.ndarray, other: np.ndarray, tolerance: Tolerance) -> bool:
         allowed = tolerance.of_spread * spread + tolerance.of_size * (size + abs(one))
@@ -92,17 +103,17 @@ def dependent_scores(score: Scorer, summary: Summary) -> str | None:
         return None
     if differ(again, scored(pairs), tolerance):
         return (
-            "Two calls give different scores. Apply dropout and other draws only while self.training is true, and "
+            "Two calls give different scores. Apply dropout and other randomness only while self.training is true, and "
             "let no score depend on the images that were scored before."
         )
     if differ(again[:, ::-2], scored(pairs[::-2].copy()), tolerance):
         return (
-            "A pair's score depends on the other pairs of its block, and candidates come in blocks. Use no softmax or "
-            "statistics over them: a score need not be a probability."
+            "A pair's score depends on the other pairs of its block, and candidates are scored in blocks. Do not use a "
+            "softmax or other statistics over the pairs. A score does not have to be a probability."
         )
     return (
         "An image's scores depend on the other images of its batch, or on those that were scored before. "
-        "Use no statistics over val or test images."
+        "Do not use statistics over val or test images."
     )
 
 

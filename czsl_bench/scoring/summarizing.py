@@ -1,4 +1,4 @@
-"""From a method's scores to a Summary under each of its test-time options, in one pass over the candidates."""
+"""Reduces a method's scores to a Summary for each of its test-time options, in one pass over the candidates."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,13 +27,15 @@ def summarize(
     others: Tensor | None = None,
     pair_cache: PairCache | None = None,
 ) -> list[Summary]:
-    """One summary for each option. `labels` and `unseen` are pair codes, and `others` is as a Reducer takes it.
+    """Returns one summary for each option.
 
-    Off the CPU, nothing is read from the device while blocks are scored.
+    `labels` and `unseen` are pair codes. `others` holds the images' additional true pairs, in the form that a Reducer
+    takes. On a GPU, no value is read from the device while the blocks are scored.
     """
     work = _Pass(method, images, labels, split, others, pair_cache)
     thresholds = sorted({option for option in options if option is not None}, reverse=True)
-    if len(thresholds) > 1 and (rule := _nested_rule(method, thresholds[0])):
+    rule = _nested_rule(method, thresholds[0]) if len(thresholds) > 1 else None
+    if rule:
         by_option = work.under_thresholds(unseen, rule, thresholds)
         reducers = [by_option[option] for option in options]
     else:
@@ -43,13 +45,21 @@ def summarize(
 
 
 def _nested_rule(method: Method, highest: float) -> Dropping | None:
+    """Returns the method's Dropping rule if one pass can serve all thresholds, which requires that none drops a seen
+    pair.
+    """
     if blockwise.overrides(method, "apply_option") or blockwise.overrides(method, "score_option"):
         return None
     rule = method.dropping()
-    return rule if rule and not (rule.feasibility[*method.seen.unbind(1)] < highest).any() else None
+    if rule is None:
+        return None
+    drops_a_seen_pair = (rule.feasibility[*method.seen.unbind(1)] < highest).any()
+    return None if drops_a_seen_pair else rule
 
 
 class _Pass:
+    """One pass over the candidate pairs for a group of images."""
+
     def __init__(
         self,
         method: Method,
@@ -70,6 +80,7 @@ class _Pass:
         self.dtype = torch.float32
 
     def under_each(self, unseen: np.ndarray, options: Sequence[float | None]) -> list[Reducer]:
+        """Applies each option to each block of scores, and returns a reducer for each option."""
         reducers = [self._reducer() for _ in options]
         for seen, codes in ((True, self.split.seen), (False, unseen)):
             for block, columns in self._blocks(codes):
@@ -81,8 +92,13 @@ class _Pass:
         return reducers
 
     def under_thresholds(self, unseen: np.ndarray, rule: Dropping, falling: list[float]) -> dict[float | None, Reducer]:
-        """Each threshold keeps the candidates of the higher ones, so it goes on from where they stopped."""
-        reducer, found = self._reducer(), dict[float | None, Reducer]()
+        """Returns a reducer for each threshold, and scores each candidate only once.
+
+        `falling` lists the thresholds from high to low. A lower threshold keeps all candidates that a higher one keeps,
+        so only the additional candidates are scored for it.
+        """
+        reducer = self._reducer()
+        found: dict[float | None, Reducer] = {}
         feasibility = rule.feasibility.cpu()
         waiting = torch.zeros(feasibility.shape, dtype=torch.bool)
         waiting.view(-1)[torch.tensor(unseen)] = True
@@ -92,7 +108,8 @@ class _Pass:
             dropped = waiting & (False if threshold is None else feasibility < threshold)
             for block, columns in self._blocks(np.flatnonzero((waiting & ~dropped).numpy())):
                 self._add(reducer, block, block.scores, False, columns)
-            score, waiting = torch.tensor(rule.score, dtype=self.dtype).item(), dropped
+            waiting = dropped
+            score = torch.tensor(rule.score, dtype=self.dtype).item()  # rounded like the method's scores
             found[threshold] = reducer.with_dropped(dropped.to(self.device), score)
         return found
 
@@ -101,7 +118,10 @@ class _Pass:
         return Reducer(true_pairs, torch.tensor(np.isin(self.labels, self.split.seen), device=self.device), self.others)
 
     def _blocks(self, codes: np.ndarray) -> Iterator[tuple[Block, Tensor]]:
-        """For sorted `codes`. Each comes with the columns of its images' true pairs, which may lie outside it."""
+        """Yields each block of scores for the sorted pair `codes`, with the column of each image's true pair.
+
+        The columns count from the start of the block, and may lie outside it.
+        """
         columns = torch.tensor(np.where(np.isin(self.labels, codes), np.searchsorted(codes, self.labels), -1))
         pairs = torch.tensor(self.split.decode(codes))
         for block in blockwise.score_blocks(self.method, self.images, pairs, self.pair_cache):
@@ -110,7 +130,7 @@ class _Pass:
     def _add(self, reducer: Reducer, block: Block, scores: Tensor, seen: bool, columns: Tensor) -> None:
         if not reducer.on_host:
             self.finite &= blockwise.all_finite(scores)
-        elif not math.isfinite(scores.sum()):  # the quickest look, but low scores can overflow it
+        elif not math.isfinite(scores.sum()):  # the sum is the fastest test, but very low finite scores can overflow it
             blockwise.require_finite(blockwise.all_finite(scores))
         self.dtype = scores.dtype
         reducer.add(block.rows, scores, block.pairs, seen, columns)

@@ -1,1 +1,1 @@
-"""The training of one seed."""
+"""Trains one seed of an experiment."""

@@ -1,4 +1,4 @@
-"""What a seed has done so far."""
+"""The progress and results of a seed's training so far."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class History:
-    """It is stored in each checkpoint. It has no random state, because no draw depends on an earlier epoch."""
+    """The history is stored in each checkpoint. It has no random state, because no draw depends on an earlier epoch."""
 
     epochs: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int | None = None
@@ -17,6 +17,6 @@ class History:
     reads: dict[str, str] = field(default_factory=dict)  # the files that the method opened and had not declared
     probe: dict[str, Any] | None = None
     parent_weights: str = ""  # a digest of the model that the seed started from
-    weighted: bool = False  # whether the method has weighed an epoch's images
+    weighted: bool = False  # whether the method has given sample weights in any epoch
     unrepeatable: list[str] = field(default_factory=list)  # the operations that have no deterministic kernel
     seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "train": 0.0, "eval": 0.0})

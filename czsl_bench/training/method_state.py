@@ -1,8 +1,8 @@
-"""The state that a method keeps outside its `state_dict`.
+"""Saves and restores the state that a method keeps outside its `state_dict`.
 
-That is its plain attributes and non-persistent buffers, those of its helper objects, and the variables of its classes
-and modules. A checkpoint holds whatever has changed since the method was built, so that a resumed seed equals an
-unbroken one.
+This state is the method's plain attributes and non-persistent buffers, those of its helper objects, and the variables
+of its classes and modules. A checkpoint holds everything that has changed since the method was built, so that a resumed
+seed gives the same result as an uninterrupted one.
 """
 
 import json
@@ -37,11 +37,11 @@ class _Variable:
 
 @dataclass(frozen=True)
 class Changes:
-    """What has changed since the method was built."""
+    """The variables that have changed since the method was built."""
 
-    values: dict[str, Any]  # by name, as JSON can hold them
-    tensors: dict[str, Tensor]  # those that the values refer to
-    unsaveable: list[str]  # the names of the other changed variables
+    values: dict[str, Any]  # the new values by name, in a form that JSON can hold
+    tensors: dict[str, Tensor]  # the tensors that the values refer to
+    unsaveable: list[str]  # the names of the changed variables that cannot be saved
 
     @property
     def names(self) -> list[str]:
@@ -49,10 +49,11 @@ class Changes:
 
 
 class MethodState:
-    """Create it when the method has been built and its optimisers exist, before any training."""
+    """Tracks a method's variables. Create it after the method and its optimisers are built, and before any training."""
 
     def __init__(self, model: Model, optimizers: Mapping[str, object]) -> None:
-        self._model, self._optimizers = model, optimizers
+        self._model = model
+        self._optimizers = optimizers
         classes = [kind for kind in type(model.method).__mro__ if _package(kind.__module__) not in _LIBRARIES]
         self._packages = {_package(kind.__module__) for kind in classes}
         self._views: dict[str, object] = {}
@@ -62,10 +63,13 @@ class MethodState:
         self._tensors_as_built = {key: tensor.to("cpu", copy=True) for key, tensor in describer.tensors.items()}
 
     def changes(self) -> Changes:
+        """Returns the variables that differ from when the method was built."""
         describer = Describer(self._known())
         now = self._variables(describer)
         uses = Counter(item for variable in now.values() for item in variable.described.mutables)
-        values, keys, unsaveable = {}, set[str](), []
+        values = {}
+        keys: set[str] = set()
+        unsaveable = []
         for name in self._changed(now):
             described = now[name].described if name in now else _ABSENT
             in_place = self._is_changed_in_place(name, now)
@@ -93,9 +97,11 @@ class MethodState:
 
     @contextmanager
     def as_built(self) -> Iterator[None]:
-        """Inside the block, the method has its present weights and the other state that it was built with."""
-        describer, device = Describer(self._known()), self._model.method.seen.device
-        now, refillable = self._variables(describer), self.changes().values
+        """Temporarily resets the method's variables to their initial values. The weights keep their current values."""
+        describer = Describer(self._known())
+        device = self._model.method.seen.device
+        now = self._variables(describer)
+        refillable = self.changes().values
         changed = self._changed(now)
         in_place = [path for path in changed if path in refillable and refillable[path]["in_place"]]
         replaced = [path for path in changed if not self._is_changed_in_place(path, now)]
@@ -132,8 +138,9 @@ class MethodState:
         return path in now and path in self._as_built and now[path].value is self._as_built[path].value
 
     def _known(self) -> dict[str, object]:
-        """The objects that a checkpoint holds anyway, or that never change. A variable may refer to them."""
-        model, saved = self._model, self._model.state_dict().keys() | self._model.frozen_keys
+        """Returns the objects that a checkpoint already holds or that never change. Variables refer to them by name."""
+        model = self._model
+        saved = model.state_dict().keys() | model.frozen_keys
         buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
         optimizers = {f"optimizer {name}": getattr(each, "optimizer", each) for name, each in self._optimizers.items()}
         given = {"config": model.method.config, "text": model.method.task.text} if model.needs.text else {}
@@ -141,6 +148,7 @@ class MethodState:
         return known | given | self._views
 
     def _views_of_saved_tensors(self) -> dict[str, object]:
+        """Returns the variables that share their memory with a saved tensor, and so are restored with it."""
         saved = [each for each in self._known().values() if isinstance(each, Tensor)]
         storages = {_storage(tensor) for tensor in saved} - {None}
         return {
@@ -188,14 +196,14 @@ class MethodState:
         variables = dict(vars(owner))
         if isinstance(owner, nn.Module):
             own = {name: value for name, value in variables.items() if name not in _OF_EVERY_MODULE}
-            return (
-                own | {name: owner._buffers.get(name) for name in sorted(owner._non_persistent_buffers_set)}
-            ).items()
+            buffers = {name: owner._buffers.get(name) for name in sorted(owner._non_persistent_buffers_set)}
+            return (own | buffers).items()
         if isinstance(owner, type | ModuleType):
             return [(name, value) for name, value in variables.items() if not name.startswith("__")]
         return variables.items()
 
     def _is_helper(self, value: object) -> bool:
+        """Returns whether a value is a plain object of the method, whose attributes are tracked one by one."""
         if isinstance(value, SimpleNamespace | Task):
             return True
         is_own = _package(type(value).__module__) in self._packages and hasattr(value, "__dict__")
@@ -218,4 +226,4 @@ def _assign(owner: object, name: str, value: object) -> None:
     if isinstance(owner, nn.Module | type):
         setattr(owner, name, value)
     else:
-        vars(owner)[name] = value  # it may be a frozen dataclass
+        vars(owner)[name] = value  # setattr would fail on a frozen dataclass

@@ -23,12 +23,12 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
 
 
 def make_optimizers(model: Model, train: Train) -> dict[str, Optimizer]:
-    """The method's own, and the main one for all other parameters."""
+    """Returns the method's own optimisers by name, and the main optimiser for all other parameters."""
     own = model.method.own_optimizers(train.lr)
     if own and not model.owns_step:
         raise NotImplementedError("Nothing would step the optimisers of own_optimizers. Write an own_step too.")
     if MAIN in own:
-        raise NotImplementedError(f"'{MAIN}' is the harness's optimiser. Give that of own_optimizers another name.")
+        raise NotImplementedError(f"'{MAIN}' is the harness's optimiser. Use another name in own_optimizers.")
     groups = _groups(model, train, taken=set(parameters_of(*own.values())))
     return {MAIN: _optimizer(groups, train), **own} if groups else own
 
@@ -42,7 +42,7 @@ def _groups(model: Model, train: Train, taken: set[Tensor]) -> list[dict[str, An
 
 
 def _optimizer(groups: list[dict[str, Any]], train: Train) -> Optimizer:
-    # The fused kernels take a gradient's memory layout to be its parameter's, which channels-last weights break.
+    # The fused kernels assume that a gradient has its parameter's memory layout, which channels-last weights break.
     options: dict[str, Any] = {"fused": all(p.is_contiguous() for group in groups for p in group["params"])}
     if train.momentum:  # fused SGD cannot start the momentum of a parameter whose first gradient comes late
         options = {"momentum": train.momentum}
@@ -50,16 +50,19 @@ def _optimizer(groups: list[dict[str, Any]], train: Train) -> Optimizer:
 
 
 class Schedule:
-    """Scales each group's own rate. It depends on the step's number alone, so it has no state to save."""
+    """Scales each parameter group's learning rate. It depends only on the step number, so it has no state to save."""
 
     def __init__(self, optimizers: Mapping[str, Optimizer], train: Train, steps_in_an_epoch: int) -> None:
-        self.optimizers, self.train, self.steps_in_an_epoch = optimizers, train, steps_in_an_epoch
+        self.optimizers = optimizers
+        self.train = train
+        self.steps_in_an_epoch = steps_in_an_epoch
         self.base_rates = self.last_rates = self._present_rates()
 
     def _present_rates(self) -> dict[str, list[float]]:
         return {name: [float(group["lr"]) for group in each.param_groups] for name, each in self.optimizers.items()}
 
     def factor(self, step: int) -> float:
+        """Returns the factor on the learning rates at this step, counted from 0 over all epochs."""
         train = self.train
         warmup = math.ceil(train.warmup_epochs * self.steps_in_an_epoch)
         rising = min((step + 1) / warmup, 1.0) if warmup else 1.0
@@ -70,7 +73,10 @@ class Schedule:
         return rising * train.lr_factor ** sum(milestone <= epoch for milestone in train.lr_milestones)
 
     def start_step(self, step: int) -> None:
-        """Refuses to overwrite a rate that the method has set and that no update has used."""
+        """Sets the learning rates for this step.
+
+        Raises a UserError if that would overwrite a rate that the method has set and that no update has used yet.
+        """
         for name, rates in self._present_rates().items():
             if rates != self.last_rates[name]:
                 raise UserError(
@@ -85,11 +91,11 @@ class Schedule:
         self.note_rates()
 
     def note_rates(self) -> None:
-        """Call it at each update."""
+        """Remembers the learning rates that an update has used. Call it at each update."""
         self.last_rates = self._present_rates()
 
     def rates(self, epoch: int) -> dict[str, float]:
-        """Of each group, in the last step of an epoch that is counted from 1."""
+        """Returns each group's learning rate in the last step of an epoch. The first epoch is number 1."""
         factor = self.factor(epoch * self.steps_in_an_epoch - 1)
         return {
             f"{name}-{index}": rate * factor
@@ -99,29 +105,36 @@ class Schedule:
 
 
 class MovingAverage:
-    """As torch's AveragedModel, but of the trained parameters alone, so that no frozen tower is copied."""
+    """An exponential moving average of the weights.
+
+    Unlike torch's AveragedModel, it holds only the trained parameters, so it does not copy a frozen tower.
+    """
 
     def __init__(self, model: nn.Module, decay: float, warms_up: bool) -> None:
         self.live = {name: p for name, p in model.named_parameters() if p.requires_grad and decay}
         self.averages: dict[str, Tensor] = {}
-        self.decay, self.warms_up, self.steps = decay, warms_up, 0
+        self.decay = decay
+        self.warms_up = warms_up
+        self.steps = 0
 
     def update(self) -> None:
+        """Moves the average towards the current weights. Call it after each step."""
         if not self.averages:
             self.load(self.live, 1)
             return
-        # TensorFlow's warm-up. Without it, a short run's average is still its first weights.
+        # This is TensorFlow's warm-up. Without it, the average of a short training stays close to the first weights.
         decay = min(self.decay, (1 + self.steps) / (10 + self.steps)) if self.warms_up else self.decay
         get_ema_multi_avg_fn(decay)([self.averages[name] for name in self.live], list(self.live.values()), None)
         self.steps += 1
 
     def load(self, averages: Mapping[str, Tensor], steps: int) -> None:
+        """Sets the averages, and the number of steps that they cover."""
         self.averages = {name: each.detach().to(self.live[name].device, copy=True) for name, each in averages.items()}
         self.steps = steps
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The model has the averaged weights for a while."""
+        """Temporarily gives the model the averaged weights."""
         self._swap()
         try:
             yield
@@ -136,7 +149,7 @@ class MovingAverage:
 
 
 def split_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Its moments and step counts as a checkpoint holds them: the tensors, and any plain numbers."""
+    """Returns an optimiser's state for a checkpoint, as one dict of tensors and one dict of plain numbers."""
     flat = {
         f"{index}/{name}": value
         for index, state in optimizer.state_dict()["state"].items()
@@ -148,6 +161,7 @@ def split_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]
 
 
 def load_state(optimizer: Optimizer, flat: Mapping[str, Any]) -> None:
+    """Loads the two dicts from `split_state`, merged into one, into an optimiser."""
     state: dict[int, dict[str, Any]] = {}
     for key, value in flat.items():
         index, _, name = key.partition("/")

@@ -16,7 +16,8 @@ from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.scoring.rules import BrokenRule
 from czsl_bench.training.method_state import MethodState
 
-_IMAGES, _PAIRS = 8, 8
+_IMAGES = 8
+_PAIRS = 8
 _SHARE_OF_IMAGES_EXCUSED = 0.25  # rounding can change the order of pairs with nearly equal scores
 _USE_A_BUFFER = (
     "Keep every number that the scores depend on in a parameter or a buffer. Create it in __init__, in its final "
@@ -25,7 +26,10 @@ _USE_A_BUFFER = (
 
 
 class RebuildCheck:
-    """Create it before training. Every rank must call `require` at the same time."""
+    """Compares the trained model's scores with those that its saved weights would give.
+
+    Create it before training. Every rank must call `require` at the same time.
+    """
 
     def __init__(self, evaluator: Evaluator, state: MethodState) -> None:
         self._evaluator, self._state = evaluator, state
@@ -36,22 +40,25 @@ class RebuildCheck:
 
         Args:
             weights: The model's present state_dict.
-            trained: What the model has just scored on val.
+            trained: The val summary that the model has just given.
             is_first: Whether this is the seed's first evaluation. The method is then built again, unless it holds a
                 backbone, of which two copies may not fit in memory.
         """
-        evaluator, model_spec = self._evaluator, self._evaluator.experiment.model_spec
+        evaluator = self._evaluator
+        model_spec = evaluator.experiment.model_spec
         changed = self._state.changes().names
         rebuilds = is_first and (not model_spec.loads_backbone or _shapes(weights) != self._shapes)
         if not any(evaluator.rank.gather(rebuilds or bool(changed))):
             return
-        trained_scores, again = self._some_scores(evaluator.model), copy.copy(evaluator)
+        trained_scores = self._sample_scores(evaluator.model)
+        again = copy.copy(evaluator)
         with self._state.as_built():
-            fault, is_same = None, True
+            fault = None
+            is_same = True
             try:
                 if rebuilds:
                     again.model = rebuilt(evaluator, weights)
-                is_same = torch.allclose(trained_scores, self._some_scores(again.model), rtol=1e-5, atol=0)
+                is_same = torch.allclose(trained_scores, self._sample_scores(again.model), rtol=1e-5, atol=0)
             except BrokenRule as error:
                 fault = str(error)
             except Exception as error:
@@ -62,7 +69,7 @@ class RebuildCheck:
                 fault = other_val_auc(evaluator.auc(trained), evaluator.auc(saved), changed)
                 evaluator.require_no(fault or _other_answers(trained, saved, changed))
 
-    def _some_scores(self, model: Model) -> Tensor:
+    def _sample_scores(self, model: Model) -> Tensor:
         split = self._evaluator.experiment.dataset.split
         rows = torch.arange(min(_IMAGES, len(split.rows("val"))))
         labels = split.labels[split.rows("val")]
@@ -84,14 +91,20 @@ def rebuilt(evaluator: Evaluator, weights: Mapping[str, Tensor], seed: int | Non
 
 
 def other_val_auc(trained: float, saved: float, changed: list[str]) -> str | None:
-    """Returns the cause and the fix if the two differ. `changed` names the state that is not in the saved model."""
+    """Returns an error message if the trained model and its saved weights have different val AUCs, or else None.
+
+    `changed` names the method's variables that are not in the saved model.
+    """
     if abs(saved - trained) <= val_tolerance(trained):
         return None
     return f"The model had val AUC {trained:.2f}, but its saved weights give {saved:.2f}. {_cause(changed)}"
 
 
 def _other_answers(trained: Summary, saved: Summary, changed: list[str]) -> str | None:
-    """After the first epoch, two different models can have the same AUC, such as 0."""
+    """Returns an error message if the two models rank the pairs differently.
+
+    The AUC alone is not enough: after the first epoch, two different models can have the same AUC, such as 0.
+    """
     share = np.mean(np.any(np.asarray(trained.best_seen_rival) != saved.best_seen_rival, axis=1))
     if share <= _SHARE_OF_IMAGES_EXCUSED:
         return None

@@ -1,7 +1,7 @@
-"""Makes a GPU's steps repeat exactly, and names the operations that cannot.
+"""Makes training steps on a GPU deterministic, and names the operations that have no deterministic kernel.
 
-torch is set to warn of such an operation, so that a method which uses one still trains. In that mode, its fused
-attention keeps a backward pass that does not repeat, though it has one that does.
+We set torch to warn about such an operation and not to raise an error, so that a method which uses one still trains. In
+that mode, torch's fused attention uses a non-deterministic backward pass, although it has a deterministic one.
 """
 
 import re
@@ -17,10 +17,15 @@ _UNREPEATABLE = r"(.+?) (does not have a deterministic implementation|defaults t
 
 
 def repeat_attention(loss: Tensor) -> bool:
-    """Has each fused attention behind this loss run backward in torch's strict mode. Says whether there is any."""
-    seen, waiting = set[Any](), [loss.grad_fn]
+    """Makes each fused attention in this loss's graph use its deterministic backward pass.
+
+    Returns whether the graph has any fused attention.
+    """
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     attentions = [node for node in seen if node.name().startswith("ScaledDotProduct")]
@@ -33,12 +38,13 @@ def repeat_attention(loss: Tensor) -> bool:
 
 @contextmanager
 def naming_unrepeatable(names: list[str]) -> Iterator[None]:
-    """Adds to `names` what torch would have warned of."""
+    """Collects the names of non-deterministic operations in `names`, in place of showing torch's warnings."""
     with warnings.catch_warnings():
         show = warnings.showwarning
 
         def note(message: Warning | str, *details: Any, **more: Any) -> None:
-            if not (found := re.match(_UNREPEATABLE, str(message))):
+            found = re.match(_UNREPEATABLE, str(message))
+            if not found:
                 show(message, *details, **more)
             elif found[1] not in names:
                 names.append(found[1])

@@ -1,4 +1,4 @@
-"""Scores a trained seed's model in the other world, and writes the results as a record of their own."""
+"""Scores a trained seed's model in the other world (open or closed), and writes the results as a separate record."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,14 +17,16 @@ from czsl_bench.training.seed import environment_info
 
 
 def rescore_seed(job: Job, resources: TrialResources) -> None:
-    """Runs on every rank of a trial. The caller holds the lock of the job's folder."""
+    """Rescores a seed. Call it on every rank, while holding the lock of the job's folder."""
     rescore_on_rank(job, Rank(resources))
 
 
 @torch.no_grad()
 def rescore_on_rank(job: Job, rank: Rank) -> None:
+    """Scores the parent's saved model on val and test. The first rank then writes the model and the record."""
     assert job.parent is not None
-    started, trained = time.perf_counter(), read_run(Record, job.parent.result)
+    started = time.perf_counter()
+    trained = read_run(Record, job.parent.result)
     experiment = job.experiment.with_savings(job.savings)
     weights, vocabulary = checkpoints.load_model(job.parent.model)
     with ThreadPoolExecutor(rank.resources.threads) as pool:

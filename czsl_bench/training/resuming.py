@@ -1,4 +1,4 @@
-"""What a seed's checkpoint holds, and when a seed must start again in place of resuming from it."""
+"""Saves and loads a seed's checkpoint, and decides when a seed cannot resume and must start again."""
 
 import json
 from collections.abc import Mapping
@@ -29,14 +29,16 @@ class Resumable(Protocol):
     optimization: Optimization
     method_state: MethodState
     best_weights: dict[str, Tensor]
-    trainable: dict[str, nn.Parameter]  # those that the method had not frozen when it was built
+    trainable: dict[str, nn.Parameter]  # the parameters that were not frozen when the method was built
     differs_by_rank: list[str]
     steps: list[Any]
     total_epochs: int
 
 
 def save_checkpoint(trainer: Resumable, path: Path) -> None:
-    changes, scaler = trainer.method_state.changes(), trainer.rank.accelerator.scaler
+    """Saves everything that is needed to resume training after the current epoch."""
+    changes = trainer.method_state.changes()
+    scaler = trainer.rank.accelerator.scaler
     groups = {
         "weights": trainer.model.state_dict(),
         "best": trainer.best_weights,
@@ -59,13 +61,17 @@ def save_checkpoint(trainer: Resumable, path: Path) -> None:
 
 
 def save_finished(trainer: Resumable, path: Path) -> None:
-    """After the last epoch, the chosen weights are all that a seed needs in order to go on."""
+    """Saves a smaller checkpoint after the last epoch, when only the selected weights are still needed."""
     groups = {"weights": trainer.best_weights, "best": trainer.best_weights}
     checkpoints.save(path, groups, {"history": asdict(trainer.history), "scaler": None})
 
 
 def resume(trainer: Resumable, path: Path) -> None:
-    """Loads the checkpoint into a new trainer. If that could not give an unbroken seed's result, it says why."""
+    """Loads a checkpoint into a new trainer.
+
+    If resuming could give another result than uninterrupted training, nothing is loaded, and
+    `trainer.history.restarted` holds the reason.
+    """
     groups, notes = checkpoints.load(path)
     history = History(**notes["history"])
     trainer.history.restarted = _why_not_resumable(notes, trainer.history.parent_weights)
@@ -81,8 +87,10 @@ def resume(trainer: Resumable, path: Path) -> None:
     if notes["scaler"] and trainer.rank.accelerator.scaler:
         trainer.rank.accelerator.scaler.load_state_dict(notes["scaler"])
     history.resumed.append(len(history.epochs))
-    history.probe, history.parent_weights = trainer.history.probe, trainer.history.parent_weights
-    trainer.best_weights, trainer.history = groups.get("best", {}), history
+    history.probe = trainer.history.probe
+    history.parent_weights = trainer.history.parent_weights
+    trainer.best_weights = groups.get("best", {})
+    trainer.history = history
 
 
 def _why_not_resumable(notes: Mapping[str, Any], parent_weights: str) -> str | None:

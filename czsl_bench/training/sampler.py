@@ -1,4 +1,4 @@
-"""Which images, views and partners an epoch has. Every draw is keyed by seed, epoch, image and role."""
+"""Chooses the images, views and partners of an epoch. Each draw depends only on the seed, epoch, image and role."""
 
 from typing import NamedTuple
 
@@ -10,24 +10,27 @@ from czsl_bench.api import Needs
 
 
 class Samples(NamedTuple):
-    images: Tensor  # rows among the training images
+    """The images and views for one role: the main images, or one kind of partner."""
+
+    images: Tensor  # indices into the training images
     views: Tensor  # a view's number in the bank, or the key of a fresh crop
-    second_views: Tensor  # another view, wherever there is one
-    found: Tensor
+    second_views: Tensor  # a different view of the same image, if there is one
+    found: Tensor  # false where an image has no partner and is used as its own
 
     def take(self, places: Tensor | slice) -> "Samples":
         return Samples(*(column[places] for column in self))
 
 
 class EpochPlan(NamedTuple):
-    """Everything is in the epoch's global order."""
+    """The samples of one epoch, in the order in which they are trained on over all ranks."""
 
     keys: Tensor
-    roles: tuple[Samples, ...]  # the main images, then any partners: same attribute, same object; or the latter alone
+    # The main images come first. Then come the same-attribute and the same-object partners, or only the latter.
+    roles: tuple[Samples, ...]
 
 
 class _Partners:
-    """Draws from the images that share one label and differ in the other, with no rejection loop."""
+    """Draws partners from the images that share one label and differ in the other, without rejection sampling."""
 
     def __init__(self, shared: Tensor, other: Tensor) -> None:
         stride = int(other.max()) + 1
@@ -39,38 +42,50 @@ class _Partners:
         self.choices = torch.searchsorted(ordered, (shared + 1) * stride) - self.start - self.own_count
 
     def draw(self, keys: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a partner for each image, and a mask of the images that have one."""
         found = self.choices[images] > 0
         place = self.start[images] + draws.below(keys, self.choices[images])
+        # Skip the images of the image's own pair.
         place = (place + self.own_count[images] * (place >= self.own_start[images])).where(found, 0)
         return self.order[place].where(found, images), found
 
 
 class _RarePartners:
-    """Draws from the images with the same object and another attribute, in proportion to 1 / (its pair's images)^2."""
+    """Draws partners with the same object and another attribute.
+
+    An image's probability is proportional to 1 / n^2, where n is the number of images of its pair.
+    """
 
     def __init__(self, pairs: Tensor) -> None:
         classes, self.class_of, self.counts = pairs.unique(dim=0, return_inverse=True, return_counts=True)
-        self.order, self.starts = self.class_of.argsort(stable=True), self.counts.cumsum(0) - self.counts
+        self.order = self.class_of.argsort(stable=True)
+        self.starts = self.counts.cumsum(0) - self.counts
         weights = torch.zeros(int(pairs[:, 1].max()) + 1, int(pairs[:, 0].max()) + 1, dtype=torch.float64)
         self.row_of = torch.zeros_like(weights, dtype=torch.long)
-        weights[classes[:, 1], classes[:, 0]] = 1 / self.counts.double()  # of a whole pair
+        weights[classes[:, 1], classes[:, 0]] = 1 / self.counts.double()  # the total weight of a pair's n images
         self.row_of[classes[:, 1], classes[:, 0]] = torch.arange(len(classes))
         self.edges = weights[classes[:, 1]].scatter(1, classes[:, :1], 0).cumsum(1)  # [pairs, attrs]
         self.obj = pairs[:, 1]
 
     def draw(self, keys: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a partner for each image, and a mask of the images that have one."""
         totals = self.edges[self.class_of[images], -1:]
-        parts = zip(self.class_of[images].split(4096), (draws.uniform(keys, 1) * totals).split(4096), strict=True)
-        attr = torch.cat([(self.edges[some] > marks).byte().argmax(1) for some, marks in parts])  # in bounded memory
-        row, found = self.row_of[self.obj[images], attr], totals[:, 0] > 0
+        # Work in chunks, so that the memory stays bounded.
+        chunks = zip(self.class_of[images].split(4096), (draws.uniform(keys, 1) * totals).split(4096), strict=True)
+        attr = torch.cat([(self.edges[classes] > marks).byte().argmax(1) for classes, marks in chunks])
+        row = self.row_of[self.obj[images], attr]
+        found = totals[:, 0] > 0
         place = self.starts[row] + draws.below(draws.subkeys(keys, "image"), self.counts[row])
         return self.order[place].where(found, images), found
 
 
 class Sampler:
+    """Plans the epochs of one seed. `pairs` holds the [N, 2] labels of the training images."""
+
     def __init__(self, pairs: Tensor, views: int | str, seed: int, needs: Needs) -> None:
-        """`pairs` is [N, 2], the labels of the training images."""
-        self.views, self.seed, self.rows = views, seed, torch.arange(len(pairs))
+        self.views = views
+        self.seed = seed
+        self.rows = torch.arange(len(pairs))
         attr, obj = pairs.T.contiguous()
         self.partners: dict[str, _Partners | _RarePartners] = {}
         if needs.partners:
@@ -79,7 +94,10 @@ class Sampler:
             self.partners["same obj"] = _RarePartners(pairs)
 
     def epoch(self, epoch: int, weights: Tensor | None = None) -> EpochPlan:
-        """With `weights`, as many images are drawn in proportion to them, each with a view of its own."""
+        """Returns the shuffled images of an epoch, with their views and partners.
+
+        With `weights`, N images are drawn in proportion to the weights, and each draw gets its own view.
+        """
         keys, (main,) = self.in_order(epoch)
         if weights is not None:
             edges = weights.double().cumsum(0)
@@ -126,12 +144,15 @@ class Shard(NamedTuple):
     """One rank's part of a batch."""
 
     places: slice
-    weight: float  # makes the mean over ranks of their weighted losses the mean over the whole batch
+    weight: float  # with this weight on each rank's loss, the mean over ranks is the mean over the whole batch
     batch_size: int
 
 
 def batch_shards(images: int, batch_size: int, rank: int, ranks: int) -> list[Shard]:
-    """The same global batches for any number of ranks, with no image dropped or repeated."""
+    """Returns this rank's shard of each batch of an epoch.
+
+    The batches are the same for any number of ranks, and no image is dropped or repeated.
+    """
     starts = list(range(0, images, batch_size))
     if len(starts) > 1 and images - starts[-1] == 1:
         starts.pop()  # BatchNorm cannot train on one image, so it joins the batch before
@@ -141,6 +162,7 @@ def batch_shards(images: int, batch_size: int, rank: int, ranks: int) -> list[Sh
         if size < 2 * ranks:  # too few to divide: every rank computes the same gradient
             result.append(Shard(slice(start, stop), 1.0, size))
         else:
-            low, high = size * rank // ranks, size * (rank + 1) // ranks
+            low = size * rank // ranks
+            high = size * (rank + 1) // ranks
             result.append(Shard(slice(start + low, start + high), (high - low) * ranks / size, size))
     return result

@@ -1,4 +1,4 @@
-"""What a method starts an epoch from, beyond its own weights: the training set, and its parent's model."""
+"""Prepares a method for training: lets it study the training set, and loads its parent experiment's weights."""
 
 from collections.abc import Mapping
 
@@ -12,9 +12,10 @@ from czsl_bench.model.module import Model
 
 @torch.no_grad()
 def study(model: Model, training: TrainingSet, epoch: int) -> Tensor | None:
-    """Returns the method's weights for the epoch's images, if it has any."""
+    """Calls the method's `study`, and returns its checked sample weights for the epoch, or None if it has none."""
     model.eval().method.study(training, epoch)
-    if (weights := model.method.sample_weights(training, epoch)) is None:
+    weights = model.method.sample_weights(training, epoch)
+    if weights is None:
         return None
     weights = torch.as_tensor(weights).detach().cpu().double()
     are_usable = weights.isfinite().all() and (weights >= 0).all() and weights.sum() > 0
@@ -27,10 +28,10 @@ def study(model: Model, training: TrainingSet, epoch: int) -> Tensor | None:
 
 
 def start_from(model: Model, saved: Mapping[str, Tensor], parent_had_a_tower: bool) -> list[str]:
-    """Loads a parent's tensors by their names. Returns the names of those for which this method has no place."""
+    """Loads a parent's tensors by name, and returns the names of those that this method does not have."""
     own = model.state_dict()
     spare = sorted(saved.keys() - own.keys())
-    if spare and parent_had_a_tower:  # its adapters can have any name, so every spare tensor could be one of them
+    if spare and parent_had_a_tower:  # adapters can have any name, so any unused tensor could be one
         raise UserError(
             f"The parent in train.init_from adapted the backbone, and this method has no place for {some(spare, 3)}. "
             "Give it all of the parent's adapters and layers, for example by subclassing the parent."

@@ -1,4 +1,4 @@
-"""Describes a Python value as JSON and tensors, and makes the value again from that. Nothing is ever unpickled."""
+"""Converts a Python value into JSON and tensors, and restores it from them. Nothing is ever unpickled."""
 
 import io
 import json
@@ -26,10 +26,12 @@ _ARRAY_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "
 
 @dataclass
 class Described:
+    """The description of one value. `tree` is its JSON form, which refers to tensors by their checksums."""
+
     tree: Any = None
-    is_plain: bool = True  # whether the tree is enough to make the value again
-    can_be_filled: bool = False  # whether the tree is enough to put the value into an object of its own kind
-    mutables: list[int] = field(default_factory=list)  # the ids of the objects in it that can change, outermost first
+    is_plain: bool = True  # whether a new object with this value can be made from the tree
+    can_be_filled: bool = False  # whether an existing object of the same type can be given this value
+    mutables: list[int] = field(default_factory=list)  # the ids of its mutable objects, outermost first
     tensor_keys: list[str] = field(default_factory=list)
 
     def can_be_restored(self, in_place: bool) -> bool:
@@ -37,22 +39,26 @@ class Described:
 
 
 class Describer:
+    """Describes values, and collects their tensors. The objects in `known` are described only by their names."""
+
     def __init__(self, known: Mapping[str, object]) -> None:
-        """`known` are objects that are described by their names alone."""
         self._names = {id(value): name for name, value in known.items()}
         self._open: set[int] = set()  # the containers that are being described
         self.tensors: dict[str, Tensor] = {}  # by checksum
 
     def describe(self, value: object) -> Described:
+        """Returns the description of a value, and adds its tensors to `self.tensors`."""
         described = Described()
-        # These two can be restored only into an object that exists.
+        # A random generator and a defaultdict can be restored only into an existing object.
         if isinstance(value, _GENERATORS):
             described.mutables.append(id(value))
             described.tree = {"generator": self._tree(_generator_state(value), Described(), described.tensor_keys)}
-            described.is_plain, described.can_be_filled = False, True
+            described.is_plain = False
+            described.can_be_filled = True
         elif type(value) is defaultdict:
             described.tree = self._mapping(value, described, described.tensor_keys)
-            described.is_plain, described.can_be_filled = False, described.is_plain
+            described.can_be_filled = described.is_plain
+            described.is_plain = False
         else:
             described.tree = self._tree(value, described, described.tensor_keys)
             described.can_be_filled = described.is_plain and not isinstance(value, tuple | frozenset)
@@ -69,17 +75,21 @@ class Describer:
             learns = value.requires_grad and value.is_leaf
             return {"tensor": self._key(value, keys), "on_cpu": value.is_cpu, "learns": learns}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.name in _ARRAY_TYPES:
-            whole.mutables += [id(value)] if isinstance(value, np.ndarray) else []
+            if isinstance(value, np.ndarray):
+                whole.mutables.append(id(value))
             key = self._key(torch.from_numpy(np.array(value)), keys)
             return {"array": key, "is_scalar": isinstance(value, np.generic)}
         is_container = kind in _SEQUENCES.values() or (kind in _MAPPINGS.values() and kind is not defaultdict)
         if is_container and id(value) not in self._open:
-            return (self._mapping if isinstance(value, dict) else self._sequence)(value, whole, keys)
+            if isinstance(value, dict):
+                return self._mapping(value, whole, keys)
+            return self._sequence(value, whole, keys)
         whole.is_plain = False
         return {"other": self._fingerprint(value)}
 
     def _sequence(self, value: Any, whole: Described, keys: list[str]) -> Any:
-        whole.mutables += [] if isinstance(value, tuple | frozenset) else [id(value)]
+        if not isinstance(value, tuple | frozenset):
+            whole.mutables.append(id(value))
         self._open.add(id(value))
         items = [self._tree(item, whole, keys) for item in value]
         self._open.discard(id(value))
@@ -101,7 +111,7 @@ class Describer:
         return key
 
     def _fingerprint(self, value: object) -> object:
-        """Returns something that changes when the value does. Such a value cannot be saved."""
+        """Returns a fingerprint of a value that cannot be saved, so that its changes can still be detected."""
         if isinstance(value, Tensor):
             return checksum({"": value.detach().to_sparse_coo().coalesce().values()})
         names = self._names
@@ -115,9 +125,9 @@ class Describer:
                     return item.__name__
                 return names.get(id(item))
 
-        with suppress(Exception):  # any object's own code can refuse
-            pickler = Pickler(file := io.BytesIO())
-            pickler.dump(value)
+        with suppress(Exception):  # pickling runs the object's own code, which can raise any error
+            file = io.BytesIO()
+            Pickler(file).dump(value)
             return zlib.crc32(file.getvalue())
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             return random.SystemRandom().random()  # a generator hides its state, so it always counts as changed
@@ -139,8 +149,12 @@ def _generator_state(generator: Any) -> Any:
 
 
 class Restorer:
+    """Restores values from the trees and the tensors that a Describer has made."""
+
     def __init__(self, known: Mapping[str, object], tensors: Mapping[str, Tensor], device: torch.device) -> None:
-        self._known, self._tensors, self._device = known, tensors, device
+        self._known = known
+        self._tensors = tensors
+        self._device = device
 
     def new(self, tree: Any) -> Any:
         """Returns a new object with the described value."""
@@ -179,7 +193,10 @@ class Restorer:
         else:
             items = self.new(tree)
             target.clear()
-            (target.update if isinstance(target, set) else target.extend)(items)
+            if isinstance(target, set):
+                target.update(items)
+            else:
+                target.extend(items)
 
     def _dict(self, tree: Any) -> dict[Any, Any]:
         return {self.new(key): self.new(item) for key, item in tree["items"]}

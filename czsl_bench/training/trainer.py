@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop that all methods share."""
 
 import math
 import time
@@ -41,16 +41,18 @@ from czsl_bench.training.step.totals import Totals
 
 
 class Callback:
-    """Watches a seed train. It cannot change the figures."""
+    """The base class of observers of a seed's training. A callback must not change the results."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """After any checkpoint has been loaded."""
+        """Is called before the first epoch, after any checkpoint has been loaded."""
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
-        """The epoch is the last of `trainer.history.epochs`."""
+        """Is called after each epoch, whose entry is the last of `trainer.history.epochs`."""
 
 
 class Trainer:
+    """Trains one seed on one rank, and keeps the weights with the best val AUC. Use it as a context manager."""
+
     def __init__(
         self,
         experiment: ExperimentSpec,
@@ -59,11 +61,15 @@ class Trainer:
         model: Model | None = None,
         parent: SeedFolder | None = None,
     ) -> None:
-        self.experiment, self.seed, self.rank, self.train = experiment, seed, rank, experiment.settings.train
-        self.pool = ThreadPoolExecutor(workers := self.train.workers or rank.resources.threads)
+        self.experiment = experiment
+        self.seed = seed
+        self.rank = rank
+        self.train = experiment.settings.train
+        workers = self.train.workers or rank.resources.threads
+        self.pool = ThreadPoolExecutor(workers)
         self.model = model or experiment.model_spec.build(seed, rank.device)
         self.history = History()
-        self.spare: list[str] = []  # the parent's tensors for which this method has no place
+        self.spare: list[str] = []  # the names of the parent's tensors that this method does not have
         assert bool(parent) == bool(self.train.init_from), "a second stage needs the folder of its parent's seed"
         if parent:
             weights = checkpoints.load_model(parent.model)[0]
@@ -76,9 +82,12 @@ class Trainer:
         self.evaluator = Evaluator(experiment, self.model, rank, self.pool)
         self.differs_by_rank: list[str] = []
         self.best_weights: dict[str, Tensor] = {}
-        self.total_epochs = (
-            self.train.epochs if self.model.takes_steps else min(int(self.model.trains), self.train.epochs)
-        )
+        if self.model.takes_steps:
+            self.total_epochs = self.train.epochs
+        elif self.model.trains:  # it has no steps, but it needs one epoch to study the training set or to be evaluated
+            self.total_epochs = min(1, self.train.epochs)
+        else:
+            self.total_epochs = 0
         if self.total_epochs:
             self.frozen_at_first = rules.frozen_checksums(self.model)
             self.optimization = Optimization(self.model, self.train, rank)
@@ -104,7 +113,7 @@ class Trainer:
         self.pool.shutdown(cancel_futures=True)
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
-        """Trains the epochs that are left."""
+        """Trains the remaining epochs."""
         with naming_unrepeatable(self.history.unrepeatable):
             self._fit(callbacks)
 
@@ -113,7 +122,8 @@ class Trainer:
         beat()
         for callback in callbacks:
             callback.on_train_start(self)
-        while (done := len(history.epochs)) < self.total_epochs:
+        while len(history.epochs) < self.total_epochs:
+            done = len(history.epochs)
             started = time.perf_counter()
             entry: dict[str, Any] = {"epoch": done + 1, "losses": self.train_epoch(done)}
             if logged := self._means(self.optimization.logged):
@@ -130,6 +140,7 @@ class Trainer:
                 callback.on_epoch_end(self)
 
     def _validate(self, epoch: int) -> float:
+        """Returns the val AUC, and keeps a copy of the weights if it is the best so far."""
         self.evaluator.require_no(rules.changed_towers(self.model, self.frozen_at_first))
         with self.optimization.average.applied():
             summary = self.evaluator.summaries("val")[0]
@@ -137,16 +148,20 @@ class Trainer:
             if auc > self.history.best_auc:
                 self.best_weights = checkpoints.snapshot(self.model.state_dict())
                 self.rebuild_check.require(self.best_weights, summary, is_first=self.history.best_epoch is None)
-                self.history.best_epoch, self.history.best_auc = epoch, auc
-        self.model.take_logged()  # what scoring logged belongs to no step
+                self.history.best_epoch = epoch
+                self.history.best_auc = auc
+        self.model.take_logged()  # discard the values that the method has logged during scoring
         return auc
 
     def val_of_saved(self, weights: Mapping[str, Tensor]) -> dict[float | None, Summary]:
-        """Ends the training. A new method with the chosen weights takes the place of the trained one."""
+        """Ends the training, and returns the val summaries of a newly built method with the selected weights.
+
+        The new method replaces the trained one.
+        """
         changed = self.method_state.changes().names
         del self.model, self.evaluator.model, self.optimization, self.schedule, self.loader
         del self.method_state, self.rebuild_check, self.trainable
-        if self.experiment.model_spec.loads_backbone:  # two copies of it may not fit
+        if self.experiment.model_spec.loads_backbone:  # two copies of the backbone may not fit in memory
             self.rank.accelerator.free_memory()
             if self.train.compile:
                 torch.compiler.reset()
@@ -157,7 +172,7 @@ class Trainer:
         return val
 
     def train_epoch(self, epoch: int) -> dict[str, float]:
-        """Returns the mean of each loss, which is the epoch's one read from the device."""
+        """Trains one epoch, and returns the mean of each loss. The means are the only values read from the device."""
         weights = self._study(epoch) if self.model.studies else None
         seed_everything("epoch", self.seed, epoch, self.rank.index)
         self.optimization.wrapped.train()
@@ -165,17 +180,19 @@ class Trainer:
         self.model.method.start_epoch(epoch)
 
         fed = np.zeros((len(self.loader.pairs), 2), dtype=np.int64)
-        batches, started = self._batches(self.sampler.epoch(epoch, weights), fed), time.perf_counter()
+        batches = self._batches(self.sampler.epoch(epoch, weights), fed)
+        started = time.perf_counter()
         for step, shards in enumerate(self.steps, epoch * len(self.steps)):
             self.schedule.start_step(step)
             train_step(self.optimization, shards, batches)
         batches.close()
-        losses = self._means(self.optimization.losses)  # it waits for the device, so the time below is whole
+        losses = self._means(self.optimization.losses)  # this waits for the device, so the time below is complete
         self.history.seconds["steps"] += time.perf_counter() - started
         self.rank.share_buffers(self.model)
 
         if self.steps and (epoch == 0 or weights is not None):
-            fed = np.bitwise_or.reduce(self.rank.gather(fed))  # each place is one rank's, or alike on all
+            # Each position was filled by one rank, or with the same values by all ranks.
+            fed = np.bitwise_or.reduce(self.rank.gather(fed))
             fed[:, 0] = self.loader.ids.numpy()[fed[:, 0]]
             self.history.stream = digest(fed.tobytes(), *filter(None, [self.history.stream]))
             self.history.weighted |= weights is not None
@@ -190,20 +207,29 @@ class Trainer:
         seed_everything("study", self.seed, epoch)
         size = self.train.micro_batch or self.train.batch_size
         training = LoadedTrainingSet(self.loader, self.model, self.sampler, epoch, size)
-        return self.rank.gather(study(self.model, training, epoch))[0]  # ranks may round otherwise, and must draw alike
+        # Ranks may round differently but must draw the same images, so all use the first rank's weights.
+        return self.rank.gather(study(self.model, training, epoch))[0]
 
     def _batches(self, plan: EpochPlan, fed: np.ndarray) -> Generator[Batch, None, None]:
-        """Notes each image and view in `fed`, and takes the time spent waiting for them off that of the steps."""
+        """Yields the epoch's batches, and records each image and view in `fed`.
+
+        The time spent waiting for a batch is subtracted from the time of the steps.
+        """
         places = [shard.places for shards in self.steps for shard in shards]
         asked = time.perf_counter()
         for own, (batch, samples) in zip(places, self.loader.batches(plan, places), strict=True):
-            fed[own, 0], fed[own, 1] = samples.images.numpy(), samples.views.numpy()
+            fed[own, 0] = samples.images.numpy()
+            fed[own, 1] = samples.views.numpy()
             self.history.seconds["steps"] -= time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
 
     def _means(self, totals: Totals) -> dict[str, float]:
-        """A loss is a mean over all the epoch's images, and a logged value over those for which it was given."""
+        """Returns the epoch's means over all ranks.
+
+        A loss is averaged over all images of the epoch. A logged value is averaged over the images for which it was
+        logged.
+        """
         sums: dict[str, list[tuple[float, float]]] = {}
         for of_a_rank in self.rank.gather(totals.read()):
             for name, weighted in of_a_rank.items():
@@ -215,12 +241,13 @@ class Trainer:
         }
 
     def save(self, path: Path) -> None:
+        """Saves a checkpoint from which training can resume."""
         self.history.reads |= self.experiment.model_spec.undeclared_reads()
         save_checkpoint(self, path)
         beat()
 
     def _compare_ranks(self) -> None:
-        """A checkpoint holds the first rank's state alone, so it notes in which variables the ranks differ."""
+        """Notes the variables in which the ranks differ, because a checkpoint holds only the first rank's state."""
         states = self.rank.gather(fingerprints(self.method_state.changes()))
         names = {name for state in states for name in state}
         self.differs_by_rank = sorted(name for name in names if len({state.get(name) for state in states}) > 1)

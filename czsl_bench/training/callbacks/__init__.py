@@ -1,4 +1,4 @@
-"""What the first rank does between epochs."""
+"""The callbacks that the first rank runs between epochs."""
 
 import logging
 import math
@@ -15,19 +15,28 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointCallback(Callback):
+    """Saves a checkpoint every `every` epochs or, if that is 0, whenever saving takes at most 5% of the time."""
+
     def __init__(self, path: Path, every: int) -> None:
-        self.path, self.every, self.next_save = path, every, 0.0
+        self.path = path
+        self.every = every
+        self.next_save = 0.0
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         now = time.perf_counter()
-        if len(trainer.history.epochs) % self.every == 0 if self.every else now >= self.next_save:
+        epochs_done = len(trainer.history.epochs)
+        is_due = epochs_done % self.every == 0 if self.every else now >= self.next_save
+        if is_due:
             trainer.save(self.path)
             self.next_save = now + _SAVE_INTERVAL * (time.perf_counter() - now)
 
 
 class ProgressCallback(Callback):
+    """Reports the seed's progress after each epoch, but at most five times a second."""
+
     def __init__(self, report: Callable[[SeedProgress], None]) -> None:
-        self.report, self.next_report = report, 0.0
+        self.report = report
+        self.next_report = 0.0
 
     def on_train_start(self, trainer: Trainer) -> None:
         self.report(_progress(trainer))
@@ -40,7 +49,7 @@ class ProgressCallback(Callback):
 
 
 class EpochLineCallback(Callback):
-    """Plain lines, which leave the terminal to a method's prints and to the debugger."""
+    """Logs one plain line for each epoch. Unlike a progress bar, this does not disturb prints or a debugger."""
 
     def on_train_start(self, trainer: Trainer) -> None:
         if done := len(trainer.history.epochs):
@@ -56,8 +65,10 @@ class EpochLineCallback(Callback):
 
 
 def _progress(trainer: Trainer) -> SeedProgress:
-    history, total = trainer.history, trainer.total_epochs
-    done, spent = len(history.epochs), history.seconds["train"] + history.seconds["eval"]
+    history = trainer.history
+    total = trainer.total_epochs
+    done = len(history.epochs)
+    spent = history.seconds["train"] + history.seconds["eval"]
     loss = sum(history.epochs[-1]["losses"].values()) if done else None
     val_auc = next((entry["val_auc"] for entry in reversed(history.epochs) if "val_auc" in entry), None)
     return SeedProgress(done, total, loss, val_auc, spent / done * (total - done) if done else None)

@@ -20,7 +20,7 @@ from czsl_bench.training.trainer import Callback, Trainer
 
 
 class TrackerCallback(Callback):
-    """A tracker's step is the epoch. It gets the epochs from before a checkpoint too, so its curves are whole."""
+    """Logs each epoch as one step. After resuming, it also logs the earlier epochs, so that the curves are complete."""
 
     def __init__(self, trackers: list[GeneralTracker]) -> None:
         self.trackers = trackers
@@ -33,7 +33,7 @@ class TrackerCallback(Callback):
         self._log_epoch(trainer, trainer.history.epochs[-1])
 
     def log_chosen(self, val: Mapping[str, float], epoch: int | None, last_epoch: int) -> None:
-        """All val metrics of the chosen checkpoint. Test is left out, so that nobody chooses by it."""
+        """Logs all val metrics of the selected checkpoint. Test is left out, so that nobody selects by it."""
         self._log(_under("chosen", {"epoch": epoch or 0, **{f"val_{key}": val[key] for key in val}}), last_epoch)
 
     def _log_epoch(self, trainer: Trainer, entry: Mapping[str, Any]) -> None:
@@ -48,7 +48,8 @@ class TrackerCallback(Callback):
 
     def _log(self, values: Mapping[str, float], step: int) -> None:
         for tracker in self.trackers:
-            if tracker.name != "wandb" or step >= tracker.tracker.step:  # a resumed W&B run has the earlier ones
+            # A resumed W&B run already has the earlier steps.
+            if tracker.name != "wandb" or step >= tracker.tracker.step:
                 tracker.log(dict(values), step=step)
 
 
@@ -58,7 +59,10 @@ def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
 
 @contextmanager
 def tracking(experiment: ExperimentSpec, seed: int, folder: Path, names: Iterable[str]) -> Iterator[TrackerCallback]:
-    """`folder` is the seed's or the trial's. Its parent names the group."""
+    """Starts the named trackers, yields their callback, and finishes them at the end.
+
+    `folder` is the folder of the seed or the trial. The name of its parent folder becomes the W&B group.
+    """
     run = experiment.run
     values = {
         "method": run.method,
@@ -86,7 +90,8 @@ def tracking(experiment: ExperimentSpec, seed: int, folder: Path, names: Iterabl
 
 
 def _tensorboard(folder: Path) -> GeneralTracker:
-    shutil.rmtree(folder / "tensorboard", ignore_errors=True)  # an earlier try may have gone past its checkpoint
+    # An earlier attempt may have logged epochs after its last checkpoint.
+    shutil.rmtree(folder / "tensorboard", ignore_errors=True)
     tracker = TensorBoardTracker("tensorboard", folder)
     tracker.start()
     return tracker
@@ -100,7 +105,7 @@ def _wandb(folder: Path, dataset: str) -> GeneralTracker:
         write_atomically(kept, uuid.uuid4().hex[:12])
     group = f"{dataset}/{folder.parent.name}"
     options = {"id": kept.read_text(), "resume": "allow", "group": group, "name": f"{group}/{folder.name}"}
-    # With W&B's capture of the console, pdb's prompt would lag and prints would be sent too.
+    # If W&B captured the console, it would delay pdb's prompt and upload the method's prints.
     settings = wandb.Settings(console="off", silent=True)
     project = os.environ.get("WANDB_PROJECT", "czsl-bench")
     tracker = WandBTracker(project, dir=str(folder), settings=settings, **options)

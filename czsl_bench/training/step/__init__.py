@@ -1,4 +1,4 @@
-"""One training step: the harness's, or a method's own."""
+"""Runs one training step: the standard step, or a method's `own_step`."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -23,45 +23,56 @@ from czsl_bench.training.step.totals import Totals
 
 
 class _SummedLosses(nn.Module):
+    """Returns the sum of a model's losses, and the detached losses by name. This is the module that DDP wraps."""
+
     def __init__(self, model: Model, anchored: bool) -> None:
         super().__init__()
         self.model = model
-        # Were a rank's loss to reach no parameter, DDP would not join the other ranks, who would wait for ever.
+        # The anchor gives every loss a parameter. Without one, a rank whose loss reaches no parameter would skip DDP's
+        # synchronisation, and the other ranks would wait forever.
         self.anchor = nn.Parameter(torch.zeros(())) if anchored else None
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         losses = self.model(batch)
         total = functools.reduce(torch.add, losses.values())
-        return total if self.anchor is None else total + 0 * self.anchor, {n: x.detach() for n, x in losses.items()}
+        if self.anchor is not None:
+            total = total + 0 * self.anchor
+        return total, {name: loss.detach() for name, loss in losses.items()}
 
 
 class Optimization:
-    """A model with all that changes its weights, as Accelerate prepared them."""
+    """A model with its optimisers and its moving average, prepared by Accelerate."""
 
     def __init__(self, model: Model, train: Train, rank: Rank) -> None:
         if model.owns_step and train.micro_batch:
             raise UserError("A method that owns its step gets whole batches. Set train.micro_batch to 0.")
-        self.model, self.train, self.rank = model, train, rank
-        self.losses, self.logged = Totals(), Totals()
+        self.model = model
+        self.train = train
+        self.rank = rank
+        self.losses = Totals()
+        self.logged = Totals()
         self.average = MovingAverage(model, train.ema, train.ema_warmup)
         self.attends: bool | None = None  # whether this epoch's steps have fused attention on a GPU
         self.on_update: Callable[[], None] = lambda: None
         self.compiled = CompiledForward.install(model, train, rank.device) if train.compile else None
         optimizers = make_optimizers(model, train)
         summed = _SummedLosses(model, anchored=rank.count > 1).to(rank.device)
-        # DDP expects one backward pass for each forward pass, which an own step need not keep to.
+        # DDP expects one backward pass for each forward pass, but `own_step` may make several.
         self.wrapped: nn.Module = summed if model.owns_step or not optimizers else rank.accelerator.prepare(summed)
         self.optimizers: dict[str, Optimizer] = {
             name: rank.accelerator.prepare(optimizer) for name, optimizer in optimizers.items()
         }
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        # To search every step's graph would slow a small model. An own step's updates each have another graph.
+        """Computes the gradients of a loss, with deterministic attention on a GPU."""
+        # Searching each step's graph for attention would slow a small model, so we stop if the epoch's first step has
+        # none. The updates of `own_step` can have different graphs, so those are always searched.
         if self.attends is not False or self.model.owns_step:
             self.attends = (loss.is_cuda and repeat_attention(loss)) or bool(self.attends)
         self.rank.accelerator.backward(loss, **options)
 
     def descend(self, optimizer: Optimizer) -> None:
+        """Clips the gradients if train.clip_norm is set, and makes one optimiser step."""
         if self.train.clip_norm:
             self.rank.accelerator.unscale_gradients(optimizer)
             nn.utils.clip_grad_norm_(parameters_of(optimizer), self.train.clip_norm)
@@ -70,12 +81,12 @@ class Optimization:
 
 
 def train_step(optimization: Optimization, shards: list[Shard], batches: Iterable[Batch]) -> None:
-    """Updates the model on one global batch, of which this rank has a batch for each of `shards`."""
+    """Makes one update from one global batch. It takes one micro-batch from `batches` for each of `shards`."""
     model, accelerator = optimization.model, optimization.rank.accelerator
     images = sum(shard.batch_size for shard in shards)
     step_precision = _tensor_float_32 if optimization.train.precision == "tf32" else nullcontext
-    # Taking a batch may run the frozen backbone, so it happens outside the step's precision.
-    for shard, batch in zip(shards, batches, strict=False):  # `batches` may go on, into the next step
+    # Reading a batch may run the frozen backbone, so it must happen outside the step's precision.
+    for shard, batch in zip(shards, batches, strict=False):  # `batches` also holds the batches of later steps
         with step_precision():
             if model.owns_step:
                 _own_step(optimization, shard, batch)
@@ -123,7 +134,7 @@ def _own_step(optimization: Optimization, shard: Shard, batch: Batch) -> None:
 
 
 def _average_gradients(parameters: list[Tensor], ranks: int) -> None:
-    """As DDP does: a parameter that no rank used stays without a gradient."""
+    """Averages the gradients over the ranks. As in DDP, a parameter that no rank has used gets no gradient."""
     used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=parameters[0].device)
     distributed.all_reduce(used)
     parameters = [parameter for parameter, users in zip(parameters, used.tolist(), strict=True) if users]
@@ -136,7 +147,7 @@ def _average_gradients(parameters: list[Tensor], ranks: int) -> None:
 
 @contextmanager
 def _tensor_float_32() -> Iterator[None]:
-    """For the step alone, so that a frozen backbone's features and the scores stay in full precision."""
+    """Allows TF32 during a step only, so that a frozen backbone's features and the scores stay in full precision."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = True

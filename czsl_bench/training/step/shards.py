@@ -8,7 +8,10 @@ from czsl_bench.training.sampler import Shard, batch_shards
 
 
 def step_shards(images: int, train: Train, rank: int, ranks: int) -> list[list[Shard]]:
-    """For each step, this rank's part of each micro-batch. All ranks make as many passes, as a loss may join them."""
+    """Returns, for each step of an epoch, this rank's shard of each micro-batch.
+
+    All ranks make the same number of passes, because a loss may communicate between ranks.
+    """
     steps = []
     for whole in batch_shards(images, train.batch_size, 0, 1):
         size = whole.batch_size

@@ -1,4 +1,4 @@
-"""Adds up what the steps of an epoch report."""
+"""Sums the losses and logged values of an epoch's steps."""
 
 from collections.abc import Mapping
 
@@ -13,6 +13,7 @@ class Totals:
         self.weights: dict[str, float] = {}
 
     def add(self, values: Mapping[str, Tensor | float], weight: float) -> None:
+        """Adds each value, multiplied by `weight`, to the sum of its name."""
         for name, value in values.items():
             total = self.sums.get(name, 0.0)
             if not isinstance(value, Tensor):
@@ -24,7 +25,8 @@ class Totals:
             self.weights[name] = self.weights.get(name, 0) + weight
 
     def read(self) -> dict[str, tuple[float, float]]:
-        """Each sum with its weight, after which they start again."""
+        """Returns each sum with its total weight, and resets all sums."""
         totals = {name: (float(total), self.weights[name]) for name, total in self.sums.items()}
-        self.sums, self.weights = {}, {}
+        self.sums = {}
+        self.weights = {}
         return totals
