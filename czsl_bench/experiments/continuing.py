@@ -38,7 +38,8 @@ def continuing(experiment: ExperimentSpec, stored: Sequence[StoredRow], workspac
 
 def _header_if_same(experiment: ExperimentSpec, row: StoredRow, workspace: Workspace) -> Run | None:
     """Returns the stored header in the current format if it describes the same experiment, and otherwise None."""
-    run, stored = experiment.run, row.run
+    run = experiment.run
+    stored = row.run
     lacks_config = run.content.backbone_config and not stored.content.backbone_config
     if lacks_config:
         stored = stored.with_backbone_config(run.content.backbone_config)
@@ -66,7 +67,8 @@ def _with_present_digests(experiment: ExperimentSpec, stored: Run) -> Run:
 
 def _has_same_choices(experiment: ExperimentSpec, stored: Run, row: StoredRow) -> bool:
     """Returns whether the stored experiment has the same method code and settings, whatever its record format."""
-    run, plugin = experiment.run, experiment.model_spec.plugin
+    run = experiment.run
+    plugin = experiment.model_spec.plugin
     if stored.format == 3 and stored.marks.rescored:  # its id may lack an open-world setting that was used in training
         under_stored_rule = run.model_copy(update={"id_rule": stored.id_rule})
         under_present_rule = stored.model_copy(update={"id_rule": run.id_rule})

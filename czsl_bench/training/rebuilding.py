@@ -32,7 +32,8 @@ class RebuildCheck:
     """
 
     def __init__(self, evaluator: Evaluator, state: MethodState) -> None:
-        self._evaluator, self._state = evaluator, state
+        self._evaluator = evaluator
+        self._state = state
         self._shapes = _shapes(evaluator.model.state_dict())
 
     def require(self, weights: Mapping[str, Tensor], trained: Summary, is_first: bool) -> None:

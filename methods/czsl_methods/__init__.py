@@ -1,1 +1,1 @@
-"""The built-in methods. They use the public API alone, as any plugin does."""
+"""The built-in methods. Like any plugin, they use only the public API."""

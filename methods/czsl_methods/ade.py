@@ -22,20 +22,23 @@ MOST_TOKENS_TRANSPORTED = 100
 
 
 class Tokens(NamedTuple):
-    first: Tensor  # [B, C], as the backbone gave it
-    standardized: Tensor  # [B, N, C]: what all blocks' LayerNorms have in common
+    """The tokens of a batch of images: a global token, followed by the patches."""
+
+    first: Tensor  # [B, C], the global token as the backbone gave it
+    standardized: Tensor  # [B, N, C], after a LayerNorm without gain and shift, which all blocks can share
 
 
 class Block(nn.Module):
     """A transformer block, with queries from one image and keys and values from another.
 
-    The LayerNorm's gain and shift are moved to the far side of each product with the tokens. The result is the same,
-    and no gradient is needed for the tokens of a frozen backbone.
+    The LayerNorm's gain and shift are applied to the other factor of each product, and not to the tokens. The result is
+    the same, and the tokens of a frozen backbone then need no gradient.
     """
 
     def __init__(self, width: int, head_width: int) -> None:
         super().__init__()
-        self.heads, self.scale = width // head_width, head_width**-0.5
+        self.heads = width // head_width
+        self.scale = head_width**-0.5
         self.norm = nn.LayerNorm(width)
         self.query, self.key, self.value = (nn.Linear(width, width, bias=False) for _ in range(3))
         self.output = nn.Linear(width, width)
@@ -45,7 +48,7 @@ class Block(nn.Module):
         self.last_norm = nn.LayerNorm(width)
 
     def forward(self, image: Tokens, other: Tokens) -> Tensor:
-        """Token 0 of the result. It has one query, so the other image's keys and values need never be formed."""
+        """Returns the block's [B, C] output for token 0. With one query, the keys and values need not be computed."""
         query = self.scale * self.query(self.norm(image.first)).unflatten(1, (self.heads, -1))
         key, value = (layer.weight.unflatten(0, (self.heads, -1)) for layer in (self.key, self.value))
         probes = torch.einsum("bhd,hdc->bhc", query, key) * self.norm.weight
@@ -55,7 +58,10 @@ class Block(nn.Module):
         return self.last_norm(y + self.branch(y))
 
     def attentions(self, image: Tokens, *partners: Tokens) -> list[tuple[Tensor, Tensor]]:
-        """For each partner: P, from the image to it, and Q, from it to the image. [B, N, N], summed over the heads."""
+        """Returns two [B, N, N] attention maps for each partner, summed over the heads.
+
+        The first (P) is from the image to the partner, and the second (Q) is from the partner to the image.
+        """
         query = self.scale * self.query.weight
 
         def project(weight: Tensor, shift: Tensor | None) -> list[tuple[Tensor, ...]]:
@@ -63,7 +69,7 @@ class Block(nn.Module):
             return [F.linear(each.standardized, weight, shift).chunk(self.heads, 2) for each in (image, *partners)]
 
         def attend(queries: tuple[Tensor, ...], keys: tuple[Tensor, ...]) -> Tensor:
-            # Head by head, the products read their operands where they lie.
+            # Computing one head at a time avoids copying the queries and the keys.
             return reduce(torch.add, ((q @ k.mT).softmax(2) for q, k in zip(queries, keys, strict=True)))
 
         queries, *partner_queries = project(query, query @ self.norm.bias)
@@ -72,17 +78,17 @@ class Block(nn.Module):
 
 
 def transport(p: Tensor, q: Tensor) -> Tensor:
-    """E: how alike two images' patches are, under the best plan for moving one's attention onto the other's."""
+    """Returns the similarity E of two images' patches, under the optimal transport plan between their attention."""
     similarity = (p[:, 1:, 1:] + q[:, 1:, 1:].mT) / 2
     return (similarity * exact_plans(q[:, 0, 1:], p[:, 0, 1:], 1 - similarity)).sum((1, 2)).mean()
 
 
 def exact_plans(supply: Tensor, demand: Tensor, cost: Tensor) -> Tensor:
-    """POT solves on the host, so this is where a step waits for its device."""
-    import ot  # a second that only training needs to spend
+    """Returns the optimal transport plan for each image. POT runs on the CPU, so the step waits for the GPU here."""
+    import ot  # the import takes a second, and only training needs it
 
     def fetched(values: Tensor) -> Tensor:
-        return values.detach().cpu().double().nan_to_num()  # a diverged loss is for the harness to report
+        return values.detach().cpu().double().nan_to_num()  # the harness reports a diverged loss, so POT must not fail
 
     def masses(attention: Tensor) -> np.ndarray:
         shares = F.normalize(fetched(attention), p=1, dim=1) + 1e-5
@@ -94,18 +100,30 @@ def exact_plans(supply: Tensor, demand: Tensor, cost: Tensor) -> Tensor:
 
 
 def patch_pooling(height: int, width: int) -> Tensor:
-    """The matrix that averages a grid of patches 2 x 2, and leaves token 0 apart."""
+    """Returns the matrix that averages each 2 x 2 square of a grid of patches, and keeps token 0 unchanged."""
     patches = torch.eye(height * width).view(-1, height, width)
     return torch.block_diag(torch.ones(1), F.avg_pool2d(patches, 2, ceil_mode=True).flatten(1).T)
 
 
 class ADE(Method):
+    """ADE: disentangles attributes and objects by cross-attention between an image and its two partners."""
+
     class Config(Method.Config):
-        head_width: PositiveInt = 64  # or its largest divisor that divides the tokens' width
+        """The hyperparameters of ADE."""
+
+        head_width: PositiveInt = 64
+        """The width of one attention head.
+
+        If it does not divide the tokens' width, their greatest common divisor is used.
+        """
         dropout: float = Field(0.5, ge=0, lt=1)
+        """The dropout probability in the three image embedders."""
         scale: PositiveFloat = 50
+        """The factor on the cosine similarities in the cross-entropy losses."""
         transport_weight: NonNegativeFloat = 1
-        heldout_classes: bool = False  # the authors' closed world: val and test pairs are classes of the pair loss
+        """The weight of the earth mover's distance loss between attention maps. `0` turns it off."""
+        heldout_classes: bool = False
+        """If true, the unseen val and test pairs are also classes of the pair loss, as in the authors' closed world."""
 
     needs = Needs(inputs=("pooled", "maps"), partners=True)
     config: Config
@@ -143,7 +161,8 @@ class ADE(Method):
             return F.cross_entropy(self.config.scale * cosines(u, classes), labels)
 
         def both_ways(block: Block, embedder: nn.Module, partner: Tokens, classes: Tensor, labels: Tensor) -> Tensor:
-            there, back = embedder(block(image, partner)), embedder(block(partner, image))
+            there = embedder(block(image, partner))
+            back = embedder(block(partner, image))
             return classify(there, classes, labels) + classify(back, classes, labels)
 
         u_c = self.pair_embedder(self.pair_block(image, image))
@@ -160,15 +179,17 @@ class ADE(Method):
         return losses
 
     def tokens(self, x: dict[str, Tensor]) -> Tokens:
+        """Returns the global token and the patches of each image."""
         patches = x["maps"].flatten(2).mT
-        # CLIP's pooled feature is projected to another width, so there the patches' mean stands in for it.
+        # CLIP's pooled feature has another width than its patches, so the mean of the patches is used in its place.
         first = x["pooled"] if x["pooled"].shape[1] == patches.shape[2] else patches.mean(1)
         return Tokens(first, F.layer_norm(torch.cat([first[:, None], patches], dim=1), first.shape[1:]))
 
     def confusion(self, block: Block, image: Tokens, right: Tokens, wrong: Tokens) -> Tensor:
-        """How much better a block matches the image with the wrong partner than with the one it is meant for."""
+        """Returns how much better a block matches the image with the wrong partner than with the right one."""
         attentions = block.attentions(image, right, wrong)
-        if (pooling := self.pooling) is not None:
+        pooling = self.pooling
+        if pooling is not None:
             attentions = [(pooling @ p @ pooling.T, pooling @ q @ pooling.T) for p, q in attentions]
         return transport(*attentions[1]) - transport(*attentions[0])
 
@@ -186,7 +207,7 @@ class ADE(Method):
         return self.score_option(images, pairs, 1)
 
     def options(self) -> list[float]:
-        return [tenths / 10 for tenths in range(10)]  # beta, which is 1 in the plain score
+        return [tenths / 10 for tenths in range(10)]  # the values of beta, which is 1 in the plain score
 
     def score_option(self, images: Tensor, pairs: Tensor, option: float) -> Tensor:
         pair, attr, obj = torch.einsum("bkd,pkd->kbp", images, pairs)

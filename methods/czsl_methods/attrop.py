@@ -1,7 +1,7 @@
 """AttrOp: Nagarajan and Grauman, "Attributes as Operators", ECCV 2018.
 
-An attribute is a matrix that acts on an object's vector. Regularisers ask that the matrices can be undone and
-that they commute.
+An attribute is a matrix that transforms an object's vector. Regularisers encourage the matrices to be invertible and to
+commute.
 """
 
 from typing import Any
@@ -25,28 +25,37 @@ from czsl_bench.layers import (
 
 
 class Operators(nn.Module):
-    """One matrix for each attribute."""
+    """One trainable matrix M_a for each attribute a. It starts as the identity."""
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
         self.matrices = nn.Parameter(torch.eye(width).repeat(count, 1, 1))
 
     def forward(self, attr: Tensor, vectors: Tensor) -> Tensor:
-        """ReLU(M_a v)."""
+        """Applies each vector's attribute: ReLU(M_a v)."""
         return grouped_product(self.matrices, attr, vectors).relu()
 
     def undo(self, attr: Tensor, vectors: Tensor) -> Tensor:
-        """ReLU(M_a^-1 v)."""
+        """Removes each vector's attribute: ReLU(M_a^-1 v)."""
         return grouped_solve(self.matrices, attr, vectors).relu()
 
 
 class AttrOp(Method):
+    """AttrOp: represents each attribute as a matrix that transforms an object's vector."""
+
     class Config(Method.Config):
+        """The hyperparameters of AttrOp."""
+
         margin: NonNegativeFloat = 0.5
+        """The margin of the triplet losses."""
         aux_weight: NonNegativeFloat = 1000
+        """The weight of the auxiliary loss, which classifies the attribute and the object from a pair's embedding."""
         inverse_weight: NonNegativeFloat = 1
+        """The weight of the inverse loss, which replaces an image's attribute by another one."""
         commutativity_weight: NonNegativeFloat = 1
-        operator_lr_share: PositiveFloat = 0.1  # of train.lr
+        """The weight of the loss that makes the order of two attributes irrelevant."""
+        operator_lr_share: PositiveFloat = 0.1
+        """The learning rate of the attribute matrices, as a fraction of `train.lr`."""
 
     closed_vocabulary = True
     config: Config
@@ -64,10 +73,14 @@ class AttrOp(Method):
         self.register_buffer("attrs_of_obj", trained.T.contiguous(), persistent=False)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        config, a, o = self.config, batch.attr, batch.obj
+        config = self.config
+        a = batch.attr
+        o = batch.obj
+        # b and c are two attributes, other than a, that were seen with the object o.
         others = self.attrs_of_obj[o].scatter(1, a[:, None], 0)
         has_other = others.any(dim=1)
-        b, c = choose(batch, "b", others), choose(batch, "c", others)
+        b = choose(batch, "b", others)
+        c = choose(batch, "c", others)
         wrong_a, wrong_o = self.seen[other_pairs(batch, len(self.seen))[:, 0]].unbind(1)
 
         u = self.embed_images(batch.x)

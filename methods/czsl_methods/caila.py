@@ -16,12 +16,14 @@ from czsl_methods.zero_shot import ZeroShot
 
 
 class Adapters(nn.Module):
-    """One concept's adapters in a tower, from block `first` on. Each reads its sublayer's output."""
+    """The adapters of one concept in a tower, from block `first` on. Each adapter reads its sublayer's output."""
 
     def __init__(self, tower: ImageTower | TextTower, reduction: int, first: int = 0) -> None:
         super().__init__()
-        self.first, self.activation = first, tower.activation
-        count, narrow = 2 * (tower.depth - first), max(tower.width // reduction, 1)
+        self.first = first
+        self.activation = tower.activation
+        count = 2 * (tower.depth - first)
+        narrow = max(tower.width // reduction, 1)
         self.downs = nn.ModuleList(nn.Linear(tower.width, narrow) for _ in range(count))
         self.ups = nn.ModuleList(nn.Linear(narrow, tower.width) for _ in range(count))
         for layer in (*self.downs, *self.ups):
@@ -38,10 +40,18 @@ class Adapters(nn.Module):
 
 
 class CAILA(ZeroShot):
+    """CAILA: adds separate adapters for attributes, objects and pairs to both towers."""
+
     class Config(ZeroShot.Config):
-        reduction: PositiveInt = 4  # of a tower's width, inside its adapters
+        """The hyperparameters of CAILA."""
+
+        reduction: PositiveInt = 4
+        """The factor by which an adapter's hidden layer is narrower than its tower."""
         dropout: float = Field(0.5, ge=0, lt=1)
+        """The dropout probability on the pair's image feature."""
         shift_probability: float = Field(0.1, ge=0, le=1)
+        """The probability of concept shift, which takes an image's attribute and object from its partners.
+        """
 
     dropped_score = -2.0
     config: Config
@@ -53,7 +63,8 @@ class CAILA(ZeroShot):
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
-        image, text = self.image_tower, self.text_tower
+        image = self.image_tower
+        text = self.text_tower
         for tower in (image, text):
             for module in tower.modules():
                 if isinstance(module, nn.LayerNorm):
@@ -70,7 +81,8 @@ class CAILA(ZeroShot):
         words = [name[:length] for name, length in zip(self.names, self.name_lengths, strict=True)]
         words.append(self.text.token_vectors("object"))
         distinct, rows = torch.cat(words).unique(dim=0, return_inverse=True)
-        self.tokens, self.object_length = nn.Parameter(distinct), len(words[-1])
+        self.tokens = nn.Parameter(distinct)
+        self.object_length = len(words[-1])
         padded = nn.utils.rnn.pad_sequence(list(rows.split([len(word) for word in words])), batch_first=True)
         self.register_buffer("token_rows", padded, persistent=False)
 
@@ -78,9 +90,11 @@ class CAILA(ZeroShot):
         for_attr = for_obj = batch.x
         if batch.same_attr is not None and batch.same_obj is not None:
             shifted = (batch.uniform("concept shift") < self.config.shift_probability)[..., None, None]
-            for_attr, for_obj = batch.same_attr.x.where(shifted, batch.x), batch.same_obj.x.where(shifted, batch.x)
+            for_attr = batch.same_attr.x.where(shifted, batch.x)
+            for_obj = batch.same_obj.x.where(shifted, batch.x)
         attr_states, obj_states = self.halfway(for_attr, for_obj)
-        tower, later = self.image_tower, range(self.first_mixed, self.image_tower.depth)
+        tower = self.image_tower
+        later = range(self.first_mixed, self.image_tower.depth)
         attr = tower.pool(tower.run(attr_states, later, self.image_attr))
         obj = tower.pool(tower.run(obj_states, later, self.image_obj))
         image = self.dropout(self.mixed(attr_states, obj_states))
@@ -93,13 +107,14 @@ class CAILA(ZeroShot):
         }
 
     def halfway(self, for_attr: Tensor, for_obj: Tensor) -> tuple[Tensor, Tensor]:
-        """The attribute pass's and the object pass's input to the first mixed block."""
-        tower, early = self.image_tower, range(self.first_mixed)
+        """Runs the first half of the image tower twice, with the attribute adapters and with the object adapters."""
+        tower = self.image_tower
+        early = range(self.first_mixed)
         attr_states = tower.run(tower.embed(for_attr), early, self.image_attr)
         return attr_states, tower.run(tower.embed(for_obj), early, self.image_obj)
 
     def mixed(self, attr_states: Tensor, obj_states: Tensor) -> Tensor:
-        """The pair's image feature, of length 1."""
+        """Runs the second half of the image tower on both sets of states, and returns the normalised pair feature."""
         tower = self.image_tower
         states = tower.run(torch.cat([attr_states, obj_states], dim=1), range(self.first_mixed, tower.depth), self.mix)
         if tower.class_tokens:
@@ -107,18 +122,24 @@ class CAILA(ZeroShot):
         return F.normalize(tower.pool(states), dim=1)
 
     def mix(self, block: int, sublayer: int, _: Tensor, output: Tensor) -> Tensor:
+        """The adapter of the second half, which mixes the attribute's, the object's and the pair's own adapters."""
         concepts = (self.image_attr, self.image_obj, self.image_mixed)
         attr, obj, own = (adapters.down(block, sublayer, output) for adapters in concepts)
         mixed = self.image_mixed.up(block, sublayer, (attr + obj + own) / 3)
         return (self.image_attr.up(block, sublayer, attr) + self.image_obj.up(block, sublayer, obj) + mixed) / 3
 
     def name_parts(self) -> list[tuple[Tensor, Tensor]]:
-        """The attributes, the objects, and the word "object"."""
+        """Returns the token vectors and the lengths of the attributes, of the objects, and of the word "object"."""
         vectors = F.embedding(self.token_rows, self.tokens)
-        word = vectors[-1:, : self.object_length], torch.full_like(self.name_lengths[:1], self.object_length)
-        return [*self.attrs_and_objs(vectors[:-1, : self.names.shape[1]], self.name_lengths), word]
+        word_vectors = vectors[-1:, : self.object_length]
+        word_length = torch.full_like(self.name_lengths[:1], self.object_length)
+        return [
+            *self.attrs_and_objs(vectors[:-1, : self.names.shape[1]], self.name_lengths),
+            (word_vectors, word_length),
+        ]
 
     def primitive_prompts(self) -> tuple[Tensor, Tensor]:
+        """Returns the text features of all attributes and of all objects."""
         attrs, objs, word = self.name_parts()
         return (
             self.text_tower(self.prompts(self.prefix, [attrs, word]), self.text_attr),
@@ -126,6 +147,7 @@ class CAILA(ZeroShot):
         )
 
     def pair_prompts(self, pairs: Tensor, attrs: Tensor, objs: Tensor) -> Tensor:
+        """Returns the normalised sum of each pair's own text feature and those of its attribute and its object."""
         own = self.text_tower(self.prompts(self.prefix, self.name_parts()[:2], pairs), self.text_pair)
         return F.normalize(own + attrs.index_select(0, pairs[:, 0]) + objs.index_select(0, pairs[:, 1]), dim=1)
 

@@ -1,8 +1,8 @@
 """CAMS: Yang et al., "Compositional Zero-Shot Learning via Gated Cross-Attention and Multi-Space Disentanglement",
 arXiv 2511.16378.
 
-Latent units read the image tower's last blocks through gated attention. Three blocks then take from them an attribute,
-an object and a pair, each matched with prompts of its own.
+Latent units read the image tower's last blocks through gated attention. Three transformer blocks then extract an
+attribute, an object and a pair feature from the units, and each feature is matched with its own prompts.
 """
 
 import math
@@ -22,15 +22,20 @@ _SELF_HEADS = 8
 
 
 class GatedAttention(nn.Module):
+    """Updates the latent units by gated cross-attention over the states of an image block, followed by an MLP."""
+
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        self.norm, self.mlp = nn.LayerNorm(width), FeedForward(width, dropout)
+        self.norm = nn.LayerNorm(width)
+        self.mlp = FeedForward(width, dropout)
         self.query, self.key, self.value = (nn.Linear(width, width, bias=False) for _ in range(3))
         self.query_gate, self.read_gate, self.out = (nn.Linear(width, width) for _ in range(3))
-        self.heads, self.dropout = head_count(width), nn.Dropout(dropout)
+        self.heads = head_count(width)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, units: Tensor, states: Tensor) -> Tensor:
-        queries, states = self.query(self.norm(units)), self.norm(states)
+        queries = self.query(self.norm(units))
+        states = self.norm(states)
         query, key, value = (
             x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in (queries, self.key(states), self.value(states))
         )
@@ -41,9 +46,12 @@ class GatedAttention(nn.Module):
 
 
 class SelfBlock(nn.Module):
+    """A transformer block with self-attention over the latent units."""
+
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        self.norm, self.mlp = nn.LayerNorm(width), FeedForward(width, dropout)
+        self.norm = nn.LayerNorm(width)
+        self.mlp = FeedForward(width, dropout)
         self.attention = nn.MultiheadAttention(width, math.gcd(width, _SELF_HEADS), dropout, batch_first=True)
 
     def forward(self, units: Tensor) -> Tensor:
@@ -53,17 +61,35 @@ class SelfBlock(nn.Module):
 
 
 class CAMS(CSP):
+    """CAMS: extracts attribute, object and pair features from the image tower with gated cross-attention."""
+
     class Config(CSP.Config):
-        blocks: int = Field(8, ge=1, le=_AUTHORS_DEPTH)  # M, of 24; another tower takes the same share, rounded up
+        """The hyperparameters of CAMS."""
+
+        blocks: int = Field(8, ge=1, le=_AUTHORS_DEPTH)
+        """How many of the image tower's last blocks are adapted and read, out of 24 (M).
+
+        A tower of another depth uses the same fraction of its blocks, rounded up.
+        """
         adapter_width: PositiveInt = 128
+        """The hidden width of the adapters in the image tower."""
         units: PositiveInt = 32
-        layer_dropout: float = Field(0.1, ge=0, lt=1)  # in the adapters, the attention and the MLPs
-        unit_dropout: float = Field(0.5, ge=0, lt=1)  # on the units, and on the three features
+        """The number of latent units."""
+        layer_dropout: float = Field(0.1, ge=0, lt=1)
+        """The dropout probability in the adapters, the attention layers and the MLPs."""
+        unit_dropout: float = Field(0.5, ge=0, lt=1)
+        """The dropout probability on the latent units, and on the pair, attribute and object features."""
         primitive_weight: NonNegativeFloat = 0.5
-        global_share: float = Field(0.85, ge=0, le=1)  # b
-        # Two accidents of the released code: every attribute's prompt ends in "x", and the text tower has exact GELUs.
+        """The weight of the attribute loss, and of the object loss."""
+        global_share: float = Field(0.85, ge=0, le=1)
+        """The weight of the tower's own feature in the score (b). The pair feature has the weight 1 - b."""
         constant_attribute_prompt: bool = False
+        """If true, every attribute's prompt ends in "x" and not in its name, as by accident in the released code.
+        """
         exact_gelu: bool = False
+        """If true, the text tower uses the exact GELU in place of its own activation, as by accident in the released
+        code.
+        """
 
     config: Config
     placeholder: Tensor
@@ -74,18 +100,18 @@ class CAMS(CSP):
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
-        tower, dropout = self.image_tower, config.layer_dropout
-        self.dropped_score = -10 * self.text.logit_scale  # far beyond where the trained scale can go
-        self.prefixes = nn.Parameter(self.prefix.repeat(3, 1, 1))  # for pairs, attributes and objects, as below
+        tower = self.image_tower
+        dropout = config.layer_dropout
+        self.dropped_score = -10 * self.text.logit_scale  # far below any score that the trained scale can give
+        self.prefixes = nn.Parameter(self.prefix.repeat(3, 1, 1))  # for pairs, attributes and objects, in this order
         self.scale = nn.Parameter(torch.tensor(self.text.logit_scale))
         self.adapters = nn.ModuleList(
             Adapter(tower.width, config.adapter_width, dropout) for _ in range(2 * (tower.depth - tower.first_block))
         )
-        self.units, self.unit_dropout = (
-            nn.Parameter(torch.randn(config.units, tower.width)),
-            nn.Dropout(config.unit_dropout),
-        )
-        self.reader, self.norm = GatedAttention(tower.width, dropout), nn.LayerNorm(tower.width)
+        self.units = nn.Parameter(torch.randn(config.units, tower.width))
+        self.unit_dropout = nn.Dropout(config.unit_dropout)
+        self.reader = GatedAttention(tower.width, dropout)
+        self.norm = nn.LayerNorm(tower.width)
         self.spaces = nn.ModuleList(SelfBlock(tower.width, dropout) for _ in range(3))
         self.projections = nn.Parameter(torch.randn(3, tower.width, task.feature_dim) / math.sqrt(tower.width))
         self.register_buffer("placeholder", self.text.token_vectors("x").mean(0), persistent=False)
@@ -94,12 +120,14 @@ class CAMS(CSP):
                 block.mlp.activation_fn = nn.GELU()
 
     def adapt(self, block: int, sublayer: int, stream: Tensor, _: Tensor) -> Tensor:
+        """The image tower's adapter, which reads the residual stream."""
         return self.adapters[2 * (block - self.image_tower.first_block) + sublayer](stream)
 
     def image_features(self, x: Tensor) -> list[Tensor]:
-        """The tower's own, then the pair's, the attribute's and the object's."""
+        """Returns four features: the tower's own, the pair's, the attribute's and the object's."""
         tower = self.image_tower
-        states, units = tower.frozen_states(x), self.unit_dropout(self.units).expand(len(x), -1, -1)
+        states = tower.frozen_states(x)
+        units = self.unit_dropout(self.units).expand(len(x), -1, -1)
         for block in range(tower.first_block, tower.depth):
             states = tower.run(states, [block], self.adapt)
             units = self.reader(units, states)
@@ -107,19 +135,21 @@ class CAMS(CSP):
         return [tower.pool(states), *map(self.unit_dropout, own)]
 
     def name_parts(self) -> list[tuple[Tensor, Tensor]]:
+        """Returns the token vectors and the lengths of the attributes and of the objects."""
         return self.attrs_and_objs(*self.prompt_parts()[1:])
 
     def primitive_prompts(self, parts: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """Returns the text features of all attributes and of all objects."""
         (attrs, lengths), objs = parts
         if self.config.constant_attribute_prompt:
             attrs = self.placeholder.expand_as(attrs)
-        return [
-            self.text_tower(self.prompts(self.prefixes[kind], [part]))
-            for kind, part in ((1, (attrs, lengths)), (2, objs))
-        ]
+        attr_prompts = self.text_tower(self.prompts(self.prefixes[1], [(attrs, lengths)]))
+        obj_prompts = self.text_tower(self.prompts(self.prefixes[2], [objs]))
+        return [attr_prompts, obj_prompts]
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        parts, weight = self.name_parts(), self.config.primitive_weight  # one dropout mask for all three branches
+        parts = self.name_parts()  # called once, so that all three branches get the same dropout mask
+        weight = self.config.primitive_weight
         pairs = self.text_tower(self.prompts(self.prefixes[0], parts, self.seen))
         prompts = [pairs, pairs, *self.primitive_prompts(parts)]
         whole, pair, attr, obj = (
@@ -136,7 +166,8 @@ class CAMS(CSP):
         self.primitives = self.primitive_prompts(self.name_parts())
 
     def embed_images(self, x: Tensor) -> tuple[Tensor, ...]:
-        (whole, pair, *own), share = self.image_features(x), self.config.global_share
+        whole, pair, *own = self.image_features(x)
+        share = self.config.global_share
         attr, obj = ((self.scale * cosines(*both)).softmax(1) for both in zip(own, self.primitives, strict=True))
         return self.scale * (share * F.normalize(whole, dim=1) + (1 - share) * F.normalize(pair, dim=1)), attr, obj
 
@@ -145,5 +176,6 @@ class CAMS(CSP):
         return F.normalize(prompts, dim=1), *pairs.unbind(1)
 
     def score(self, images: tuple[Tensor, ...], pairs: tuple[Tensor, ...]) -> Tensor:
-        (image, p_attr, p_obj), (prompts, attr, obj) = images, pairs
+        image, p_attr, p_obj = images
+        prompts, attr, obj = pairs
         return image @ prompts.T + p_attr[:, attr] * p_obj[:, obj]

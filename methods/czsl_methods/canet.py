@@ -16,27 +16,41 @@ from czsl_bench.layers import Words, cosines, mlp
 
 
 class AttributeLearner(nn.Module):
-    """The base learner L1, L2, whose channels the hyper-learner H1, H2 scales for each image."""
+    """Embeds attributes with the base learner L1, L2. For each image, the hyper-learner H1, H2 scales its channels."""
 
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        self.l1, self.h1 = nn.Linear(width, 2 * width), nn.Linear(width, 2 * width)
+        self.l1 = nn.Linear(width, 2 * width)
+        self.h1 = nn.Linear(width, 2 * width)
         self.activation = nn.Sequential(nn.LayerNorm(2 * width), nn.ReLU(inplace=True), nn.Dropout(dropout))
-        self.l2, self.h2 = nn.Linear(2 * width, width), nn.Linear(width, width)
+        self.l2 = nn.Linear(2 * width, width)
+        self.h2 = nn.Linear(width, width)
 
     def forward(self, prior: Tensor, attrs: Tensor) -> Tensor:
-        """[B, D] and [attrs, D] to the conditional attributes, [B, attrs, D]."""
+        """Turns [B, D] priors and [attrs, D] word vectors into the [B, attrs, D] conditional attribute embeddings."""
         hidden = self.activation(self.h1(prior)[:, None] * self.l1(attrs))
         return self.h2(prior)[:, None] * self.l2(hidden)
 
 
 class CANet(Method):
+    """CANet: embeds each attribute conditioned on the image and on the object that it recognises."""
+
     class Config(Method.Config):
-        hidden: PositiveInt = 512  # of the three image embedders; unless it is set, the feature's width
+        """The hyperparameters of CANet."""
+
+        hidden: PositiveInt = 512
+        """The hidden width of the three image embedders.
+
+        If it is not set, it is the width of the backbone's feature.
+        """
         dropout: float = Field(0.5, ge=0, lt=1)
+        """The dropout probability in all MLPs."""
         temperature: PositiveFloat = 0.05
-        primitive_weight: NonNegativeFloat = 0.5  # of the attribute's loss, and of the object's
-        alpha: float = Field(0.2, ge=0, le=1)  # their share of the score
+        """The temperature that divides the cosine similarities in the losses (t)."""
+        primitive_weight: NonNegativeFloat = 0.5
+        """The weight of the attribute loss, and of the object loss."""
+        alpha: float = Field(0.2, ge=0, le=1)
+        """The weight of the attribute and object term in the score. The pair term has the weight 1 - alpha."""
 
     config: Config
 
@@ -47,7 +61,8 @@ class CANet(Method):
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
         self.words = Words(task)
-        width, dropout = self.words.width, config.dropout
+        width = self.words.width
+        dropout = config.dropout
         self.attr_embedder = mlp(task.feature_dim, config.hidden, width, dropout)
         self.obj_embedder = mlp(task.feature_dim, config.hidden, width, dropout)
         self.pair_embedder = mlp(task.feature_dim, config.hidden, width, dropout)
@@ -56,7 +71,8 @@ class CANet(Method):
         self.attr_learner = AttributeLearner(width, dropout)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        t, weight = self.config.temperature, self.config.primitive_weight
+        t = self.config.temperature
+        weight = self.config.primitive_weight
         attr_cosines, obj_cosines = self.primitive_cosines(batch.x)
         pair_cosines = cosines(self.pair_embedder(batch.x), self.compose(self.seen))
         return {
@@ -66,15 +82,19 @@ class CANet(Method):
         }
 
     def compose(self, pairs: Tensor) -> Tensor:
+        """Returns the embeddings of [P, 2] pairs, before normalisation."""
         return self.composer(torch.cat(self.words(pairs), dim=1)).relu()
 
     def primitive_cosines(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each image's cosine similarities with all attributes and with all objects."""
         obj_cosines = cosines(self.obj_embedder(x), self.words.objs)
-        recognised = self.words.objs.index_select(0, obj_cosines.argmax(1))  # in training too: never the label
+        # The predicted object is used in training too, and never the label.
+        recognised = self.words.objs.index_select(0, obj_cosines.argmax(1))
         prior = self.prior(torch.cat([recognised, x], dim=1)).relu()
         conditional = self.attr_learner(prior, self.words.attrs)
         u_a = F.normalize(self.attr_embedder(x), dim=1)
-        return (conditional @ u_a[:, :, None])[:, :, 0] / conditional.norm(dim=2).clamp(min=1e-12), obj_cosines
+        attr_cosines = (conditional @ u_a[:, :, None])[:, :, 0] / conditional.norm(dim=2).clamp(min=1e-12)
+        return attr_cosines, obj_cosines
 
     def embed_images(self, x: Tensor) -> tuple[Tensor, ...]:
         return F.normalize(self.pair_embedder(x), dim=1), *self.primitive_cosines(x)
@@ -83,6 +103,7 @@ class CANet(Method):
         return F.normalize(self.compose(pairs), dim=1), *pairs.unbind(1)
 
     def score(self, images: tuple[Tensor, ...], pairs: tuple[Tensor, ...]) -> Tensor:
-        (u_c, attr_cosines, obj_cosines), (g, attr, obj) = images, pairs
+        u_c, attr_cosines, obj_cosines = images
+        g, attr, obj = pairs
         p_pair, p_attr, p_obj = ((1 + cosine) / 2 for cosine in (u_c @ g.T, attr_cosines, obj_cosines))
         return p_pair.lerp(p_attr.index_select(1, attr) * p_obj.index_select(1, obj), self.config.alpha)

@@ -1,7 +1,7 @@
 """CompCos: Mancini, Naeem, Xian and Akata, "Open World Compositional Zero-Shot Learning", CVPR 2021.
 
-A cosine classifier over pairs. In the open world, how feasible an unseen pair is sets its margin in the loss, and
-a threshold on it may rule the pair out at test time.
+CompCos is a cosine classifier over pairs. In the open world, an unseen pair's feasibility sets its margin in the loss,
+and a threshold on the feasibility may rule the pair out at test time.
 """
 
 from typing import Annotated, Literal
@@ -16,19 +16,31 @@ from czsl_bench.layers import PairLinear, Words, feasibility, feasibility_thresh
 
 
 class CompCos(Method):
+    """CompCos: a cosine classifier over pairs, with feasibility margins in the open world."""
+
     class Config(Method.Config):
+        """The hyperparameters of CompCos."""
+
         hidden: PositiveInt = 768
+        """The hidden width of the image embedder."""
         dropout: float = Field(0.5, ge=0, lt=1)
-        scale: PositiveFloat = 20  # s
-        margin: NonNegativeFloat = 0.4  # alpha
-        warmup_epochs: PositiveInt = 15  # E
-        # Tried on val: the authors' 50, or so many quantiles.
+        """The dropout probability in the image embedder."""
+        scale: PositiveFloat = 20
+        """The factor on the cosine similarities in the loss (s)."""
+        margin: NonNegativeFloat = 0.4
+        """The factor on an unseen pair's feasibility that gives its margin in the open-world loss (alpha)."""
+        warmup_epochs: PositiveInt = 15
+        """The number of epochs over which the open-world margins rise from 0 to their full size (E)."""
         thresholds: Annotated[NonNegativeInt | Literal["authors"], OpenWorldOnly()] = "authors"
+        """The number of open-world feasibility thresholds that are tried on val, at quantiles of the feasibility.
+
+        `"authors"` tries the authors' 50 evenly spaced thresholds, and `0` tries none.
+        """
 
     config: Config
     all_pairs: Tensor
-    margins: Tensor | None  # for all pairs, or None while the classes are the seen ones
-    feasible: Tensor | None = None  # of the weights that are being scored, once an option needs it
+    margins: Tensor | None  # one for each of all pairs, or None while only the seen pairs are classes
+    feasible: Tensor | None = None  # the feasibility under the current weights, computed when an option needs it
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
@@ -47,7 +59,7 @@ class CompCos(Method):
             return
         r = feasibility(self.words.attrs, self.words.objs, self.seen).nan_to_num(posinf=0)
         margins = self.config.margin * min(1, epoch / self.config.warmup_epochs) * r.flatten()
-        # In place, as a captured step reads them at one address.
+        # Update in place, because a CUDA graph reads the margins from a fixed address.
         self.margins = margins if self.margins is None else self.margins.copy_(margins)
 
     def start_scoring(self) -> None:
@@ -56,7 +68,8 @@ class CompCos(Method):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         u = self.embed_images(batch.x)
         if self.margins is None:
-            cosines, labels = self.score(u, self.embed_pairs(self.seen)), batch.pair
+            cosines = self.score(u, self.embed_pairs(self.seen))
+            labels = batch.pair
         else:
             cosines = self.score(u, self.embed_pairs(self.all_pairs)) - self.margins
             labels = batch.attr * len(self.task.objs) + batch.obj

@@ -11,8 +11,16 @@ from czsl_methods.zero_shot import ZeroShot
 
 
 class CoOp(ZeroShot):
+    """CoOp: trains the prefix of the prompt, and keeps the names of the attributes and objects frozen."""
+
     class Config(ZeroShot.Config):
-        mean_tokens: bool = True  # or each name keeps all its tokens
+        """The hyperparameters of CoOp."""
+
+        mean_tokens: bool = True
+        """If true, each name is one token, which is the mean of its tokens.
+
+        If false, each name keeps all its tokens.
+        """
 
     version = 3
     config: Config

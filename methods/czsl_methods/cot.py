@@ -16,11 +16,15 @@ from czsl_bench.api import Batch, Method, Needs, Partner, Sizes, Task
 from czsl_bench.layers import Words, cosines, lr_groups, pair_table
 
 STAGES = ("stage3", "stage2", "stage1")
-LATE_SHARE = 0.5  # of the authors' late steps, those that have partners; half of the images are then partners
+# The fraction of the authors' late steps that have partners. In those steps, half of the images are partners.
+LATE_SHARE = 0.5
 
 
 class ObjectGuidedAttention(nn.Module):
-    """One stage's map F to the mean of F + s * c * F, by products that never form a tensor of F's size."""
+    """Computes the mean of F + s * c * F for one stage's map F, with a channel gate c and a spatial gate s.
+
+    The products are ordered so that no intermediate tensor is as large as F.
+    """
 
     def __init__(self, channels: int, width: int, momentum: float) -> None:
         super().__init__()
@@ -42,7 +46,7 @@ class ObjectGuidedAttention(nn.Module):
 
 
 class Composer(nn.Module):
-    """g, on [e_o; e_a]."""
+    """The network g, which embeds a pair from its concatenated word vectors [e_o; e_a]."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -51,7 +55,7 @@ class Composer(nn.Module):
         self.output = nn.Linear(2 * width, width)
 
     def forward(self, e_a: Tensor, e_o: Tensor, virtual: bool = False) -> Tensor:
-        """Virtual pairs are a BatchNorm batch of their own, and leave the running statistics as they are."""
+        """Embeds pairs. Virtual pairs use their own batch statistics, and do not update the running statistics."""
         h = torch.cat([e_o, e_a], dim=1)
         for linear, norm in zip(self.hidden, self.norms, strict=True):
             if virtual and norm.training:
@@ -62,15 +66,30 @@ class Composer(nn.Module):
 
 
 class CoT(Method):
+    """CoT: an object expert guides an attribute expert, and rare attributes are mixed into images late in training."""
+
     class Config(Method.Config):
+        """The hyperparameters of CoT."""
+
         dropout: float = Field(0.2, ge=0, lt=1)
-        gate_momentum: float = Field(0.01, gt=0, le=1)  # of the spatial gates' BatchNorm
+        """The dropout probability at the input of the pair embedder."""
+        gate_momentum: float = Field(0.01, gt=0, le=1)
+        """The momentum of the BatchNorm in the spatial gates."""
         word_lr: NonNegativeFloat = 2.5e-6
+        """The learning rate of the word vectors."""
         temperature: PositiveFloat = 0.05
+        """The temperature that divides the cosine similarities in the pair, attribute and object losses."""
         attr_weight: NonNegativeFloat = 0.6
+        """The weight of the attribute loss."""
         obj_weight: NonNegativeFloat = 0.4
-        mix_after: NonNegativeInt = 15  # epochs before the late phase; a preset's keeps its share of the run
+        """The weight of the object loss."""
+        mix_after: NonNegativeInt = 15
+        """The number of epochs before the late phase, which mixes images and stops training the backbone.
+
+        If you do not set it, it keeps the same fraction of the epochs as in the preset.
+        """
         mix_temperature: PositiveFloat = 0.1
+        """The temperature that divides the cosine similarities in the loss on the mixed images."""
 
     needs = Needs(inputs=("pooled", *STAGES), rare_partner=True)
     version = 2
@@ -84,7 +103,8 @@ class CoT(Method):
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
         self.words = Words(task)
-        width, channels = self.words.width, {stage: task.input_shapes[stage][0] for stage in STAGES}
+        width = self.words.width
+        channels = {stage: task.input_shapes[stage][0] for stage in STAGES}
         self.obj_expert = nn.Linear(task.feature_dim, width)
         self.attention = nn.ModuleDict(
             {stage: ObjectGuidedAttention(channels[stage], width, config.gate_momentum) for stage in STAGES}
@@ -104,15 +124,17 @@ class CoT(Method):
         g = self.composer(*self.words(self.seen))
         if not self.late:
             return self.classify(self.experts(batch.x), batch, g)
-        partner, share = batch.same_obj, LATE_SHARE / 2
+        partner = batch.same_obj
+        share = LATE_SHARE / 2
         assert partner is not None
         # Images and partners pass as one batch, so that BatchNorm has the statistics of both.
         both = self.experts({name: torch.cat([batch.x[name], partner.x[name]]) for name in batch.x})
         u, partner_u = zip(*(each.chunk(2) for each in both), strict=True)
-        losses, partner_losses = self.classify(u, batch, g), self.classify(partner_u, partner, g)
+        losses = self.classify(u, batch, g)
+        partner_losses = self.classify(partner_u, partner, g)
         losses = {name: (1 - share) * loss + share * partner_losses[name] for name, loss in losses.items()}
 
-        own = batch.uniform("mix").float()  # lambda
+        own = batch.uniform("mix").float()  # lambda, the weight of the image in the mix with its partner
         v = own * u[0] + (1 - own) * partner_u[0]
         e_a, partner_e_a = (self.words.attrs.index_select(0, attr) for attr in (batch.attr, partner.attr))
         e_o = self.words.objs.index_select(0, batch.obj)
@@ -122,14 +144,15 @@ class CoT(Method):
         return {**losses, "mix": LATE_SHARE * mix}
 
     def experts(self, x: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """u_c, u_a and u_o."""
+        """Returns the images' pair, attribute and object embeddings: u_c, u_a and u_o."""
         u_o = self.obj_expert(x["pooled"])
         u_a = self.attr_expert(torch.cat([self.attention[stage](x[stage], u_o) for stage in STAGES], dim=1))
         return self.pair_embedder(torch.cat([u_o, u_a], dim=1)), u_a, u_o
 
     def classify(self, experts: Sequence[Tensor], images: Batch | Partner, g: Tensor) -> dict[str, Tensor]:
-        """The three parts of L."""
-        config, (u_c, u_a, u_o) = self.config, experts
+        """Returns the weighted pair, attribute and object losses. `g` holds the embeddings of the seen pairs."""
+        config = self.config
+        u_c, u_a, u_o = experts
 
         def loss(u: Tensor, classes: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(cosines(u, classes) / config.temperature, labels)
@@ -140,7 +163,7 @@ class CoT(Method):
             "obj": config.obj_weight * loss(u_o, self.words.objs, images.obj),
         }
 
-    # Three unit vectors in a row, so that one product adds the three cosines.
+    # An embedding is three concatenated unit vectors, so that one dot product adds the three cosine similarities.
     def embed_images(self, x: dict[str, Tensor]) -> Tensor:
         return F.normalize(torch.stack(self.experts(x), dim=1), dim=2).flatten(1)
 

@@ -12,8 +12,13 @@ from czsl_methods.zero_shot import ZeroShot
 
 
 class CSP(ZeroShot):
+    """CSP: trains one prompt token for each attribute and each object."""
+
     class Config(ZeroShot.Config):
+        """The hyperparameters of CSP."""
+
         dropout: float = Field(0.3, ge=0, lt=1)
+        """The dropout probability on the trainable attribute and object tokens."""
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)

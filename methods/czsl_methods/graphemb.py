@@ -19,17 +19,28 @@ from czsl_bench.api import Batch, Method, Needs, Task
 
 
 class GraphEmb(Method):
+    """GraphEmb (CGE): computes each pair's classifier with a graph convolutional network over words and pairs."""
+
     class Config(Method.Config):
+        """The hyperparameters of GraphEmb."""
+
         hidden: PositiveInt = 4096
+        """The width of the hidden layer between the two graph convolutions."""
         dropout: float = Field(0.5, ge=0, lt=1)
+        """The dropout probability at the input of each graph convolution."""
         image_embedder: Literal["identity", "linear"] = "identity"
+        """How images are embedded.
+
+        `"identity"` uses the backbone's feature unchanged. `"linear"` applies a linear layer to the width of the word
+        vectors, and a ReLU.
+        """
 
     needs = Needs(heldout=True)
     config: Config
-    words: Tensor  # H of the word nodes: attributes, then objects
+    words: Tensor  # the inputs H of the word nodes: the attributes, then the objects
     ends: Tensor  # the two word nodes of each pair node; the seen pairs come first
     links: Tensor  # 1 between two word nodes that make a pair
-    pair_counts: Tensor  # of each word node
+    pair_counts: Tensor  # the number of pairs of each word node
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
@@ -38,13 +49,10 @@ class GraphEmb(Method):
         ends = self.word_nodes(torch.cat([task.seen, task.heldout]))
         links = torch.zeros(len(words), len(words))
         links[ends[:, 0], ends[:, 1]] = links[ends[:, 1], ends[:, 0]] = 1
-        for name, value in (
-            ("words", words),
-            ("ends", ends),
-            ("links", links),
-            ("pair_counts", links.sum(1, keepdim=True)),
-        ):
-            self.register_buffer(name, value, persistent=False)
+        self.register_buffer("words", words, persistent=False)
+        self.register_buffer("ends", ends, persistent=False)
+        self.register_buffer("links", links, persistent=False)
+        self.register_buffer("pair_counts", links.sum(1, keepdim=True), persistent=False)
 
         linear = config.image_embedder == "linear"
         width = words.shape[1] if linear else task.feature_dim
@@ -54,6 +62,7 @@ class GraphEmb(Method):
         self.dropout = nn.Dropout(config.dropout)
 
     def word_nodes(self, pairs: Tensor) -> Tensor:
+        """Returns the [P, 2] indices of each pair's attribute node and object node."""
         return torch.stack([pairs[:, 0], len(self.task.attrs) + pairs[:, 1]], dim=1)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -66,13 +75,20 @@ class GraphEmb(Method):
         return {"ce": F.cross_entropy(self.score(self.embed_images(batch.x), g), batch.pair)}
 
     def embed_pairs(self, pairs: Tensor) -> Tensor:
-        # Without dropout a pair's input is the mean of its words', so their sums need no pass over the graph.
+        # Without dropout, a pair's input is the mean of its two words, so the sums need no pass over all pairs.
         pair_sums = (self.pair_counts * self.words + self.links @ self.words) / 2
         ends = self.word_nodes(pairs)
         return self.convolve(self.words, pair_sums, self.words[ends].mean(1), ends)
 
     def convolve(self, words: Tensor, pair_sums: Tensor, pairs: Tensor, ends: Tensor) -> Tensor:
-        """Some pairs' rows of G, from their inputs, the words' inputs, and the sum of each word's pairs' inputs."""
+        """Returns the rows of G, which are the classifiers, for some pairs.
+
+        Args:
+            words: The inputs of all word nodes.
+            pair_sums: For each word node, the sum of the inputs of all its pairs.
+            pairs: The inputs of the requested pairs.
+            ends: The two word nodes of each requested pair.
+        """
 
         def triangle_means(word_rows: Tensor, pair_rows: Tensor) -> Tensor:
             return (pair_rows + word_rows.index_select(0, ends[:, 0]) + word_rows.index_select(0, ends[:, 1])) / 3

@@ -1,7 +1,8 @@
 """IVR: Zhang et al., "Learning Invariant Visual Representations for Compositional Zero-Shot Learning", ECCV 2022.
 
-Objects are the domains in which an attribute is seen, and attributes those of an object. Two classifiers get the same
-label in two domains. The channels on which they disagree are masked, and their gradients are pulled together.
+IVR treats objects as the domains in which an attribute is seen, and attributes as the domains of an object. Two
+classifiers get the same label in two domains. The channels on which they disagree are masked, and a loss makes their
+gradients similar.
 """
 
 from dataclasses import replace
@@ -17,7 +18,7 @@ from czsl_bench.layers import PairLinear, Words, batch_mean, masked_mean, mlp, p
 
 
 class Domain(NamedTuple):
-    """A batch of partners, with their labels of one kind."""
+    """The embeddings of a batch of partners, with either their attribute labels or their object labels."""
 
     z: Tensor
     labels: Tensor
@@ -25,11 +26,12 @@ class Domain(NamedTuple):
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, found: Tensor) -> Tensor:
+    """Returns the mean cross-entropy over the samples where `found` is true."""
     return masked_mean(F.cross_entropy(logits, labels, reduction="none"), found)
 
 
 class Side(nn.Module):
-    """All that concerns one kind of label: the attributes, or the objects."""
+    """The layers and losses for one kind of label: the attributes or the objects."""
 
     def __init__(self, classes: int, width: int, kept_channels: int, dropout: float) -> None:
         super().__init__()
@@ -37,11 +39,14 @@ class Side(nn.Module):
         self.disentangler = nn.Sequential(
             nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(dropout)
         )
-        self.classifier, self.partner_classifier = nn.Linear(width, classes), nn.Linear(width, classes)  # C and C'
+        self.classifier = nn.Linear(width, classes)  # C
+        self.partner_classifier = nn.Linear(width, classes)  # C'
 
     def forward(self, z: Tensor, labels: Tensor, same: Domain, other: Domain) -> tuple[Tensor, Tensor, Tensor]:
-        """The plain, masked and gradient losses. `same` shares the image's label, and `other` does not."""
-        h, h_same, h_other = self.disentangler(z), self.disentangler(same.z), self.disentangler(other.z)
+        """Returns the plain, masked and gradient losses. `same` has the image's label, and `other` has another."""
+        h = self.disentangler(z)
+        h_same = self.disentangler(same.z)
+        h_other = self.disentangler(other.z)
         plain = (
             F.cross_entropy(self.classifier(h), labels)
             + cross_entropy(self.partner_classifier(h_same), labels, same.found)
@@ -53,34 +58,50 @@ class Side(nn.Module):
         return plain, loss + partner_loss, (gradient - partner_gradient).square().sum() / 2
 
     def invariant_channels(self) -> Tensor:
-        """[classes, width]: 1 where the two classifiers' weights are nearest, and 0 elsewhere."""
+        """Returns a [classes, width] mask that is 1 for the channels where the two classifiers differ least."""
         gaps = (self.classifier.weight - self.partner_classifier.weight).detach().abs()
         return torch.zeros_like(gaps).scatter(1, gaps.topk(self.kept_channels, largest=False).indices, 1)
 
     def loss_and_gradient(self, classifier: nn.Linear, h: Tensor, same: Domain) -> tuple[Tensor, Tensor]:
-        """A cross-entropy, and its gradient for the weights and the bias in closed form: [classes, width + 1]."""
+        """Returns the cross-entropy, and its [classes, width + 1] gradient for the weights and bias in closed form."""
         logits = classifier(h)
         errors = logits.softmax(1) - torch.zeros_like(logits).scatter(1, same.labels[:, None], 1)
         total = (errors * same.found[:, None]).T @ F.pad(h, (0, 1), value=1)
-        # Each rank gives its sum and its count as one sample, which spares an outer product for every image.
+        # Each rank passes its sum and its count as one sample, which avoids an outer product for every image.
         total, count = (batch_mean(each[None], same.found.new_ones(1)) for each in (total, same.found.float().sum()))
         return cross_entropy(logits, same.labels, same.found), total / count.where(count > 0, 1)
 
     def probabilities(self, z: Tensor) -> Tensor:
+        """Returns the [B, classes] probabilities of the labels."""
         return self.classifier(self.disentangler(z)).softmax(1)
 
 
 class IVR(Method):
+    """IVR: learns attribute features that do not depend on the object, and the reverse."""
+
     class Config(Method.Config):
+        """The hyperparameters of IVR."""
+
         hidden: PositiveInt = 1024
+        """The hidden width of the image embedder."""
         width: PositiveInt = 300
+        """The width of the image embeddings, and of the randomly initialised attribute and object vectors."""
         kept_channels: PositiveInt = 250
+        """The number of channels that the mask keeps for each class. It can be at most `width`."""
         dropout: float = Field(0.5, ge=0, lt=1)
+        """The dropout probability in the image embedder and the two disentanglers."""
         scale: PositiveFloat = 20
-        # The released code divides each coordinate of g by its norm over the training pairs, which gives no cosine.
+        """The factor on the similarities in the pair loss."""
         normalize_along: Literal["channels", "pairs"] = "channels"
+        """How the pair embeddings g are normalised.
+
+        `"channels"` gives a cosine similarity. `"pairs"` divides each coordinate by its norm over the training pairs,
+        as the released code does.
+        """
         masked_weight: NonNegativeFloat = 1
+        """The weight of the classification losses on the masked features."""
         gradient_weight: NonNegativeFloat = 10
+        """The weight of the loss on the difference between the two classifiers' gradients."""
 
         @model_validator(mode="after")
         def _enough_channels(self) -> Self:
@@ -96,7 +117,8 @@ class IVR(Method):
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
         width = config.width
-        attrs, objs = torch.randn(len(task.attrs), width), torch.randn(len(task.objs), width)
+        attrs = torch.randn(len(task.attrs), width)
+        objs = torch.randn(len(task.objs), width)
         self.words = Words(replace(task, attr_vectors=attrs, obj_vectors=objs))
         self.embedder = mlp(task.feature_dim, config.hidden, width, config.dropout)
         self.composer = PairLinear(width, width)
@@ -105,7 +127,8 @@ class IVR(Method):
         self.register_buffer("seen_row", pair_table(task, task.seen, torch.arange(len(task.seen)), 0), persistent=False)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        by_attr, by_obj = batch.same_attr, batch.same_obj
+        by_attr = batch.same_attr
+        by_obj = batch.same_obj
         assert by_attr is not None and by_obj is not None
         z, z_attr, z_obj = (self.embedder(images.x) for images in (batch, by_attr, by_obj))
 
@@ -130,6 +153,7 @@ class IVR(Method):
         }
 
     def compose(self, pairs: Tensor) -> Tensor:
+        """Returns the embeddings of [P, 2] pairs, normalised as `normalize_along` says."""
         g = self.composer(self.words, pairs)
         if self.config.normalize_along == "channels":
             return F.normalize(g, dim=1)
@@ -143,5 +167,6 @@ class IVR(Method):
         return self.compose(pairs), *pairs.unbind(1)
 
     def score(self, images: tuple[Tensor, ...], pairs: tuple[Tensor, ...]) -> Tensor:
-        (z, p_attr, p_obj), (g, attr, obj) = images, pairs
+        z, p_attr, p_obj = images
+        g, attr, obj = pairs
         return z @ g.T + p_attr.index_select(1, attr) * p_obj.index_select(1, obj)

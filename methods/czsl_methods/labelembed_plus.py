@@ -12,8 +12,13 @@ from czsl_bench.layers import PairLinear, Words, on_host, other_pairs, triplet
 
 
 class LabelEmbedPlus(Method):
+    """LabelEmbed+: composes two word vectors with an MLP, and trains with a triplet loss."""
+
     class Config(Method.Config):
+        """The hyperparameters of LabelEmbedPlus."""
+
         margin: NonNegativeFloat = 0.5
+        """The margin of the triplet loss."""
 
     config: Config
 
@@ -27,7 +32,7 @@ class LabelEmbedPlus(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         rows = torch.cat([batch.pair, other_pairs(batch, len(self.seen))[:, 0]])
-        if on_host(rows):  # each pair is embedded once
+        if on_host(rows):  # on a CPU, embed each distinct pair only once
             distinct, place = rows.unique(return_inverse=True)
             g = self.embed_pairs(self.seen[distinct]).index_select(0, place)
         else:

@@ -18,6 +18,8 @@ _SMALLEST_SPREAD = 1e-6
 
 
 class Probe(nn.Module):
+    """A linear classifier on the concatenated and standardised inputs that `reads` names."""
+
     centre: Tensor
     spread: Tensor
 
@@ -30,22 +32,29 @@ class Probe(nn.Module):
         self.register_buffer("spread", torch.ones(width))
 
     def features(self, x: Inputs) -> Tensor:
+        """Returns the [B, width] features before standardisation. A stage's map is averaged over its positions."""
         return torch.cat([x[name] if name == "pooled" else x[name].mean((2, 3)) for name in self.reads], dim=1)
 
     def standardise_by(self, features: Tensor) -> None:
+        """Stores the mean and the standard deviation of the training features."""
         spread, centre = torch.std_mean(features.float(), dim=0, correction=0)
         self.centre.copy_(centre)
-        self.spread.copy_(spread.where(spread > _SMALLEST_SPREAD, 1))  # a constant feature stays as it is
+        self.spread.copy_(spread.where(spread > _SMALLEST_SPREAD, 1))  # a constant feature is not scaled
 
     def forward(self, x: Inputs) -> Tensor:
         return self.linear((self.features(x) - self.centre) / self.spread)
 
 
 class LinearProbe(Method):
+    """The linear probe: one logistic regression for the attribute, and one for the object."""
+
     class Config(Method.Config):
-        # A stage is read by its mean over the map.
+        """The hyperparameters of LinearProbe."""
+
         attr_reads: Reads = frozenset({"pooled"})
+        """The inputs of the attribute classifier: `"pooled"`, or `"stage1"` to `"stage4"`, averaged over positions."""
         obj_reads: Reads = frozenset({"pooled"})
+        """The inputs of the object classifier, with the same choices as `attr_reads`."""
 
     closed_vocabulary = True
 

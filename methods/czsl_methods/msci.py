@@ -1,7 +1,7 @@
-"""MSCI: Wang, Xu, Zhu and Li, "Addressing CLIP's Inherent Limitations for Compositional Zero-Shot Learning",
-IJCAI 2025.
+"""MSCI: Wang, Xu, Zhu and Li, "Addressing CLIP's Inherent Limitations for Compositional Zero-Shot Learning", IJCAI
+2025.
 
-Troika, whose prompts attend first to the image's early blocks and then to its late ones.
+MSCI extends Troika. Its prompts attend first to the image tower's early blocks and then to its late blocks.
 """
 
 from typing import Literal
@@ -15,11 +15,19 @@ from czsl_methods.troika import Troika
 
 
 class MSCI(Troika):
+    """MSCI: Troika with two memories, one from the early and one from the late blocks of the image tower."""
+
     class Config(Troika.Config):
-        blocks: PositiveInt = 4  # K, in each memory
+        """The hyperparameters of MSCI."""
+
+        blocks: PositiveInt = 4
+        """The number of image blocks in each of the two memories (K). It can be at most half of the tower's depth."""
         memory_dropout: float = Field(0.1, ge=0, lt=1)
-        traction_layers: Literal[2] = 2  # one for each memory
-        score_weights: tuple[PositiveFloat, float] = (1.0, 1.0)  # x, of the pair's logit; y, of each softmax
+        """The dropout probability in the layers that make the memories."""
+        traction_layers: Literal[2] = 2
+        """The number of traction layers. It is fixed at 2, one for each memory."""
+        score_weights: tuple[PositiveFloat, float] = (1.0, 1.0)
+        """The weights (x, y) in the score `x * pair logit + y^2 * P(attribute) * P(object)`."""
 
     config: Config
 
@@ -43,14 +51,17 @@ class MSCI(Troika):
         self.dropped_score = -config.score_weights[0] * self.text.logit_scale - 1
 
     def image_tokens(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The image's feature [B, d], and its low and high memories [B, 2, N, d]."""
-        tower, count = self.image_tower, self.config.blocks
-        states, projected = tower.embed(pixels), []
+        """Returns the images' [B, d] features, and their low and high memories as one [B, 2, N, d] tensor."""
+        tower = self.image_tower
+        count = self.config.blocks
+        states = tower.embed(pixels)
+        projected = []
         for block in range(tower.depth):
             states = tower.run(states, [block], self.adapt)
             if block < count or block >= tower.depth - count:
                 projected.append(tower.project(states))
-        low, high = (torch.cat(some, dim=2) for some in (projected[:count], projected[count:]))
+        low = torch.cat(projected[:count], dim=2)
+        high = torch.cat(projected[count:], dim=2)
         return tower.pool(states), torch.stack([self.memories[0](low), self.memories[1](high)], dim=1)
 
     def moved(self, prompts: Tensor, queries: Tensor, memory: Tensor) -> Tensor:
@@ -60,6 +71,8 @@ class MSCI(Troika):
         return prompts + self.gate * low + self.high_gate * high
 
     def score(self, images: tuple[Tensor, ...], pairs: tuple[Tensor, ...]) -> Tensor:
-        (image, memory, p_attr, p_obj), (prompts, attr, obj), (x, y) = images, pairs, self.config.score_weights
+        image, memory, p_attr, p_obj = images
+        prompts, attr, obj = pairs
+        x, y = self.config.score_weights
         (logits,) = self.logits([image], memory, prompts, [len(prompts)])
         return x * logits + y**2 * p_attr[:, attr] * p_obj[:, obj]

@@ -28,7 +28,7 @@ NO_ROW = -1
 
 
 class Composer(nn.Module):
-    """w(a, o): the output layers on [e_o; c], where c is e_a, or e_a conditioned on the object."""
+    """Embeds a pair as w(a, o), from [e_o; c]. The context c is e_a, or e_a conditioned on the object."""
 
     def __init__(self, kind: ComposerKind, width: int, dropout: float) -> None:
         super().__init__()
@@ -46,15 +46,16 @@ class Composer(nn.Module):
         )
 
     def forward(self, words: Words, pairs: Tensor) -> Tensor:
-        context, e_o = words(pairs)
+        context, e_o = words(pairs)  # the context starts as e_a
         if self.conditioned:
-            attrs, objs = self.attr_gate(words.attrs), self.obj_gate(words.objs)
+            attrs = self.attr_gate(words.attrs)
+            objs = self.obj_gate(words.objs)
             context = self.mix(attrs.index_select(0, pairs[:, 0]) * objs.index_select(0, pairs[:, 1]))
         return self.output(self.dropout(torch.cat([e_o, context], dim=1)))
 
 
 class Encoder(nn.Module):
-    """[B, C, H, W] to [B, positions, n]. The maps come with channels last, so no step here copies them."""
+    """Encodes [B, C, H, W] maps as [B, positions, channels]. The maps are channels-last, so they are not copied."""
 
     def __init__(self, feature_dim: int, channels: int, dropout: float) -> None:
         super().__init__()
@@ -80,7 +81,7 @@ class Affinity(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """The embedded features that two affinities pull apart."""
+    """The attribute and object features that the affinities with the two partners separate."""
 
     image_attr: Tensor
     image_obj: Tensor
@@ -91,23 +92,47 @@ class Parts(NamedTuple):
 
 
 def pool(f: Tensor, *maps: Tensor) -> tuple[Tensor, ...]:
+    """Returns the sum of [B, positions, channels] features over positions, weighted by each of the maps."""
     return (torch.stack(maps, dim=1) @ f).unbind(1)
 
 
 class OADis(Method):
+    """OADis: disentangles attribute and object features by comparing an image with two partner images."""
+
     class Config(Method.Config):
-        channels: PositiveInt = 2048  # n
+        """The hyperparameters of OADis."""
+
+        channels: PositiveInt = 2048
+        """The number of channels of the image encoder (n)."""
         channel_dropout: float = Field(0.3, ge=0, lt=1)
+        """The probability of dropping a whole channel in the image encoder."""
         composer: ComposerKind = "object-conditioned"
+        """The network that composes a pair from two word vectors.
+
+        `"linear"` and `"mlp"` take the concatenated vectors. `"object-conditioned"` and its smaller version
+        `"object-conditioned-light"` first condition the attribute on the object.
+        """
         word_dropout: float = Field(0.05, ge=0, lt=1)
+        """The dropout probability in the composer, and on the word vectors of the attribute and object classifiers."""
         word_lr: NonNegativeFloat = 2.5e-6
-        temperature: PositiveFloat = 0.05  # of every classifier
-        similarity_sharpness: PositiveFloat = 10  # lambda
-        difference_sharpness: PositiveFloat = 10  # gamma
+        """The learning rate of the word vectors."""
+        temperature: PositiveFloat = 0.05
+        """The temperature that divides the cosine similarities in every classifier."""
+        similarity_sharpness: PositiveFloat = 10
+        """The inverse temperature of the softmax that finds the similar regions of two images (lambda)."""
+        difference_sharpness: PositiveFloat = 10
+        """The inverse temperature of the softmax that finds the dissimilar regions of two images (gamma)."""
         attr_weight: NonNegativeFloat = 0.25
+        """The weight of the attribute loss."""
         obj_weight: NonNegativeFloat = 0.25
+        """The weight of the object loss."""
         seen_weight: NonNegativeFloat = 0.05
+        """The weight of the loss on the image's own pair, recomposed from the two partners' features."""
         hallucinated_weight: NonNegativeFloat = 0.05
+        """The weight of the loss on the hallucinated pair, which has the partners' other attribute and other object.
+
+        `0` turns the loss off, and the method then does not need the names of the unseen pairs.
+        """
 
     needs = Needs(maps=True, partners=True, heldout=True)
     config: Config
@@ -144,12 +169,14 @@ class OADis(Method):
         w_seen = self.composer(self.words, self.seen)
         cls = self.classify(self.image_embedder(f.mean(1)), w_seen, batch.pair).mean()
 
-        # A sample that lacks a partner takes no further part, not even in BatchNorm's statistics.
+        # A sample that lacks a partner is left out of the other losses, and of the partners' BatchNorm statistics.
         paired = batch.same_attr.found & batch.same_obj.found
         parts, _, _ = self.disentangle(f, batch.same_attr.x, batch.same_obj.x, paired)
 
-        w_attr, w_obj = self.attr_classes(self.words.attrs), self.obj_classes(self.words.objs)
-        a, o = batch.attr, batch.obj
+        w_attr = self.attr_classes(self.words.attrs)
+        w_obj = self.obj_classes(self.words.objs)
+        a = batch.attr
+        o = batch.obj
         attr = (self.classify(parts.image_attr, w_attr, a) + self.classify(parts.shared_attr, w_attr, a)) / 2
         obj = (self.classify(parts.image_obj, w_obj, o) + self.classify(parts.shared_obj, w_obj, o)) / 2
         seen = self.classify(self.recompose(parts.shared_attr, parts.shared_obj), w_seen, batch.pair)
@@ -171,12 +198,15 @@ class OADis(Method):
         return losses
 
     def classify(self, v: Tensor, classes: Tensor, labels: Tensor) -> Tensor:
+        """Returns each sample's cross-entropy under a cosine classifier."""
         return F.cross_entropy(cosines(v, classes) / self.config.temperature, labels, reduction="none")
 
     def recompose(self, attr: Tensor, obj: Tensor) -> Tensor:
+        """Returns the pair embedding of an attribute feature and an object feature."""
         return self.recomposer(torch.cat([attr, obj], dim=1))
 
     def affinity(self, f: Tensor, g: Tensor, f_lengths: Tensor) -> Affinity:
+        """Compares each position of the image f with each position of its partner g."""
         # Dividing the small matrix by the lengths is cheaper than normalising the features.
         lengths = f_lengths[:, :, None] * g.norm(dim=2).clamp(min=1e-12)[:, None, :]
         similarity = f @ g.transpose(1, 2) / lengths
@@ -185,13 +215,17 @@ class OADis(Method):
         return Affinity(alike.softmax(1).mean(2), alike.softmax(2).mean(1), unlike.softmax(2).mean(1))
 
     def disentangle(self, f: Tensor, x_attr: Tensor, x_obj: Tensor, paired: Tensor) -> tuple[Parts, Affinity, Affinity]:
-        f_attr, f_obj = where_counted(self.encoder, x_attr, paired), where_counted(self.encoder, x_obj, paired)
+        """Returns the separated features, and the affinities with the same-attribute and the same-object partner."""
+        f_attr = where_counted(self.encoder, x_attr, paired)
+        f_obj = where_counted(self.encoder, x_obj, paired)
         f_lengths = f.norm(dim=2).clamp(min=1e-12)
-        by_attr, by_obj = self.affinity(f, f_attr, f_lengths), self.affinity(f, f_obj, f_lengths)
+        by_attr = self.affinity(f, f_attr, f_lengths)
+        by_obj = self.affinity(f, f_obj, f_lengths)
         image_attr, image_obj = pool(f, by_attr.m_f, by_obj.m_f)
         shared_attr, other_obj = pool(f_attr, by_attr.m_g, by_attr.d_g)
         shared_obj, other_attr = pool(f_obj, by_obj.m_g, by_obj.d_g)
-        attr, obj = self.attr_embedder, self.obj_embedder
+        attr = self.attr_embedder
+        obj = self.obj_embedder
         parts = Parts(
             attr(image_attr), obj(image_obj), attr(shared_attr), obj(shared_obj), attr(other_attr), obj(other_obj)
         )

@@ -16,7 +16,7 @@ from czsl_bench.layers import choose, lr_groups, pair_table
 
 
 class Layer(nn.Module):
-    """Linear without bias, then BatchNorm with a learned shift and no scale."""
+    """A linear layer without bias, followed by a BatchNorm with a learned shift and no scale."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -29,11 +29,12 @@ class Layer(nn.Module):
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    """Returns two of SymNet's layers with a ReLU between them."""
     return nn.Sequential(Layer(inputs, hidden), nn.ReLU(), Layer(hidden, outputs))
 
 
 class Transformer(nn.Module):
-    """T(f, a) = MLP([f * (1 + sigmoid(MLP'(v_a))); v_a])."""
+    """The network that adds or removes an attribute: T(f, a) = MLP([f * (1 + sigmoid(MLP'(v_a))); v_a])."""
 
     def __init__(self, width: int, attr_width: int, hidden: int, attention_hidden: int) -> None:
         super().__init__()
@@ -46,7 +47,10 @@ class Transformer(nn.Module):
         return self.output(self.hidden(torch.cat([attended, v], dim=1)).relu())
 
     def moves(self, f: Tensor, all_v: Tensor) -> Tensor:
-        """[B, attrs]: |T(f, i) - f| for every attribute i. What depends on i alone is computed once."""
+        """Returns the [B, attrs] distances |T(f, i) - f| for every attribute i.
+
+        The terms that depend only on the attribute are computed once for all images.
+        """
         for_f, for_v = self.hidden.weight.split([f.shape[1], all_v.shape[1]], dim=1)
         attended = f[:, None] * (1 + self.attention(all_v).sigmoid())
         hidden = F.linear(attended, for_f).add_(F.linear(all_v, for_v)).flatten(0, 1)
@@ -55,26 +59,45 @@ class Transformer(nn.Module):
 
 
 def distance(u: Tensor, w: Tensor) -> Tensor:
+    """Returns the Euclidean distance between corresponding rows."""
     return (u - w).norm(dim=1)
 
 
 def class_weights(images_in_class: Tensor) -> Tensor:
+    """Returns each class's loss weight, which is -log of its fraction of the training images."""
     return -(images_in_class.clamp(min=1) / images_in_class.sum()).log()
 
 
 class SymNet(Method):
+    """SymNet: learns to add and to remove attributes, and recognises an attribute by how far each moves the image."""
+
     class Config(Method.Config):
+        """The hyperparameters of SymNet."""
+
         attr_input: Literal["words", "one-hot"] = "words"
-        hidden: PositiveInt = 768  # of T+ and T-
-        head_hidden: PositiveInt = 512  # of MLP', p_A and p_O
-        object_hidden: PositiveInt = 1024  # of q
-        object_lr: PositiveFloat = 3e-3  # of q
+        """The fixed vector that represents an attribute: its word vector, or a one-hot vector."""
+        hidden: PositiveInt = 768
+        """The hidden width of the networks that add and remove an attribute (T+ and T-)."""
+        head_hidden: PositiveInt = 512
+        """The hidden width of the attention MLP, and of the attribute and object heads (MLP', p_A and p_O)."""
+        object_hidden: PositiveInt = 1024
+        """The hidden width of the separate object classifier that the score uses (q)."""
+        object_lr: PositiveFloat = 3e-3
+        """The learning rate of the separate object classifier (q)."""
         margin: NonNegativeFloat = 0.3
+        """The margin of the triplet loss (m)."""
         attr_weight: NonNegativeFloat = 1
+        """The weight of the attribute classification loss."""
         obj_weight: NonNegativeFloat = 0.01
+        """The weight of the object classification loss."""
         triplet_weight: NonNegativeFloat = 1
+        """The weight of the triplet loss."""
         symmetry_weight: NonNegativeFloat = 0.02
+        """The weight of the symmetry loss: adding a present attribute, or removing an absent one, should change
+        nothing.
+        """
         axioms_weight: NonNegativeFloat = 0.02
+        """The weight of the losses for the group axioms: closure, invertibility and commutativity."""
 
     closed_vocabulary = True
     config: Config
@@ -101,16 +124,22 @@ class SymNet(Method):
         self.register_buffer("w_obj", class_weights(images.sum(0)), persistent=False)
 
     def other_attr(self, batch: Batch) -> Tensor:
-        """b: the attribute of another image of the same object, or any other attribute if there is none."""
+        """Draws b: the attribute of another image of the same object, or any other attribute if there is none."""
         weights = self.images_by_obj[batch.obj].scatter(1, batch.attr[:, None], 0)
         anything = torch.ones_like(weights).scatter(1, batch.attr[:, None], 0)
         return choose(batch, "b", weights.where(weights.any(dim=1, keepdim=True), anything))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        config, add, remove = self.config, self.add, self.remove
-        a, b = self.v[batch.attr], self.v[self.other_attr(batch)]
+        config = self.config
+        add = self.add
+        remove = self.remove
+        a = self.v[batch.attr]
+        b = self.v[self.other_attr(batch)]
         f = self.embedder(batch.x)
-        plus_a, minus_a, plus_b, minus_b = add(f, a), remove(f, a), add(f, b), remove(f, b)
+        plus_a = add(f, a)
+        minus_a = remove(f, a)
+        plus_b = add(f, b)
+        minus_b = remove(f, b)
 
         symmetry = distance(plus_a, f) + distance(minus_b, f)
         closure = distance(remove(plus_a, a), minus_a) + distance(add(minus_b, b), plus_b)
@@ -125,7 +154,7 @@ class SymNet(Method):
         def obj_ce(logits: Tensor) -> Tensor:
             return F.cross_entropy(logits, batch.obj, reduction="none")
 
-        # -log(1 - p) from the other classes' logits, which stays finite as p nears 1.
+        # Compute -log(1 - p) from the other classes' logits, so that it stays finite when p is close to 1.
         removed = self.attr_head(minus_a)
         is_gone = removed.logsumexp(1) - removed.scatter(1, batch.attr[:, None], -torch.inf).logsumexp(1)
         attr = attr_ce(self.attr_head(f)) + is_gone + attr_ce(-add.moves(f, self.v)) + attr_ce(remove.moves(f, self.v))

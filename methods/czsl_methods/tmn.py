@@ -1,6 +1,7 @@
 """TMN: Purushwalkam, Nickel, Gupta and Ranzato, "Task-Driven Modular Networks", ICCV 2019.
 
-A pair's words set the gates between three layers of small modules, through which an image flows to one score.
+An image passes through three layers of small modules to give one score. A pair's words set the gates between the
+layers.
 """
 
 from typing import Any
@@ -13,20 +14,23 @@ from torch.nn import functional as F
 from czsl_bench.api import Batch, Method, Sizes, Task
 from czsl_bench.layers import PairLinear, Words, lr_groups, on_host, other_pairs
 
-# (image, pair) couples scored together at test time. It bounds the memory, at about 12 kB for each.
+# The number of (image, pair) combinations that are scored together at test time. Each takes about 12 kB.
 COUPLES_AT_ONCE = 2048
 COUPLES_AT_ONCE_ON_A_GPU = 131072
 
 
 class Modules(nn.Module):
-    """One layer of modules side by side, each BatchNorm, Linear, BatchNorm, ReLU: [N, modules, width] to the same."""
+    """One layer of parallel modules. Each module is BatchNorm, Linear, BatchNorm, ReLU.
+
+    The input and the output both have the shape [N, modules, width].
+    """
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
-        bound = width**-0.5  # as nn.Linear starts
+        bound = width**-0.5  # the same initialisation as nn.Linear
         self.norm_in = nn.BatchNorm1d(count * width)
         self.weight = nn.Parameter(torch.empty(count, width, width).uniform_(-bound, bound))
-        self.norm_out = nn.BatchNorm1d(count * width)  # it would cancel a bias, so there is none
+        self.norm_out = nn.BatchNorm1d(count * width)  # this would cancel a bias, so the linear layer has none
 
     def forward(self, mixes: Tensor) -> Tensor:
         by_module = self.norm_in(mixes.flatten(1)).view_as(mixes).transpose(0, 1)
@@ -35,6 +39,8 @@ class Modules(nn.Module):
 
 
 class GateNetwork(nn.Module):
+    """Computes the gates between the layers of modules from a pair's word vectors."""
+
     def __init__(self, word_width: int, width: int, modules: int) -> None:
         super().__init__()
         self.count = modules
@@ -45,24 +51,39 @@ class GateNetwork(nn.Module):
         nn.init.zeros_(self.output.weight)
 
     def forward(self, words: Words, pairs: Tensor, draws: Tensor | None = None) -> Tensor:
-        """[P, mixes, modules]. With `draws`, rows of `pairs`, BatchNorm counts a pair as often as it was drawn."""
+        """Returns the [P, mixes, modules] gates of the pairs.
+
+        `draws` holds indices into `pairs`. If it is given, BatchNorm counts each pair as often as it was drawn.
+        """
         hidden = self.hidden(words, pairs)
         if draws is None:
             hidden = self.norm(hidden)
         else:
             places = torch.arange(len(draws), device=draws.device)
-            a_place_of_each = draws.new_zeros(len(pairs)).scatter_reduce(0, draws, places, "amax")
-            hidden = self.norm(hidden.index_select(0, draws)).index_select(0, a_place_of_each)
+            last_places = draws.new_zeros(len(pairs)).scatter_reduce(0, draws, places, "amax")
+            hidden = self.norm(hidden.index_select(0, draws)).index_select(0, last_places)
         return self.output(hidden.relu()).unflatten(1, (-1, self.count)).softmax(dim=2)
 
 
 class TMN(Method):
+    """TMN: scores an image with a modular network whose gates depend on the pair."""
+
     class Config(Method.Config):
-        modules: PositiveInt = 24  # in each of the three layers
+        """The hyperparameters of TMN."""
+
+        modules: PositiveInt = 24
+        """The number of modules in each of the three layers."""
         module_width: PositiveInt = 16
+        """The width of each module."""
         gate_width: PositiveInt = 64
+        """The hidden width of the gate network."""
         negatives: PositiveInt = 600
+        """The number of wrong pairs that are drawn for each training image.
+
+        When a preset's epochs are scaled for a small dataset, it is limited to the number of other training pairs.
+        """
         gate_lr: PositiveFloat = 1e-2
+        """The learning rate of the gate network."""
 
     config: Config
 
@@ -72,7 +93,8 @@ class TMN(Method):
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
-        count, width = config.modules, config.module_width
+        count = config.modules
+        width = config.module_width
         self.words = Words(task)
         self.gates = GateNetwork(self.words.width, config.gate_width, count)
         self.first = nn.Sequential(
@@ -84,7 +106,8 @@ class TMN(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         candidates = torch.cat([batch.pair[:, None], other_pairs(batch, len(self.seen), self.config.negatives)], dim=1)
-        pairs, draws = self.seen, candidates.flatten()
+        pairs = self.seen
+        draws = candidates.flatten()
         if on_host(draws):  # only the pairs that were drawn need gates
             distinct, draws = draws.unique(return_inverse=True)
             pairs = pairs[distinct]
@@ -93,7 +116,7 @@ class TMN(Method):
         return {"ce": F.cross_entropy(scores, torch.zeros_like(batch.pair))}
 
     def flow(self, first: Tensor, to_second: Tensor, to_third: Tensor, to_output: Tensor) -> Tensor:
-        """[B, P] scores from B images' first layers and the gates of their B * P couples."""
+        """Returns [B, P] scores, from the first layer's outputs for B images and the gates of B * P combinations."""
         mixes = to_second.reshape(len(first), -1, self.config.modules) @ first
         second = self.second(mixes.view(-1, *first.shape[1:]))
         third = self.third(to_third @ second)

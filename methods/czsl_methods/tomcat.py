@@ -1,8 +1,9 @@
-"""TOMCAT: Yan and Feng, "Test-time Comprehensive Knowledge Accumulation for Compositional Zero-Shot Learning",
-NeurIPS 2025.
+"""TOMCAT: Yan and Feng, "Test-time Comprehensive Knowledge Accumulation for Compositional Zero-Shot Learning", NeurIPS
+2025.
 
-The base is CSP with a prefix and Troika's adapters. At test time it keeps each pair's most confident images, and
-learns a correction of every prompt and of every such prototype, one image at a time.
+The base model is CSP with a trainable prefix and Troika's adapters. At test time, TOMCAT keeps each pair's most
+confident images, whose mean is the pair's prototype. It learns a correction of every prompt and every prototype, one
+image at a time.
 """
 
 import torch
@@ -16,21 +17,36 @@ from czsl_methods.troika import Adapter
 
 
 def entropy(logits: Tensor) -> Tensor:
+    """Returns the entropy of the softmax of one vector of logits."""
     return -(logits.softmax(0) * logits.log_softmax(0)).sum()
 
 
 class TOMCAT(CSP):
+    """TOMCAT: adapts prompts and image prototypes at test time, without labels."""
+
     class Config(CSP.Config):
+        """The hyperparameters of TOMCAT."""
+
         adapter_width: PositiveInt = 64
+        """The hidden width of the adapters in the image tower."""
         adapter_dropout: float = Field(0.1, ge=0, lt=1)
-        adapts: bool = True  # false gives the base alone
+        """The dropout probability in the adapters."""
+        adapts: bool = True
+        """If true, the method adapts at test time. If false, only the base model is evaluated."""
         queue: PositiveInt = 3
+        """The number of most confident test images that are kept for each pair."""
         test_lr: PositiveFloat = 1e-6
+        """The learning rate of test-time adaptation."""
         test_decay: NonNegativeFloat = 1e-4
-        prototype_weight: NonNegativeFloat = 1.25  # alpha
-        sharpness: NonNegativeFloat = 10  # beta
-        gate_scale: NonNegativeFloat = 1.5  # theta
-        alignment_weight: NonNegativeFloat = 2.5  # lambda
+        """The weight decay of test-time adaptation."""
+        prototype_weight: NonNegativeFloat = 1.25
+        """The weight of the similarity to a pair's prototype in the score (alpha)."""
+        sharpness: NonNegativeFloat = 10
+        """How fast the prototype's term in the score falls as the cosine similarity falls (beta)."""
+        gate_scale: NonNegativeFloat = 1.5
+        """How strongly the similarity to the image reduces the correction of a prompt or a prototype (theta)."""
+        alignment_weight: NonNegativeFloat = 2.5
+        """The weight of the test-time loss that aligns the prototypes with the prompts (lambda)."""
 
     config: Config
 
@@ -40,7 +56,8 @@ class TOMCAT(CSP):
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
-        tower, self.dropped_score = self.image_tower, -self.text.logit_scale - 1
+        tower = self.image_tower
+        self.dropped_score = -self.text.logit_scale - 1
         self.context = nn.Parameter(self.prefix.clone())
         self.adapters = nn.ModuleList(
             Adapter(tower.width, config.adapter_width, config.adapter_dropout) for _ in range(2 * tower.depth)
@@ -50,6 +67,7 @@ class TOMCAT(CSP):
         return self.context, *super().prompt_parts()[1:]
 
     def adapt(self, block: int, sublayer: int, stream: Tensor, _: Tensor) -> Tensor:
+        """The image tower's adapter, which reads the residual stream."""
         return self.adapters[2 * block + sublayer](stream)
 
     def embed_images(self, x: Tensor) -> Tensor:
@@ -81,16 +99,21 @@ class TOMCAT(CSP):
         return torch.stack([self.learn_from(image) for image in images])
 
     def shifted(self, vectors: Tensor, shifts: Tensor, image: Tensor) -> Tensor:
+        """Adds the learned corrections to the vectors, gated by their similarity to the image, and normalises them."""
         return F.normalize(vectors + (-self.config.gate_scale * vectors @ image).sigmoid()[:, None] * shifts, dim=1)
 
     def offer(self, image: Tensor, logits: Tensor) -> None:
-        pair, doubt = int(logits.argmax()), float(entropy(logits))
-        queue = sorted([*self.queues.get(pair, []), (doubt, image)], key=lambda entry: entry[0])[: self.config.queue]
-        self.queues[pair], self.prototypes[pair] = queue, torch.stack([kept for _, kept in queue]).mean(0)
+        """Offers an image to the queue of its predicted pair, which keeps the images with the lowest entropy."""
+        pair = int(logits.argmax())
+        entries = [*self.queues.get(pair, []), (float(entropy(logits)), image)]
+        queue = sorted(entries, key=lambda entry: entry[0])[: self.config.queue]
+        self.queues[pair] = queue
+        self.prototypes[pair] = torch.stack([kept for _, kept in queue]).mean(0)
 
     def learn_from(self, image: Tensor) -> Tensor:
-        """Its [P] scores, from after it was offered to its queue and before its own step."""
-        config, scale = self.config, self.text.logit_scale
+        """Adapts to one image. Returns its [P] scores from after the queue's update and before the gradient step."""
+        config = self.config
+        scale = self.text.logit_scale
         texts = self.shifted(self.texts, self.text_shifts, image)
         logits = scale * texts @ image
         self.offer(image, logits.detach())
@@ -99,7 +122,8 @@ class TOMCAT(CSP):
         scores = logits.index_add(
             0, known, config.prototype_weight * (config.sharpness * (prototypes @ image - 1)).exp()
         )
-        matches, diagonal = scale * prototypes @ texts[known].T, torch.arange(len(known), device=image.device)
+        matches = scale * prototypes @ texts[known].T
+        diagonal = torch.arange(len(known), device=image.device)
         alignment = (F.cross_entropy(matches, diagonal) + F.cross_entropy(matches.T, diagonal)) / 2
         self.test_optimizer.zero_grad()
         (entropy(scores) + config.alignment_weight * alignment).backward()

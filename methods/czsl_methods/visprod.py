@@ -1,7 +1,7 @@
 """Visual Product: the baseline of Misra, Gupta and Hebert, "From Red Wine to Red Tomato", CVPR 2017.
 
-One classifier for the attribute, one for the object, and the product of their probabilities. The deep heads are those
-of Karthik, Mancini and Akata, "KG-SP", CVPR 2022, with which tables call it VisProd++.
+The score is the product of the probabilities from an attribute classifier and an object classifier. The deep heads are
+those of Karthik, Mancini and Akata, "KG-SP", CVPR 2022. With these heads, papers call the method VisProd++.
 """
 
 from typing import Annotated, Any, Literal
@@ -15,25 +15,36 @@ from czsl_bench.layers import mlp
 
 
 class VisualProduct(Method):
+    """Visual Product: multiplies the probabilities of two independent classifiers, for the attribute and the object."""
+
     class Config(Method.Config):
+        """The hyperparameters of VisualProduct."""
+
         head: Literal["plain", "deep"] = "deep"
-        dropout: float = Field(0.5, ge=0, lt=1)  # of a deep head
-        hidden: Annotated[PositiveInt, AddedLater()] = 512  # of a plain head; unless it is set, the feature's width
+        """The type of both classifiers: `"plain"` has two layers, and `"deep"` (VisProd++) has three.
+        """
+        dropout: float = Field(0.5, ge=0, lt=1)
+        """The dropout probability in a deep head."""
+        hidden: Annotated[PositiveInt, AddedLater()] = 512
+        """The hidden width of a plain head. If it is not set, it is the width of the backbone's feature."""
 
     closed_vocabulary = True
     config: Config
 
     @classmethod
     def settings_for(cls, config: Config, sizes: Sizes) -> dict[str, Any]:
-        follows = config.head == "plain" and "hidden" not in config.model_fields_set
-        return {"hidden": sizes.feature_dim} if follows else {}
+        uses_feature_width = config.head == "plain" and "hidden" not in config.model_fields_set
+        return {"hidden": sizes.feature_dim} if uses_feature_width else {}
 
     def __init__(self, task: Task, config: Config) -> None:
         super().__init__(task, config)
-        self.attr_head, self.obj_head = self.head(len(task.attrs)), self.head(len(task.objs))
+        self.attr_head = self.head(len(task.attrs))
+        self.obj_head = self.head(len(task.objs))
 
     def head(self, classes: int) -> nn.Module:
-        width, hidden = self.task.feature_dim, self.config.hidden
+        """Returns a new classifier of the configured type."""
+        width = self.task.feature_dim
+        hidden = self.config.hidden
         if self.config.head == "plain":
             return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, classes))
         return nn.Sequential(mlp(width, 768, 1024, self.config.dropout), nn.ReLU(), nn.Linear(1024, classes))

@@ -17,19 +17,29 @@ from czsl_bench.layers import feasibility, feasibility_thresholds
 
 
 class ZeroShot(Method):
+    """Zero-shot prompting of a frozen vision-language model. It is also the base class of the other prompt methods."""
+
     class Config(Method.Config):
-        # On feasibility, tried on val: the authors' 50, or so many quantiles.
+        """The hyperparameters of ZeroShot."""
+
         thresholds: Annotated[NonNegativeInt | Literal["authors"], OpenWorldOnly()] = "authors"
-        # Other words for some names, each under its own words: {"boots ankle": "ankle boots"}.
+        """The number of open-world feasibility thresholds that are tried on val, at quantiles of the feasibility.
+
+        `"authors"` tries the authors' 50 evenly spaced thresholds, and `0` tries none.
+        """
         wording: Annotated[dict[str, str], AddedLater()] = Field(default_factory=dict)
-        # Prompts encoded together. "auto" follows the device's memory, here and below.
+        """Replacement words for some names in the prompts, such as `{"boots ankle": "ankle boots"}`."""
         chunk: Annotated[PositiveInt | Literal["auto"], SpeedOnly()] = "auto"
-        # The activations of this many prompts wait for the backward pass; the rest are recomputed.
+        """The number of prompts that are encoded together. `"auto"` chooses it from the device's memory."""
         kept_prompts: Annotated[NonNegativeInt | Literal["auto"], SpeedOnly()] = "auto"
+        """The number of prompts whose activations are kept for the backward pass; the others are recomputed.
+
+        `"auto"` chooses it from the device's memory.
+        """
 
     needs = Needs(text=True)
     version = 2
-    dropped_score = -1.0  # of a pair that a threshold rules out
+    dropped_score = -1.0  # the score of a pair that a threshold rules out
     config: Config
     prefix: Tensor  # [tokens, width]
     names: Tensor  # [attrs + objs, tokens, width], padded with zeros
@@ -49,11 +59,11 @@ class ZeroShot(Method):
         self.register_buffer("feasible", feasibility(task.attr_vectors, task.obj_vectors, task.seen), persistent=False)
 
     def name_means(self) -> Tensor:
-        """[attrs + objs, width]: the mean of each name's tokens."""
+        """Returns the [attrs + objs, width] means of each name's token vectors."""
         return self.names.sum(1) / self.name_lengths[:, None].to(self.names)
 
     def prompt_parts(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The prefix, the names, and the names' lengths."""
+        """Returns the token vectors of the prefix and of the names, and the names' lengths. Subclasses override it."""
         return self.prefix, self.names, self.name_lengths
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -67,17 +77,24 @@ class ZeroShot(Method):
         return F.normalize(self.encode(pairs, *self.prompt_parts()), dim=1)
 
     def encode(self, pairs: Tensor, prefix: Tensor, names: Tensor, lengths: Tensor) -> Tensor:
+        """Returns the text features of the prompts "PREFIX ATTRIBUTE OBJECT" for [P, 2] pairs."""
         return self.text.encode_prompts(self.prompts(prefix, self.attrs_and_objs(names, lengths), pairs))
 
     def attrs_and_objs(self, names: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Splits the names and their lengths into those of the attributes and those of the objects."""
         attrs = len(self.task.attrs)
         return [(names[:attrs], lengths[:attrs]), (names[attrs:], lengths[attrs:])]
 
     def prompts(self, prefix: Tensor, parts: Sequence[tuple[Tensor, Tensor]], rows: Tensor | None = None) -> Prompts:
-        """Without `rows`, one prompt for each name of the first part, and the first name of any other."""
+        """Returns Prompts with this method's settings for `chunk` and `kept_prompts`.
+
+        Without `rows`, there is one prompt for each name of the first part, which uses the first name of every other
+        part.
+        """
         if rows is None:
             rows = F.pad(torch.arange(len(parts[0][0]), device=prefix.device)[:, None], (0, len(parts) - 1))
-        chunk, kept = self.config.chunk, self.config.kept_prompts
+        chunk = self.config.chunk
+        kept = self.config.kept_prompts
         return Prompts(prefix, parts, rows, None if chunk == "auto" else chunk, None if kept == "auto" else kept)
 
     def options(self) -> Sequence[float]:

@@ -82,7 +82,8 @@ class Optimization:
 
 def train_step(optimization: Optimization, shards: list[Shard], batches: Iterable[Batch]) -> None:
     """Makes one update from one global batch. It takes one micro-batch from `batches` for each of `shards`."""
-    model, accelerator = optimization.model, optimization.rank.accelerator
+    model = optimization.model
+    accelerator = optimization.rank.accelerator
     images = sum(shard.batch_size for shard in shards)
     step_precision = _tensor_float_32 if optimization.train.precision == "tf32" else nullcontext
     # Reading a batch may run the frozen backbone, so it must happen outside the step's precision.
@@ -109,7 +110,8 @@ def train_step(optimization: Optimization, shards: list[Shard], batches: Iterabl
 
 
 def _own_step(optimization: Optimization, shard: Shard, batch: Batch) -> None:
-    model, rank = optimization.model, optimization.rank
+    model = optimization.model
+    rank = optimization.rank
 
     def update(losses: dict[str, Tensor], optimizer: str = MAIN) -> None:
         if optimizer not in optimization.optimizers:
@@ -148,7 +150,8 @@ def _average_gradients(parameters: list[Tensor], ranks: int) -> None:
 @contextmanager
 def _tensor_float_32() -> Iterator[None]:
     """Allows TF32 during a step only, so that a frozen backbone's features and the scores stay in full precision."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = True
     try:
