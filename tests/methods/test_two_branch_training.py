@@ -1,37 +1,24 @@
-"""Visual Product, CANet, IVR, ADE and CoT in the harness, and the parts of it that only they use."""
+"""Training of the methods with an attribute branch and an object branch: Visual Product, CANet, IVR, ADE and CoT."""
 
 import functools
-import logging
-import tomllib
 from collections import Counter
 
-import pytest
 import torch
 from torch import distributed, nn
 from torch.utils._pytree import tree_map_only
 
 from czsl_bench.api import Needs
-from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.precedence import UserSettings
-from czsl_bench.errors import UserError
 from czsl_bench.launch.ranks import launch
 from czsl_bench.layers import batch_mean
 from czsl_bench.model import checkpoints
 from czsl_bench.plugins import registry
-from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.reporting.quotes import shipped
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.training.sampler import Sampler, batch_shards
-from support import PLUGIN, SUITES, plan, toy_tasks, train, write
+from support import PLUGIN, plan, toy_tasks, train, write
 
-LATER = ["ade", "canet", "cot", "ivr", "visprod"]
+METHODS = ["ade", "canet", "cot", "ivr", "visprod"]
 LAST_EPOCH = 1000
-
-
-def resolve(name, dataset, **settings):
-    entry = registry.methods()[name][0]
-    plugin, card = Plugin.read(entry), registry.method_card(entry)
-    return UserSettings.load(settings).resolve(name, card, plugin.load().Config, dataset, DatasetCard())
 
 
 def model_and_batch(name):
@@ -41,11 +28,13 @@ def model_and_batch(name):
     return model, task.batch(0, 7)
 
 
-def test_they_learn_shapes():
+def test_the_methods_learn_shapes():
     few = {"protocol.views": 0, "protocol.image_size": 48, "train.epochs": 4, "train.eval_every": 4}
     few |= {"train.batch_size": 32, "methods.cot.method.mix_after": 3, "methods.ade.train.epochs": 2}
-    aucs = {record["method"]: record["metrics"]["val"]["auc@1"] for _, record in train(",".join(LATER), "shapes", few)}
-    assert aucs.keys() == set(LATER) and min(aucs.values()) > 20, aucs
+    aucs = {
+        record["method"]: record["metrics"]["val"]["auc@1"] for _, record in train(",".join(METHODS), "shapes", few)
+    }
+    assert aucs.keys() == set(METHODS) and min(aucs.values()) > 20, aucs
 
 
 def compare_ranks(path, resources):
@@ -67,7 +56,7 @@ def compare_ranks(path, resources):
 def test_two_ranks_give_the_gradient_of_one(tmp_path):
     """In eval mode, which takes BatchNorm's batch statistics and dropout away."""
     cases = []
-    for name in LATER:
+    for name in METHODS:
         model, batch = model_and_batch(name)
         if name == "ivr":
             batch = batch._replace(same_attr=batch.same_attr._replace(found=torch.arange(7) > 1))
@@ -127,55 +116,8 @@ def test_cot_stops_a_fine_tuned_backbone_in_its_late_phase(toy):
     assert torch.equal(early[first], late[first]) and not torch.equal(early[head], late[head])
 
 
-def test_the_authors_protocol_comes_from_the_card_and_yields_to_the_user():
-    protocol = resolve("canet", "mit-states", authors_protocol=True).protocol
-    assert (protocol.words, protocol.views, protocol.finetune) == (("fasttext", "word2vec"), 0, False)
-    protocol = resolve("cot", "cgqa", authors_protocol=True, protocol={"words": "random"}).protocol
-    assert (protocol.words, protocol.views, protocol.finetune) == (("random",), "fresh", True)
-    assert resolve("canet", "mit-states").protocol.words == ("glove",)
-
-
-def test_the_authors_protocol_holds_the_methods_own_settings_too(own_toy, clip):
-    assert resolve("troika", "cgqa", authors_protocol=True).method["eval_mode_after_first_epoch"]
-    assert resolve("oadis", "ut-zappos", authors_protocol=True).train.eval_from == 50
-    assert resolve("cot", "cgqa", authors_protocol=True).protocol.normalize == "imagenet"
-    assert resolve("ade", "cgqa", authors_protocol=True, train={"epochs": 3}).train.epochs == 3
-    wording = resolve("caila", "ut-zappos", authors_protocol=True).method["wording"]
-    own_toy.write_text(own_toy.read_text().replace(",dark grey,", ",Hair.Calf,"))
-    spec = plan("caila", own_toy, clip | {"method.wording": wording}).experiments[0].experiment.model_spec
-    method = spec.build(0, torch.device("cpu")).method
-    row = [attr.lower() for attr in method.task.attrs].index("hair.calf")
-    assert len(wording) == 15 and torch.equal(method.names[row], method.text.token_vectors("hairy leather"))
-
-
-def test_every_protocol_that_the_suite_runs_is_valid_and_has_the_authors_preset():
-    suite = tomllib.loads((SUITES / "authors.toml").read_text())
-    for name in LATER:
-        card = registry.method_card(registry.methods()[name][0])
-        assert (
-            {quote.dataset for quote in shipped() if quote.method == name}
-            <= card.authors_protocol.keys()
-            <= set(suite["datasets"])
-        )
-        assert card.authors_protocol.keys() == {dataset for dataset, preset in card.presets.items() if preset.authors}
-        for dataset in card.authors_protocol:
-            assert resolve(name, dataset, **suite["settings"]).preset == dataset
-
-
-def test_all_skips_a_method_without_its_authors_protocol_and_naming_it_is_an_error(toy, caplog):
-    write("methods/mine.py", PLUGIN)
-    write("methods/mine.toml", '[authors_protocol.toy]\nworld = "open"\n[presets.shapes]\n')
-    with caplog.at_level(logging.INFO):
-        (planned,) = plan("all", toy, suite=SUITES / "authors.toml").experiments
-    assert (planned.entry.name, planned.experiment.settings.protocol.world) == ("mine", "open")
-    (note,) = [message for message in caplog.messages if message.startswith("Skipped")]
-    assert all(name in note for name in LATER) and "no protocol of its authors for toy" in note
-    with pytest.raises(UserError, match="ade has no protocol of its authors for toy"):
-        plan("all,ade", toy, {"authors_protocol": True})
-
-
-def test_they_run_on_the_smallest_images_in_the_open_world(toy):
+def test_the_methods_run_on_the_smallest_images_in_the_open_world(toy):
     settings = {"protocol.views": 0, "protocol.image_size": 8, "protocol.world": "open", "train.epochs": 1}
-    assert {each.entry.name for each in plan("all", toy, settings).experiments} >= set(LATER)
-    results = train(",".join(LATER), toy, {**settings, "methods.cot.method.mix_after": 0})
+    assert {each.entry.name for each in plan("all", toy, settings).experiments} >= set(METHODS)
+    results = train(",".join(METHODS), toy, {**settings, "methods.cot.method.mix_after": 0})
     assert [record.get("error") for _, record in results] == [None] * 5
