@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 from czsl_bench.api import Task
 from czsl_bench.model.module import Model
+from czsl_bench.plugins.registry import built_in_modules
 from czsl_bench.training.state_values import Described, Describer, Restorer
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_BUILT_IN_METHODS = "czsl_methods"
 _ABSENT = Described({"absent": True}, is_plain=True)
 
 
@@ -183,7 +183,7 @@ class MethodState:
                 waiting += [(f"{path}.{name}", value) for name, value in self._items(owner) if self._is_helper(value)]
 
     def _classes_and_modules(self) -> Iterator[tuple[str, object]]:
-        packages = self._packages - {_BUILT_IN_METHODS}
+        packages = self._packages - {_package(module) for module in built_in_modules()}
         names = sorted(name for name in list(sys.modules) if _package(name) in packages) if packages else []
         for name in names:
             path = "module" + name.removeprefix(_package(name))  # a plugin's top name depends on where its file is
