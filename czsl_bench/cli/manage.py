@@ -80,6 +80,11 @@ def _show_statuses(found: list["SeedStatus"]) -> None:
         click.echo()
         print_table(["Id", "What sets it apart from the method's other experiments"], apart.items())
         click.echo()
+    if named := {seed.id: ", ".join(seed.names) for seed in found if seed.names}:
+        if not apart:
+            click.echo()
+        print_table(["Id", "The names that mean it"], named.items())
+        click.echo()
     totals = Counter({"done": 0, "running": 0, "failed": 0, "missing": 0})
     totals.update(seed.state for seed in found)
     click.echo(", ".join(f"{number} {state}" for state, number in totals.items()))
@@ -202,7 +207,7 @@ def _show_reproduction(
 def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides: dict[str, Any]) -> None:
     """Delete an experiment, with its records and models, after asking.
 
-    RUN is a method, a variant, an id or a run folder.
+    RUN is a name, an id or a run folder.
     """
     from czsl_bench.console import say
     from czsl_bench.records.removal import Removal
@@ -210,7 +215,13 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
     from czsl_bench.records.selection import select
 
     runs = options.paths(overrides).runs
-    removal = Removal.of(select(runs, run, options.dataset_name(dataset), seed), runs)
+    selection = select(runs, run, options.dataset_name(dataset), seed)
+    if yes and selection.passed_over:
+        raise UserError(
+            f"'{run}' fits several experiments, and can move between them. So nothing was removed. "
+            f"Leave out --yes, or give the id: {selection.row.identity}"
+        )
+    removal = Removal.of(selection, runs)
     removal.require_idle()
     for path in removal.left:
         say(f"{path} lies behind a link, so it stays.")

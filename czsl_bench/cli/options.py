@@ -76,6 +76,7 @@ suite = click.option(
 )
 seeds = click.option("--seeds", type=click.IntRange(1, MAX_SEEDS), metavar="N", help="Seeds 0 to N - 1.  [default: 3]")
 processes = click.option("--processes", type=click.IntRange(1), default=1, metavar="P", help="Devices for one seed.")
+name = click.option("--name", metavar="NAME", help="A name for the experiment, which later commands take as RUN.")
 tuned = click.option("--tuned", is_flag=True, help="Use the settings that `tune` chose.")
 
 

@@ -191,8 +191,8 @@ def compare(
 ) -> None:
     """Say whether A is really better than B on test.
 
-    Each is a method, a variant, an id, a run folder or a pack. B can be several, or 'all'. A method's name means
-    its experiment that is best on val.
+    Each is a name, an id, a run folder or a pack. B can be several, or 'all'. A method's name means the experiment
+    last run at its defaults, and METHOD@val means its experiment that is best on val.
     """
     from czsl_bench.console import say
     from czsl_bench.records.selection import is_pack

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.option("--seed", type=click.IntRange(0, options.MAX_SEEDS - 1), default=0, metavar="N", help="[default: 0]")
 @options.suite
 @click.option("--variant", metavar="V", help="One of the suite's variants.")
+@options.name
 @options.tuned
 @options.trackers
 @click.option("--cpu", is_flag=True, help="Train on the CPU, even if there is a GPU.")
@@ -46,6 +47,7 @@ def train(
     from czsl_bench.records.formats import Record
     from czsl_bench.records.io import read_run
     from czsl_bench.sweeps.in_process import InProcessSeed
+    from czsl_bench.sweeps.naming import write_names
     from czsl_bench.sweeps.plan import Plan
     from czsl_bench.sweeps.suites import make_sweep_spec
 
@@ -64,7 +66,11 @@ def train(
     resources = launch.resources(threads, cpu)
     try:
         with gpus.hidden(not resources.gpus):
-            folder = InProcessSeed(Plan(spec), seed, launch, resources).train(trackers)
+            plan = Plan(spec)
+            training = InProcessSeed(plan, seed, launch, resources)
+            if launch.index == 0:
+                write_names(plan)
+            folder = training.train(trackers)
     except bdb.BdbQuit:
         raise click.exceptions.Exit(1) from None
     if launch.index == 0:

@@ -52,6 +52,7 @@ class ResultSet:
     files: dict[Path, Run] = field(default_factory=dict)  # copies included
     apart: dict[str, Any] = field(default_factory=dict)  # how these seeds differ from other seeds with the same id
     # The scan fills these in, from the other experiments:
+    held_names: Sequence[str] = ()  # the names that point to it now
     shared_images: int | None = None  # as any record on its split has it
     alternatives: int = 1  # how many experiments its method has in its protocol, with this one
     val_rank: int = 1  # its place among those
@@ -101,13 +102,20 @@ class ResultSet:
 
     @cached_property
     def variants(self) -> list[str]:
-        return list(dict.fromkeys(run.variant for run in (*self.runs, *self.files.values()) if run.variant))
+        """Those that its seeds were trained as, and the other names that point to it."""
+        stored = [run.variant for run in (*self.runs, *self.files.values()) if run.variant]
+        return list(dict.fromkeys([*stored, *(name for name in self.held_names if name != self.method)]))
 
     @property
     def names(self) -> list[str]:
         """What a user may call this experiment, beside its id."""
         with_method = [f"{self.method} ({variant})" for variant in self.variants]
         return [self.method, f"{self.method}-{self.run.identity()}", *self.variants, *with_method]
+
+    def holds(self, name: str) -> bool:
+        """Whether this name points to it now, and is not just one that it has had."""
+        spellings = [*self.held_names, *(f"{self.method} ({held})" for held in self.held_names)]
+        return name.lower() in map(str.lower, spellings)
 
     @cached_property
     def marks(self) -> Marks:
@@ -197,13 +205,21 @@ class ResultSet:
         return bool(self.records) and 2 * len(self.late_seeds) >= len(self.records)
 
     @cached_property
-    def first_run(self) -> str:
-        """When its first seed ended. A failure or a plan holds no time, so its file's time is used."""
-        times = [
+    def _times(self) -> list[str]:
+        """When each seed ended. A failure or a plan holds no time, so its file's time is used."""
+        return [
             str(run.times.get("finished", "never")) if isinstance(run, Record) else _modified(path)
             for path, run in self.files.items()
         ]
-        return min(times, default="never")
+
+    @property
+    def first_run(self) -> str:
+        return min(self._times, default="never")
+
+    @property
+    def last_run(self) -> str:
+        """It is empty if that is unknown."""
+        return max((time for time in self._times if time != "never"), default="")
 
     def parts(self) -> list["ResultSet"]:
         """Splits the seeds into those that may be averaged. Nearly always, that is all of them.
@@ -230,6 +246,7 @@ class ResultSet:
         for number, (facts, files) in enumerate(parts, 1):
             result = ResultSet.of(self.identity if number == 1 else f"{self.identity}-{number}", files)
             result.apart = {key: facts[key] for key in unlike if key in facts}
+            result.held_names = self.held_names
             results.append(result)
         return results
 

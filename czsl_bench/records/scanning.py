@@ -13,6 +13,7 @@ from czsl_bench.records.conditions import Versioned, versioned_in
 from czsl_bench.records.formats import FAILURE, RESULT, Failure, Record, Run
 from czsl_bench.records.io import read_run
 from czsl_bench.records.lineage import completed
+from czsl_bench.records.names import Pointer, read_names
 from czsl_bench.records.result_set import ResultSet, grouped
 
 PLAN = "plan.json"  # beside the seeds' folders
@@ -61,7 +62,7 @@ class Scan:
         """What tables show: the experiments with a finished or a failed seed, split where seeds may not be averaged."""
         results = [part for each in self.experiments if each.records or each.failed for part in each.parts()]
         number_versions(results)
-        _relate(results)
+        relate(results)
         return results
 
 
@@ -79,7 +80,20 @@ def scan(*roots: Path) -> Scan:
     files = defaultdict[str, dict[Path, Run]](dict)
     for path, run in zip(stored, completed(list(stored.values())), strict=True):
         files[run.identity()][path] = run
-    return Scan([ResultSet.of(identity, own) for identity, own in files.items()], problems)
+    experiments = [ResultSet.of(identity, own) for identity, own in files.items()]
+    _attach_names(experiments, [pointer for root in roots for pointer in read_names(root).pointers])
+    return Scan(experiments, problems)
+
+
+def _attach_names(experiments: Sequence[ResultSet], pointers: Sequence[Pointer]) -> None:
+    """A rescored experiment has the names of the one that it rescores."""
+    held = defaultdict[str, dict[str, None]](dict)
+    for pointer in pointers:
+        for identity in pointer.ids:
+            held[identity][pointer.name] = None
+    for result in experiments:
+        parent = result.run.parent if result.run.marks.rescored else None
+        result.held_names = list(held.get(parent.id if parent else result.identity, ()))
 
 
 def unequal_copies(results: Iterable[ResultSet]) -> Iterator[str]:
@@ -107,7 +121,7 @@ def number_versions(results: Sequence[ResultSet]) -> None:
             content.version, content.versions = numbers[content.digest], len(numbers)
 
 
-def _relate(results: Sequence[ResultSet]) -> None:
+def relate(results: Sequence[ResultSet]) -> None:
     """Fills in what an experiment learns from the others."""
     counted = (result for result in results if result.marks.shared_images is not None)
     shared = {result.run.content.split: result.marks.shared_images for result in counted}

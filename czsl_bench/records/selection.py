@@ -1,5 +1,6 @@
-"""What RUN means, for every command: a method, a variant, an id, or the path of an experiment or a seed."""
+"""What RUN means, for every command: a name, an id, or the path of an experiment or a seed."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -10,21 +11,40 @@ from pathlib import Path
 from czsl_bench.errors import UserError, some, suggestion
 from czsl_bench.records.formats import FAILURE, RESULT, Record, Run
 from czsl_bench.records.io import read_run
+from czsl_bench.records.names import read_names
 from czsl_bench.records.packs import opened
-from czsl_bench.records.result_set import ResultSet, labels, title
+from czsl_bench.records.result_set import ResultSet, grouped, labels, title
 from czsl_bench.records.scanning import PLAN, Scan, number_versions, scan
 
+BY_VAL = "@val"  # after a name, it means the experiment that is best on val
 _SHORTEST_ID = 4
+log = logging.getLogger(__name__)
+
+
+def _name_in(wanted: str) -> str:
+    name = wanted.removesuffix(BY_VAL)
+    return Path(name).stem if name.endswith(".py") else name
 
 
 def matching(results: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
-    """The experiments with this name, with this id or start of an id, or whose method has this file's name."""
-    name = Path(wanted).stem if wanted.endswith(".py") else wanted
+    """The experiments that have or had this name, this id or start of an id, or whose method has this file's name."""
+    name = _name_in(wanted)
     return (
         [result for result in results if name in result.names or name == result.identity]
         or [result for result in results if name.lower() in map(str.lower, result.names)]
         or [result for result in results if len(wanted) >= _SHORTEST_ID and result.identity.startswith(wanted)]
     )
+
+
+def holders(found: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
+    """Those of the matching experiments to which the name points now."""
+    return [] if wanted.endswith(BY_VAL) else [result for result in found if result.holds(_name_in(wanted))]
+
+
+def followed(found: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
+    """For each method and dataset, the experiments that the name points to. Where it points to none, all of them."""
+    groups = grouped(found, lambda result: (result.method, result.run.dataset)).values()
+    return [result for own in groups for result in holders(own, wanted) or own]
 
 
 def is_pack(wanted: str) -> bool:
@@ -37,6 +57,7 @@ class Selection:
     seed: int | None  # None for all
     path: Path | None = None
     others: Sequence[ResultSet] = ()  # all other experiments of the runs folder
+    passed_over: Sequence[ResultSet] = ()  # those that the name also fits, but does not point to
 
     def finished(self) -> list[tuple[Path, Record]]:
         """The file and the record of each finished seed, in order. Each record is as its file has it."""
@@ -76,14 +97,18 @@ def select(
 ) -> Selection:
     """Finds the one experiment that `wanted` means.
 
-    With `trained`, a name that fits several means the one that has trained seeds of its own, and of those the
-    `preferred` one. With `by_val`, a method's name then means the experiment that val chooses.
+    A name means the experiment that it points to. If it points to none and fits several, then `trained` keeps those
+    with trained seeds of their own, `preferred` narrows them further, and `by_val` takes the one that val chooses.
     """
     if trained and is_pack(wanted):
         wanted = str(opened(Path(wanted).expanduser()))
     everything = scan(runs).experiments
     on_dataset = [result for result in everything if dataset in (None, result.run.dataset)]
     found, path = matching(on_dataset, wanted), None
+    if not found and any(pointer.name == wanted for pointer in read_names(runs).pointers):
+        # It must not turn into a path, which `remove` would delete.
+        where = f" on {dataset}" if dataset else " any more"
+        raise UserError(f"There is no run '{wanted}'{where}. `czsl-bench status` shows the experiments and names.")
     if not found and wanted and os.path.lexists(given := os.path.abspath(os.path.expanduser(wanted))):
         found, own_seed = at_path(path := Path(given))
         found = [result for result in found if dataset in (None, result.run.dataset)]
@@ -91,34 +116,64 @@ def select(
             raise UserError(f"{wanted} is seed {own_seed}, not {seed}. Leave --seed out.")
         seed = seed if own_seed is None else own_seed
     if not found:
-        methods = {result.method for result in on_dataset}
+        methods = {name for result in on_dataset for name in (result.method, *result.variants)}
         hint = suggestion(wanted, methods) if methods else f"There are none under {runs}: set paths.runs."
         raise UserError(f"There is no run '{wanted}'{f' on {dataset}' if dataset else ''}. {hint}")
-    if trained:
-        found = [result for result in found if _record_files(result) and not result.run.marks.rescored] or found
+    fitting = found
+    if path is None:
+        found = followed(found, wanted)
+    if trained or (path is None and holders(found, wanted)):
+        found = [result for result in found if not result.run.marks.rescored] or found
+    passed_over = [result for result in fitting if result not in found] if holders(found, wanted) else []
+    if trained and not holders(found, wanted):
+        found = [result for result in found if _record_files(result)] or found
     found = [result for result in found if preferred(result.run)] or found
-    if by_val and path is None:
+    if (by_val or wanted.endswith(BY_VAL)) and path is None:
         found = chosen_on_val(found, wanted)
-    if len(found) > 1:
+    if len(found) > 1 or passed_over:
         number_versions(found if path else everything)
-        raise ambiguous(wanted, found)
+    if len(found) > 1:
+        raise several_at_path(found) if path else ambiguous(wanted, found)
+    if passed_over:
+        log.info(f"'{wanted}' means {described(found[0], labels(fitting)[found[0]])}")
     others = [result for result in everything if result.identity != found[0].identity]
-    return Selection(found[0], seed, path, others)
+    return Selection(found[0], seed, path, others, passed_over)
 
 
 def chosen_on_val(found: list[ResultSet], wanted: str) -> list[ResultSet]:
-    """Val's choice alone, if `wanted` is a method's name and its experiments share a protocol. Otherwise all."""
-    name = Path(wanted).stem if wanted.endswith(".py") else wanted
-    if {(result.method.lower(), result.protocol_key) for result in found} == {(name.lower(), found[0].protocol_key)}:
+    """Val's choice alone, if a name stands for several experiments of one method and protocol. Otherwise all."""
+    is_name = wanted.endswith(BY_VAL) or _name_in(wanted).lower() == found[0].method.lower() or holders(found, wanted)
+    if is_name and len({(result.method, result.protocol_key) for result in found}) == 1:
         return [min(found, key=lambda result: result.val_order)]
     return found
 
 
+def described(result: ResultSet, label: str) -> str:
+    """One line with its id, the time of its last seed, its title and what sets it apart."""
+    when = f"{result.last_run[:16].replace('T', ' ')} UTC" if result.last_run else "no date"
+    return "  ".join(filter(None, [result.identity, when, title(result.run), label]))
+
+
 def ambiguous(wanted: str, found: Sequence[ResultSet]) -> UserError:
-    lines = [f"\n  {result.identity}  {title(result.run)}  {label}" for result, label in labels(found).items()]
-    return UserError(
-        f"'{wanted}' fits several experiments. Give --dataset, or one of these ids in its place:{''.join(lines)}"
-    )
+    apart, newest_first = labels(found), sorted(found, key=lambda result: result.last_run, reverse=True)
+    lines = "".join(f"\n  {described(result, apart[result])}" for result in newest_first)
+    if len({result.run.dataset for result in found}) > 1:
+        fix = "Give --dataset"
+    elif len({result.method for result in found}) > 1:
+        fix = f"Add its method, as in '{newest_first[0].method} ({wanted})'"
+    else:
+        fix = "Name one by repeating its `run` with --name"
+    return UserError(f"'{wanted}' fits several experiments. {fix}, or give one of these ids (newest first):{lines}")
+
+
+def several_at_path(found: Sequence[ResultSet]) -> UserError:
+    """An id that lies outside the runs folder, as in a pack, cannot be given as RUN."""
+    lines = []
+    for result, label in labels(found).items():
+        file = next(iter(result.files))
+        folder = file.parent if file.name == PLAN else file.parent.parent
+        lines.append(f"\n  {folder}  {title(result.run)}  {label}".rstrip())
+    return UserError(f"That path holds several experiments. Give --dataset, or one of these folders:{''.join(lines)}")
 
 
 def at_path(path: Path) -> tuple[list[ResultSet], int | None]:

@@ -25,6 +25,7 @@ class SeedStatus:
     detail: str
     variant: str | None
     differences: str  # from the other experiments of this method and dataset
+    names: list[str]  # those that point to it
 
 
 def statuses(seeds: Iterable[Seed]) -> list[SeedStatus]:
@@ -38,7 +39,10 @@ def statuses(seeds: Iterable[Seed]) -> list[SeedStatus]:
         if state == "done" and seed in result.records and result.records[seed].marks.outdated:
             state = "outdated"
         variant = next(iter(result.variants), None)
-        found.append(SeedStatus(run.dataset, run.method, result.identity, seed, state, detail, variant, apart[result]))
+        names = list(result.held_names)
+        found.append(
+            SeedStatus(run.dataset, run.method, result.identity, seed, state, detail, variant, apart[result], names)
+        )
     return found
 
 

@@ -13,7 +13,8 @@ from czsl_bench.records.formats import Run
 from czsl_bench.records.headline import Headline
 from czsl_bench.records.result_set import LAST_STAGE, READS, ResultSet, differences, grouped
 from czsl_bench.records.scanning import scan, unequal_copies
-from czsl_bench.records.selection import matching
+from czsl_bench.records.selection import BY_VAL, chosen_on_val, followed, matching
+from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.labels import Label, labels_of, methods_and_variants
 from czsl_bench.reporting.where import kept_where
 
@@ -143,6 +144,7 @@ class Leaderboard:
     asked: dict[ResultSet, int]  # each experiment's place in the order that the user gave
     scanned: list[ResultSet]  # with the experiments that the user's options left out
     problems: list[str]
+    unfinished: Sequence[ResultSet] = ()  # the experiments on its datasets that have no finished seed
 
     @classmethod
     def read(
@@ -166,21 +168,12 @@ class Leaderboard:
                 f"{said}There are no runs under {runs}. Make some with `czsl-bench run`, or set paths.runs."
             )
         datasets = [dataset] if isinstance(dataset, str) else list(dataset or ())
-        names = _dataset_names(results, datasets)
+        names = dataset_names(results, datasets)
         results = kept_where([result for result in results if _split_of(result) in names], where)
         asked = _asked_order(results, methods)
         results = [result for result in results if not methods or result in asked]
-        rankings = [
-            Ranking(names[_split_of(own[0])], _in_order(own, asked))
-            for own in grouped(results, lambda result: result.protocol_key).values()
-        ]
-        for peers in grouped(rankings, lambda ranking: (ranking.dataset, ranking.protocol["imported"])).values():
-            unlike = differing([peer.protocol for peer in peers])
-            for ranking in peers:
-                ranking.unlike = unlike
-        rankings.sort(key=lambda ranking: (ranking.kind, ranking.description()))
-        rankings.sort(key=lambda ranking: datasets.index(ranking.dataset) if datasets else ranking.dataset)
-        return cls(rankings, _labels(results), asked, scanned, problems)
+        unfinished = [each for each in found.experiments if not each.records and _split_of(each) in names]
+        return cls(ranked(results, names, datasets, asked), _labels(results), asked, scanned, problems, unfinished)
 
     @property
     def results(self) -> list[ResultSet]:
@@ -189,6 +182,18 @@ class Leaderboard:
     def name(self, result: ResultSet) -> str:
         return self.labels[result].text()
 
+    @cached_property
+    def cards(self) -> Cards:
+        return Cards()
+
+    def titled(self, result: ResultSet) -> str:
+        """The experiment's name, under the title of its method's card."""
+        return self.labels[result].text(self.cards.title)
+
+    def family(self, result: ResultSet) -> str:
+        """The name that a plot gives to this experiment and to those that it may join in one curve."""
+        return self.cards.title(result.method)
+
     def ablated(self, rankings: Sequence[Ranking]) -> list[str]:
         """The settings that differ within a method, if most experiments are one of several of their method."""
         groups = [own for ranking in rankings for own in grouped(ranking.results, lambda each: each.method).values()]
@@ -196,6 +201,26 @@ class Leaderboard:
         if 2 * sum(map(len, several)) <= sum(map(len, groups)):
             return []
         return list(dict.fromkeys(key for own in several for key in differences(own) if key in own[0].settings))
+
+
+def ranked(
+    results: Sequence[ResultSet],
+    names: Mapping[tuple[str, int], str],
+    datasets: Sequence[str],
+    asked: Mapping[ResultSet, int],
+) -> list[Ranking]:
+    """`names` come from `dataset_names`. `datasets` and `asked` give the order, if the user chose one."""
+    rankings = [
+        Ranking(names[_split_of(own[0])], _in_order(own, asked))
+        for own in grouped(results, lambda result: result.protocol_key).values()
+    ]
+    for peers in grouped(rankings, lambda ranking: (ranking.dataset, ranking.protocol["imported"])).values():
+        unlike = differing([peer.protocol for peer in peers])
+        for ranking in peers:
+            ranking.unlike = unlike
+    rankings.sort(key=lambda ranking: (ranking.kind, ranking.description()))
+    rankings.sort(key=lambda ranking: datasets.index(ranking.dataset) if datasets else ranking.dataset)
+    return rankings
 
 
 def _add_choices_of_packs(results: Sequence[ResultSet], folders: Sequence[Path]) -> None:
@@ -228,7 +253,7 @@ def _split_of(result: ResultSet) -> tuple[str, int]:
     return result.run.content.split, result.run.k
 
 
-def _dataset_names(results: Sequence[ResultSet], wanted: Sequence[str]) -> dict[tuple[str, int], str]:
+def dataset_names(results: Sequence[ResultSet], wanted: Sequence[str]) -> dict[tuple[str, int], str]:
     """A name for each wanted split. One split may have gone by several names, and is still one dataset."""
     aliases = {key: {result.run.dataset for result in own} for key, own in grouped(results, _split_of).items()}
     known = {result.run.dataset for result in results}
@@ -240,6 +265,16 @@ def _dataset_names(results: Sequence[ResultSet], wanted: Sequence[str]) -> dict[
     return {key: name for name in reversed(wanted) for key, own in aliases.items() if name in own}
 
 
+def _narrowed(found: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
+    """A table shows all experiments of a method. Any other name is followed, within each protocol."""
+    groups = grouped(found, lambda result: (result.method, result.protocol_key)).values()
+    if wanted.endswith(BY_VAL):
+        return [result for own in groups for result in chosen_on_val(own, wanted)]
+    if Path(wanted).stem.lower() == found[0].method.lower():
+        return list(found)
+    return [result for own in groups for result in followed(own, wanted)]
+
+
 def _asked_order(results: Sequence[ResultSet], methods: Sequence[str]) -> dict[ResultSet, int]:
     labels = _labels(results) if methods else {}
     places: dict[ResultSet, int] = {}
@@ -247,6 +282,6 @@ def _asked_order(results: Sequence[ResultSet], methods: Sequence[str]) -> dict[R
         found = matching(results, wanted) or [result for result in results if labels[result].text() == wanted]
         if not found:
             raise UserError(f"There are no runs of '{wanted}'. {suggestion(wanted, methods_and_variants(results))}")
-        for result in found:
+        for result in _narrowed(found, wanted):
             places.setdefault(result, place)
     return places

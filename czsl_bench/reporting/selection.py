@@ -6,7 +6,7 @@ from pathlib import Path
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.records.packs import opened
 from czsl_bench.records.result_set import ResultSet
-from czsl_bench.records.selection import ambiguous, at_path, chosen_on_val, is_pack, matching
+from czsl_bench.records.selection import ambiguous, at_path, chosen_on_val, followed, holders, is_pack, matching
 from czsl_bench.reporting.labels import methods_and_variants
 from czsl_bench.reporting.leaderboard import Leaderboard
 
@@ -14,6 +14,12 @@ from czsl_bench.reporting.leaderboard import Leaderboard
 def finished_matching(board: Leaderboard, wanted: str) -> list[ResultSet]:
     """The experiments with this name or at this path that have a finished seed."""
     finished = [result for result in board.results if result.records]
+    for result in holders(board.unfinished, wanted):
+        if not result.marks.rescored:
+            raise UserError(
+                f"'{wanted}' means {result.identity} on {result.run.dataset}, which has no finished seed. "
+                "Run it again, choose another --dataset, or give the id of an earlier experiment."
+            )
     found = matching(finished, wanted) or [result for result in finished if board.name(result) == wanted]
     if not found and wanted and os.path.exists(path := Path(os.path.expanduser(wanted)).absolute()):
         there, seed = at_path(opened(path) if is_pack(wanted) else path)
@@ -28,8 +34,8 @@ def finished_matching(board: Leaderboard, wanted: str) -> list[ResultSet]:
 
 
 def the_one(results: list[ResultSet], wanted: str) -> ResultSet:
-    """A method's name means the experiment that val chooses."""
-    chosen = chosen_on_val(results, wanted)
+    """The experiment that the name points to. If it points to none of these, the one that val chooses."""
+    chosen = chosen_on_val(followed(results, wanted), wanted)
     if len(chosen) > 1:
         raise ambiguous(wanted, chosen)
     return chosen[0]

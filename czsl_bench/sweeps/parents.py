@@ -16,6 +16,7 @@ class NamedStage(NamedTuple):
     method: str
     variant: str | None
     init_from: str
+    at_defaults: bool = False  # its variant sets nothing for its method
 
     @property
     def full_name(self) -> str:
@@ -29,6 +30,7 @@ def own_parent(wanted: str, child: NamedStage, stages: Sequence[NamedStage]) -> 
     found = [stage for stage in found if stage.method == child.method] or found
     found = [stage for stage in found if stage.variant == child.variant] or found
     found = [stage for stage in found if not stage.init_from] or found
+    found = [stage for stage in found if stage.at_defaults and stage.method == wanted] or found
     if len(found) > 1:
         names = some(f"'{stage.full_name}'" for stage in found)
         raise UserError(f"train.init_from = '{wanted}' fits several experiments of this suite. Give one of: {names}.")
@@ -38,7 +40,7 @@ def own_parent(wanted: str, child: NamedStage, stages: Sequence[NamedStage]) -> 
 def stored_parent(runs: Path, wanted: str, dataset: str) -> tuple[Run, dict[int, SeedFolder]]:
     """Returns the header of the stored experiment with this name, and the folders of its finished seeds.
 
-    A method's name still means its first stage when a second stage of the same method exists.
+    Where no stored name decides, a method's name means its first stage when a second stage of the same method exists.
     """
     try:
         finished = select(runs, wanted, dataset, None, True, lambda run: not run.is_derived).finished()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from czsl_bench.config.cards import Preset
 from czsl_bench.config.precedence import Source, UserSettings, preset_settings
 from czsl_bench.config.settings import Settings
-from czsl_bench.errors import Unsupported, UserError, some
+from czsl_bench.errors import Unsupported, UserError, printable, some
 from czsl_bench.experiments.continuing import continuing
 from czsl_bench.experiments.presets import chosen_settings
 from czsl_bench.experiments.resolve import resolve
@@ -30,8 +31,10 @@ from czsl_bench.records.tuning import Tuning
 from czsl_bench.sweeps.parents import NamedStage, own_parent, stored_parent
 from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.stale import ChangedBehaviour, require_unchanged
+from czsl_bench.sweeps.suite_file import Suite
 
 log = logging.getLogger(__name__)
+_NO_CELL = Source("The grid", {})
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,13 @@ class SweepSpec:
     variants: Mapping[str, Source] = field(default_factory=dict)
     tuned: bool = False  # use the settings that `tune` chose
     rescore: bool = False  # also score each seed in the other world
-    cells: Sequence[Source] = (Source("The grid", {}),)
+    cells: Sequence[Source] = (_NO_CELL,)
     only_variant: str | None = None
     only_seeds: Collection[int] | None = None
     parent_methods: Sequence[str] = ()  # the methods of this command or its suite, which train.init_from may name
+    suite: Suite = field(default_factory=Suite.empty)
+    variant_cells: Mapping[str, Sequence[Source]] = field(default_factory=dict)  # of each variant's own grid
+    name: str | None = None  # what --name gave
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,11 @@ class Request:
     plugin: Plugin
     variant: str | None
     cell: Source
+    variant_cell: Source = field(default_factory=lambda: _NO_CELL)
+
+    @property
+    def cell_values(self) -> dict[str, Any]:
+        return {**self.cell.values, **self.variant_cell.values}
 
 
 class Plan:
@@ -76,12 +87,15 @@ class Plan:
         self.requests: dict[PlannedExperiment, Request] = {}
         self._stored_rows = functools.cache(lambda method: list(self.runs.rows_of(method)))
         self._plugins: dict[registry.Entry, Plugin] = {}
-        asked_for = list(self._asked_for())
-        self.experiments = _without_repeats(_with_parents(asked_for))
-        _say_other_names(asked_for, self.experiments)
-        self._asked_ids = {planned.experiment.run.identity() for planned in asked_for}
+        self.asked_for = list(self._asked_for())  # with repeats, and without the parents that they need
+        self._asked_ids = {planned.experiment.run.identity() for planned in self.asked_for}
+        if spec.name is not None:
+            _require_usable_name(spec.name, self.asked_for)
+        self.experiments = _without_repeats(_with_parents(self.asked_for))
         if spec.rescore:
-            self.experiments = _without_repeats([*self.experiments, *map(self._rescored, asked_for)])
+            rescored = list(map(self._rescored, self.asked_for))
+            self.asked_for += rescored
+            self.experiments = _without_repeats([*self.experiments, *rescored])
         self._drop_changed(timeout)
         self.require_something()
 
@@ -143,22 +157,30 @@ class Plan:
         spec = self.spec
         methods = _entries(spec.methods)
         datasets = [self.workspace.dataset(wanted)[0].name for wanted in spec.datasets]
-        for source in [None, *spec.variants.values(), spec.cells[0]]:
+        for source in [None, *spec.variants.values(), spec.cells[0], *(own[0] for own in spec.variant_cells.values())]:
             config = spec.config.including(source) if source else spec.config
             config.check_scopes("method", methods, registry.methods())
             config.check_scopes("dataset", datasets, registry.datasets())
         entries = list(self._loadable(methods))
-        variants: list[str | None] = [spec.only_variant] if spec.only_variant else [*spec.variants] or [None]
         skipped: dict[str, dict[str, None]] = {}  # the methods' names, by the reason
-        for dataset, entry, variant, cell in itertools.product(spec.datasets, entries, variants, spec.cells):
+        for request in self._requests(entries):
+            entry = request.entry
             try:
-                yield self._plan(Request(dataset, entry, self._plugin(entry), variant, cell))
+                yield self._plan(request)
             except Unsupported as error:
                 if "all" not in spec.methods or entry.name in spec.methods:
                     raise
                 skipped.setdefault(error.reason, {})[entry.name] = None
         for reason, names in skipped.items():
             log.info(f"Skipped {', '.join(names)}: {'each' if len(names) > 1 else 'it'} {reason}")
+
+    def _requests(self, entries: Sequence[registry.Entry]) -> Iterator[Request]:
+        spec = self.spec
+        for dataset, entry in itertools.product(spec.datasets, entries):
+            for variant in spec.suite.variants_of(entry.name):
+                if spec.only_variant in (None, variant):
+                    for cells in itertools.product(spec.cells, spec.variant_cells.get(variant or "", [_NO_CELL])):
+                        yield Request(dataset, entry, self._plugin(entry), variant, *cells)
 
     def _loadable(self, methods: Mapping[str, list[registry.Entry]]) -> Iterator[registry.Entry]:
         for found in methods.values():
@@ -190,7 +212,7 @@ class Plan:
         config = self.spec.config
         if request.variant is not None:
             config = config.including(self.spec.variants[request.variant])
-        return config.including(request.cell)
+        return config.including(Source("The grid", request.cell_values))
 
     def _settings(self, request: Request, config: UserSettings) -> Settings:
         return chosen_settings(self.workspace, request.entry, request.plugin, request.dataset, config)
@@ -200,7 +222,7 @@ class Plan:
     ) -> ExperimentSpec:
         source = FromDataset(self.workspace, request.dataset)
         experiment = resolve(request.plugin, source, settings.model_dump(), self.spec.processes, parent, rescored)
-        return experiment.annotated(seeds=self.spec.seeds, variant=request.variant, cell=request.cell.values)
+        return experiment.annotated(seeds=self.spec.seeds, variant=request.variant, cell=request.cell_values)
 
     def _plan(self, request: Request, children: Sequence[Request] = ()) -> PlannedExperiment:
         """`children` are the requests that wait for this one, which must not be its parents too."""
@@ -213,8 +235,11 @@ class Plan:
         if self.spec.tuned:
             # A search does not change the protocol, so the untuned experiment tells which search is nearest.
             tunings = Tuning.nearest_first(tunings, self._resolved(request, settings).run)
-            config = config.including(Source("the tuned settings", tunings[0].values)).including(request.cell)
+            config = config.including(Source("the tuned settings", tunings[0].values))
+            config = config.including(Source("The grid", request.cell_values))
             settings = self._settings(request, config)
+        if self.spec.name and settings.train.init_from == self.spec.name:
+            raise UserError(f"--name and train.init_from are both '{self.spec.name}'. Give the new stage another name.")
         if not settings.train.init_from:
             planned = self.planned(request.entry, self._resolved(request, settings))
         elif parent := self._planned_parent(request, settings.train.init_from, children):
@@ -229,20 +254,24 @@ class Plan:
     def _planned_parent(self, child: Request, wanted: str, children: Sequence[Request]) -> PlannedExperiment | None:
         """Returns the experiment of this command or its suite that train.init_from names, if there is one."""
         methods, dataset = _entries(self.spec.parent_methods), self.workspace.dataset(child.dataset)[0].name
-        variants: list[str | None] = [*self.spec.variants] or [None]
-        stages = []
-        for method, variant in itertools.product(methods, variants):
-            values = self._config(replace(child, variant=variant)).user_values(method, dataset)
-            stages.append(NamedStage(method, variant, str(values.get("train.init_from", ""))))
+        # A variant's own grid stays with the child, so that all its cells start from one trained model.
+        shared, suite, stages = replace(child, variant_cell=_NO_CELL), self.spec.suite, []
+        for method in methods:
+            for variant in suite.variants_of(method):
+                values = self._config(replace(shared, variant=variant)).user_values(method, dataset)
+                at_defaults = not suite.changes(variant, method, dataset)
+                stages.append(NamedStage(method, variant, str(values.get("train.init_from", "")), at_defaults))
         stage = own_parent(wanted, NamedStage(child.entry.name, child.variant, wanted), stages)
         if stage is None:
             return None
+        if stage.variant and suite.variants[stage.variant].grid:
+            raise UserError(f"train.init_from = '{wanted}' has a grid, so it is several experiments. Name only one.")
         entry = registry.only(methods[stage.method], "method")
-        request = replace(child, entry=entry, plugin=self._plugin(entry), variant=stage.variant)
+        request = replace(shared, entry=entry, plugin=self._plugin(entry), variant=stage.variant)
         if request in children:
             names = some(each.variant or each.entry.name for each in (*children, child))
             raise UserError(f"train.init_from goes in a circle through {names}. One stage must start from nothing.")
-        return self._plan(request, [*children, child])
+        return self._plan(request, [*children, shared])
 
     def _mark_choices(
         self, planned: PlannedExperiment, settings: Settings, config: UserSettings, tunings: Sequence[Tuning]
@@ -263,7 +292,9 @@ class Plan:
     def _rescored(self, parent: PlannedExperiment) -> PlannedExperiment:
         trained = parent.experiment
         experiment = self._resolved(self.requests[parent], trained.settings, trained.run, rescored=True)
-        return self.planned(parent.entry, experiment.annotated(seeds=len(parent.folders)), parent)
+        planned = self.planned(parent.entry, experiment.annotated(seeds=len(parent.folders)), parent)
+        self.requests[planned] = self.requests[parent]
+        return planned
 
     def _drop_changed(self, timeout: float) -> None:
         for planned in list(self.experiments):
@@ -306,13 +337,15 @@ def _without_repeats(experiments: Iterable[PlannedExperiment]) -> list[PlannedEx
     return [repeats[-1] for repeats in alike.values()]
 
 
-def _say_other_names(asked_for: Sequence[PlannedExperiment], kept: Sequence[PlannedExperiment]) -> None:
-    """An experiment has the names of the variants that its seeds were trained as. The others must use its id."""
-    by_id = {planned.experiment.run.identity(): planned for planned in kept}
-    for experiment in (planned.experiment for planned in asked_for if planned.experiment.run.variant):
-        planned = by_id[experiment.run.identity()]
-        names = {record.variant for folder in planned.folders if (record := folder.record())}
-        if planned.pending():
-            names.add(planned.experiment.run.variant)
-        if experiment.run.variant not in names:
-            log.info(f"{experiment.title} is a row that has another name. Call it {experiment.run.identity()}.")
+def _require_usable_name(name: str, asked_for: Sequence[PlannedExperiment]) -> None:
+    runs = [planned.experiment.run for planned in asked_for]
+    if name.lower() in map(str.lower, {"all", *registry.methods(), *(run.method for run in runs)}):
+        raise UserError(f"--name cannot be '{name}', as that already names a method. Choose another name.")
+    looks_like_something_else = re.search(r",|^-|^[0-9a-f]{12}$|(\.py|\.zip|@val)$", name, re.IGNORECASE)
+    if not name or name != printable(name).strip() or looks_like_something_else:
+        raise UserError(
+            f"--name cannot be {name!r}. A name is one line without commas, does not start with a dash, is not an id, "
+            "and does not end in .py, .zip or @val."
+        )
+    if len({run.identity() for run in runs}) > len({(run.method, run.dataset) for run in runs}):
+        raise UserError("--name names one experiment for each method and dataset. Leave out the grid or the variants.")

@@ -1,6 +1,5 @@
 """The suites that come with the project."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -56,17 +55,3 @@ def test_a_suite_is_planned_run_in_both_worlds_and_read_from_python(toy, monkeyp
     assert czsl_bench.load_results().set_index("id")["test_auc@1"].to_dict() == pytest.approx(means.to_dict())
     with pytest.raises(czsl_bench.UserError, match="Did you mean 'oadis'"):
         czsl_bench.run("oadiss", toy)
-
-
-def test_a_variant_that_repeats_a_row_is_told_what_to_call_it(toy, monkeypatch):
-    without_ray(monkeypatch)
-    arguments = ["run", "--method", "compcos", "--dataset", toy, "--seeds", 1, *sets(TOY)]
-    invoke(*arguments)
-    suite = write("suite.toml", "[variants]\nusual = {}\nslim.method.hidden = 8\nnarrow.method.hidden = 8\n")
-    pattern = r"compcos \((\w+)\) on toy is a row that has another name. Call it (\w+)"
-    first, again = (dict(re.findall(pattern, invoke(*arguments, "--suite", suite).stderr)) for _ in range(2))
-    rows = czsl_bench.load_results().set_index("id")["name"]
-    assert first == again and first.keys() == {"usual", "slim"} and len(rows) == 2
-    assert rows[first["slim"]] == "compcos (narrow)" != rows[first["usual"]]
-    with pytest.raises(UserError, match="Did you mean 'narrow'"):
-        invoke("compare", "narow", first["usual"])
