@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from czsl_bench.cli import inspect, options
+from czsl_bench.cli import options
 from czsl_bench.errors import UserError, count, printable, size, some
 
 if TYPE_CHECKING:
@@ -242,4 +242,4 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
     click.echo(f"Removed {printable(removal.title)}:\n{paths}")
 
 
-COMMANDS = [status, reproduce, remove, *inspect.COMMANDS]
+COMMANDS = [status, reproduce, remove]

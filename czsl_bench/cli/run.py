@@ -35,6 +35,7 @@ stall_timeout = click.option(
 @options.tuned
 @options.rescore
 @options.grid
+@options.name
 @options.trackers
 @click.option("--dry-run", is_flag=True, help="List what would be trained and what it needs.")
 @options.settings(*options.TRAINING)

@@ -32,6 +32,7 @@ def run(
     tuned: bool = False,
     rescore: bool | None = None,
     grid: Mapping[str, Sequence[Any]] | None = None,
+    name: str | None = None,
     processes: int = 1,
     cpus_per_trial: int | None = None,
     gpus_per_trial: float | None = None,
@@ -41,16 +42,16 @@ def run(
 ) -> "DataFrame":
     """As `czsl-bench run`. Returns its experiments, and raises UserError on bad input or a failed seed."""
     numbers = {"seeds": seeds, "processes": processes, "cpus_per_trial": cpus_per_trial, "stall_timeout": stall_timeout}
-    for name, number in numbers.items():
+    for option, number in numbers.items():
         if number is not None and number < 1:
-            raise UserError(f"{name} must be at least 1, not {number}.")
+            raise UserError(f"{option} must be at least 1, not {number}.")
     spec: dict[str, Any] = {
         "methods": listed_names(methods),
         "datasets": listed_names(datasets),
         "seeds": seeds,
         "overrides": dict(settings or {}),
     }
-    spec |= {"suite": suite, "tuned": tuned, "rescore": rescore, "grid": grid, "processes": processes}
+    spec |= {"suite": suite, "tuned": tuned, "rescore": rescore, "grid": grid, "name": name, "processes": processes}
     resource_options = {
         "cpus_per_trial": cpus_per_trial,
         "gpus_per_trial": gpus_per_trial,

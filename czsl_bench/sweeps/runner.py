@@ -35,6 +35,7 @@ from czsl_bench.records.io import read_run, write_run
 from czsl_bench.records.packs import FILES
 from czsl_bench.records.scanning import PLAN
 from czsl_bench.sweeps.banking import fill_banks
+from czsl_bench.sweeps.naming import write_names
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay
@@ -140,6 +141,7 @@ def run_sweep(
         with ready(plan, options, display) as requests:
             for planned, _ in requests:
                 announce(plan, planned, options.timeout)
+            write_names(plan)
             for stage in sorted({planned.stage for planned, _ in requests}):
                 in_stage = [(planned, request) for planned, request in requests if planned.stage == stage]
                 if stage:  # their parents may just have been trained again
@@ -152,6 +154,8 @@ def run_sweep(
                 ]
                 while jobs:
                     jobs = _run_jobs(jobs, display, options.uses_ray)
+    else:
+        write_names(plan)
     return [planned.job(seed).title for planned in plan.experiments for seed in planned.pending()]
 
 
