@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from czsl_bench.cli import data, doctor, inspect, manage, methods, models, results, run, scores, train, tune
+from czsl_bench.cli import data, doctor, inspect, manage, methods, models, paper, results, run, scores, train, tune
 from czsl_bench.errors import printable, suggestion
 from czsl_bench.launch.encoding import use_utf8_output
 from czsl_bench.launch.signals import guarded
@@ -38,7 +38,7 @@ def cli() -> None:
     show_messages()
 
 
-for module in (run, train, manage, tune, results, scores, methods, data, models, inspect, doctor):
+for module in (run, train, manage, tune, results, paper, scores, methods, data, models, inspect, doctor):
     for command in module.COMMANDS:
         cli.add_command(command)
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from czsl_bench.cli import options, outputs
-from czsl_bench.errors import UserError, printable, some, suggestion
+from czsl_bench.errors import UserError, printable
 
 if TYPE_CHECKING:
     from czsl_bench.reporting.leaderboard import Leaderboard
-    from czsl_bench.reporting.quotes import Quote
     from czsl_bench.reporting.tables import Style
 
 _SUFFIXES = {".txt": "terminal", ".md": "markdown", ".csv": "csv", ".json": "json", ".tex": "latex", ".html": "html"}
@@ -59,6 +58,7 @@ def _board(
 @options.names("--columns", "columns", "C[,C...]", "Such as val_auc@1,hm,hm_at_val_bias,train.lr,params,time.")
 @click.option("--published", is_flag=True, help="Add the published results, unranked, and our means less those.")
 @options.names("--quote", "quoted", "M[,M...]|FILE.csv", "Add papers' rows, under their source and unranked.")
+@click.option("--quote-heading", default="", metavar="TEXT", help="Put all quoted rows under this one heading.")
 @click.option("--label", "labelled", multiple=True, metavar="KEY=TEXT", help="Name a column; repeatable.")
 @click.option("--average", is_flag=True, help="Add the mean over the datasets, in the paper's layout.")
 @click.option("--by", type=click.Choice(["attr", "obj", "frequency"], False), help="Break test accuracy down.")
@@ -132,37 +132,15 @@ def table(
         save_overview(board, plot)
 
 
-def _quotes(board: "Leaderboard", wanted: list[str]) -> list["Quote"]:
-    """The quoted rows that fit the table's datasets and worlds. The others are named."""
-    from czsl_bench.console import say
-    from czsl_bench.reporting.cards import Cards
-    from czsl_bench.reporting.quotes import chosen_quotes
-
-    quotes, cards, shown, elsewhere = chosen_quotes(wanted), Cards(), [], []
-    for quote in quotes:
-        if any(quote.world == ranking.world and cards.is_on(quote, ranking.dataset) for ranking in board.rankings):
-            shown.append(quote)
-        elif quote.place:
-            known = {*cards.dataset_names(), *(result.run.dataset for result in board.scanned)}
-            if not any(cards.is_on(quote, dataset) for dataset in known):
-                hint = suggestion(quote.dataset, known)
-                raise UserError(f"{quote.place}: there is no dataset '{quote.dataset}', installed or with runs. {hint}")
-            elsewhere.append(f"{quote.title} on {quote.dataset} in the {quote.world} world")
-    # The shipped table has every dataset for each method, so only a method with no row at all is worth a warning.
-    elsewhere += sorted({quote.title for quote in quotes if not quote.place} - {quote.title for quote in shown})
-    if elsewhere:
-        say(f"Warning: the table's datasets and worlds leave out these quoted rows: {some(elsewhere)}.", "yellow")
-    return shown
-
-
 def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], styling: dict[str, Any]) -> "Style":
+    from czsl_bench.reporting.layout.quoted import fitting
     from czsl_bench.reporting.tables import Style
 
     labels = {key.strip(): text.strip() for key, _, text in (label.partition("=") for label in labelled)}
     if not all(labels.values()):
         raise UserError("--label takes KEY=TEXT, such as train.lr='Learning rate'.")
     styling["layout"] = "paper" if styling["average"] else styling["layout"]
-    return Style(**styling, quotes=_quotes(board, quoted), labels=labels)
+    return Style(**styling, quotes=fitting(board, quoted), labels=labels)
 
 
 @click.command()

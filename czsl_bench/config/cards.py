@@ -26,7 +26,9 @@ class Published(Strict):
 
 class MethodCard(Strict):
     title: str = ""
-    citation: str = ""
+    citation: str = ""  # as "Author, Author and Author, Title, Venue Year"
+    authors: list[str] = Field(default_factory=list)  # their full names, for methods.bib
+    bibtex: str = ""  # a whole entry, which methods.bib takes in place of one made from `citation`
     departures: list[str] = Field(default_factory=list)
     presets: dict[str, Preset] = Field(default_factory=dict)
     # By dataset: protocol.* keys, and the tables `train` and `method` for what the published run had beyond the preset.
@@ -34,6 +36,17 @@ class MethodCard(Strict):
     still_differs: list[str] = Field(default_factory=list)  # from the published runs, even under authors_protocol
     space: Space = Space()
     published: dict[str, Published] = Field(default_factory=dict)
+
+    @property
+    def bibtex_key(self) -> str:
+        found = re.match(r"\s*@\w+\s*\{\s*([^,\s{}]+)\s*,", self.bibtex)
+        return found[1] if found else ""
+
+    @model_validator(mode="after")
+    def _valid_bibtex(self) -> "MethodCard":
+        if self.bibtex and not self.bibtex_key:
+            raise ValueError("bibtex must be one entry, which starts like @inproceedings{KEY,")
+        return self
 
     @model_validator(mode="after")
     def _valid_protocols(self) -> "MethodCard":

@@ -13,9 +13,9 @@ from sklearn.preprocessing import normalize
 
 from czsl_bench import draws
 from czsl_bench.data.images import read_image
+from czsl_bench.data.split import Split
 from czsl_bench.errors import printable
-from czsl_bench.features.views import centre_view
-from czsl_bench.inference.predict import top_pairs
+from czsl_bench.inference.predict import Prediction, top_pairs
 from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.scoring import blockwise
 from czsl_bench.scoring.evaluator import Evaluator
@@ -24,6 +24,25 @@ _INCHES = 1.35  # for an image
 _IMAGES_SEARCHED, _IMAGES_AT_ONCE, _MOST_POINTS = 256, 256, 2000
 _TOP_PAIRS, _NEAREST, _COLOURED_NAMES = 3, 5, 10
 _RIGHT, _WRONG = "#1b7837", "#b2182b"
+UNSEEN_NOTE = "* marks an unseen pair."
+
+
+def shuffled(images: int, draw: int) -> torch.Tensor:
+    return draws.subkeys(torch.arange(images), "shown", draw).argsort()
+
+
+def show_photo(axes: Axes, split: Split, row: int) -> None:
+    """It is not cropped or scaled to the model's input. A PDF or an SVG holds all its pixels."""
+    axes.imshow(read_image(split.folder / split.images[row]), interpolation="none")
+
+
+def pair_text(pair: Sequence[str], is_seen: bool) -> str:
+    return " ".join(pair) + ("" if is_seen else "*")
+
+
+def verdict(right: bool) -> tuple[str, str]:
+    """A sign as well as a colour, for print in grey."""
+    return ("✓", _RIGHT) if right else ("✗", _WRONG)
 
 
 class Figures:
@@ -36,31 +55,34 @@ class Figures:
         )
         self.rows = self.split.rows("test")
         self.labels = self.split.labels[self.rows]
-        self.shuffled = draws.subkeys(torch.arange(len(self.rows)), "shown", draw).argsort()
+        self.shuffled = shuffled(len(self.rows), draw)
         blockwise.start(evaluator.model)
+
+    def top_pairs_of(self, images: Sequence[int]) -> list[list[Prediction]]:
+        """For these places among the test images, and among the candidates that the test metrics have."""
+        unseen = self.split.decode(self.split.unseen(self.trained.record.settings.protocol.world, "test"))
+        embedded = self._embedded(torch.tensor(images))
+        return top_pairs(self.trained, self.evaluator.model, embedded, unseen, _TOP_PAIRS, None)
 
     def predictions(self) -> Figure:
         """A line of images whose top pair is right, and a line where it is wrong."""
-        chosen, unseen = (
-            self.shuffled[:_IMAGES_SEARCHED],
-            self.split.unseen(self.trained.record.settings.protocol.world, "test"),
-        )
-        found = top_pairs(
-            self.trained, self.evaluator.model, self._embedded(chosen), self.split.decode(unseen), _TOP_PAIRS, None
-        )
+        chosen = self.shuffled[:_IMAGES_SEARCHED]
+        found = self.top_pairs_of(chosen.tolist())
         shown = list(zip(chosen.tolist(), self.split.names(self.labels[chosen.numpy()]), found, strict=True))
         lines = {
             name: [each for each in shown if (each[2][0][:2] == each[1]) == right]
             for name, right in (("Right", True), ("Wrong", False))
         }
         lines = {name: own[: self.count] for name, own in lines.items() if own}
-        figure = Figure((_INCHES * self.count + 0.3, (_INCHES + 0.7) * len(lines)), layout="constrained")
+        figure = Figure((_INCHES * self.count + 0.3, (_INCHES + 0.7) * len(lines) + 0.2), layout="constrained")
         for all_axes, (name, own) in zip(self._grid(figure, len(lines), self.count), lines.items(), strict=True):
             all_axes[0].set_ylabel(name)
             for axes, (image, truth, pairs) in zip(all_axes, own, strict=False):
-                self._show(axes, image).set_title(printable(" ".join(truth)), fontsize=8)
+                title = pair_text(truth, self.labels[image] in self.split.seen)
+                self._show(axes, image).set_title(printable(title), fontsize=8)
                 for place, pair in enumerate(pairs):
-                    _write_below(axes, f"{pair.attr} {pair.obj}", pair[:2] == truth, place)
+                    _write_below(axes, pair_text(pair[:2], pair.seen), pair[:2] == truth, place)
+        figure.supxlabel(UNSEEN_NOTE, fontsize=7)
         return figure
 
     def retrieval(self) -> Figure:
@@ -110,13 +132,11 @@ class Figures:
         return [list(line) for line in grid]
 
     def _show(self, axes: Axes, image: int) -> Axes:
-        picture = read_image(self.split.folder / self.split.images[self.rows[image]])
-        axes.imshow(centre_view(picture, self.evaluator.experiment.viewing.framing))
+        show_photo(axes, self.split, self.rows[image])
         return axes
 
 
 def _write_below(axes: Axes, text: str, right: bool, line: int) -> None:
-    """With a sign as well as a colour, for print in grey."""
-    sign, colour = ("✓", _RIGHT) if right else ("✗", _WRONG)
+    sign, colour = verdict(right)
     where = {"xycoords": "axes fraction", "xytext": (0, -3 - 9 * line), "textcoords": "offset points"}
     axes.annotate(printable(f"{sign} {text}"), (0.5, 0), ha="center", va="top", fontsize=7, color=colour, **where)  # type: ignore[arg-type]

@@ -42,6 +42,7 @@ class SuiteRun(Stored):
     settings: str  # a digest of those that the suite gave it
     rescored: bool
     id: str
+    parent: str = ""  # the id of the experiment that a rescored one rescores
     dataset_as_given: str  # a name or a path
     seeds: int  # how many `run` asked for; 0 for `train`
     options: dict[str, str] = Field(default_factory=dict)  # what the command line changed

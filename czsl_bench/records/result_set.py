@@ -51,6 +51,7 @@ class ResultSet:
     run: Run  # a finished seed if there is one, or else a failure or the plan
     files: dict[Path, Run] = field(default_factory=dict)  # copies included
     apart: dict[str, Any] = field(default_factory=dict)  # how these seeds differ from other seeds with the same id
+    wanted_seeds: int = 0  # how many a suite wants, if that is known
     # The scan fills these in, from the other experiments:
     held_names: Sequence[str] = ()  # the names that point to it now
     shared_images: int | None = None  # as any record on its split has it
@@ -89,7 +90,9 @@ class ResultSet:
         """The seeds that were asked for, and have neither finished nor failed."""
         if self.marks.imported or not self.marks.trained:
             return []
-        asked = max((run.seeds for run in self.files.values() if isinstance(run, Record | Failure)), default=0)
+        asked = self.wanted_seeds or max(
+            (run.seeds for run in self.files.values() if isinstance(run, Record | Failure)), default=0
+        )
         return sorted(set(range(asked)).difference(self.records, self.failed))
 
     @property

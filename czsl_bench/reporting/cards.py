@@ -63,6 +63,9 @@ class Cards:
     def title(self, method: str) -> str:
         return self._titles.get(method, method)
 
+    def method_card(self, method: str) -> MethodCard:
+        return self._methods.get(method, MethodCard())
+
     def dataset_title(self, dataset: str) -> str:
         title = self._datasets.get(dataset, DatasetCard()).title
         return title if 0 < len(title) <= _LONGEST_DATASET_TITLE else dataset

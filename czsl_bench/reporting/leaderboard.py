@@ -190,6 +190,9 @@ class Leaderboard:
         """The experiment's name, under the title of its method's card."""
         return self.labels[result].text(self.cards.title)
 
+    def dataset_title(self, dataset: str) -> str:
+        return self.cards.dataset_title(dataset)
+
     def family(self, result: ResultSet) -> str:
         """The name that a plot gives to this experiment and to those that it may join in one curve."""
         return self.cards.title(result.method)

@@ -22,6 +22,7 @@ class Style:
     mean_rank: bool = False
     average: bool = False
     quotes: Sequence[Quote] = ()
+    quote_heading: str = ""  # one for all quoted rows, whose sources then go into the notes
     labels: Mapping[str, str] = field(default_factory=dict)  # for columns, by their keys or the ends of those
     purpose: Purpose = "ranking"  # it chooses the usual columns of the ranking layout
 
@@ -78,6 +79,7 @@ class Table:
     notes: list[str]
     corner: str = "Method"  # the heading of the lines' names
     glossary: Mapping[str, str] = field(default_factory=dict)  # its columns and signs, for the report
+    explanations: Sequence[str] = ()  # those of its notes that warn of nothing, which a paper may leave out
 
     @property
     def lines(self) -> list[Line]:

@@ -61,6 +61,7 @@ def _suite_run(plan: Plan, planned: PlannedExperiment, request: Request) -> Suit
         settings=spec.suite.settings_digest(request.variant, run.method, run.dataset),
         rescored=run.marks.rescored,
         id=run.identity(),
+        parent=run.parent.id if run.parent and run.marks.rescored else "",
         dataset_as_given=request.dataset,
         seeds=spec.seeds if spec.only_seeds is None else 0,
         options={key: str(value) for key, value in _from_command_line(plan, planned).items()},

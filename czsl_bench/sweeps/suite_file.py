@@ -3,12 +3,13 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from czsl_bench.config.precedence import Source
 from czsl_bench.config.validation import Strict, flatten, validated
@@ -24,6 +25,16 @@ Listed = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstanc
 Dotted = BeforeValidator(lambda table: flatten(table) if isinstance(table, Mapping) else table)
 
 
+def _without_lost_backslashes(latex: str) -> str:
+    """Between double quotes, TOML turns the start of \\textbf, \\beta, \\frac or \\ref into a control character."""
+    if re.search(r"[\t\b\f\r][A-Za-z]", latex):
+        raise ValueError("Write LaTeX between single quotes, so that its backslashes stay")
+    return latex
+
+
+Latex = Annotated[str, AfterValidator(_without_lost_backslashes)]
+
+
 class Exhibit(Strict):
     """What a table and a plot have in common. `caption`, `label` and the values of `names` are the author's LaTeX."""
 
@@ -31,9 +42,9 @@ class Exhibit(Strict):
     datasets: Listed = Field(default_factory=list)
     columns: Listed = Field(default_factory=list)
     where: Listed = Field(default_factory=list)
-    caption: str = ""
-    label: str = ""
-    names: Annotated[dict[str, str], Dotted] = Field(default_factory=dict)
+    caption: Latex = ""
+    label: Latex = ""
+    names: Annotated[dict[str, Latex], Dotted] = Field(default_factory=dict)
     width: Literal["column", "page"] = "column"
     notes: Literal["below", "caption", "none"] = "below"
 
@@ -41,7 +52,7 @@ class Exhibit(Strict):
 class PaperTable(Exhibit):
     cite: Annotated[dict[str, bool | str], Dotted] = Field(default_factory=dict)
     quote: Listed = Field(default_factory=list)
-    quote_heading: str = ""
+    quote_heading: Latex = ""
     by: Literal["attr", "obj", "frequency"] | None = None
     std: bool = True
     highlight: Literal["top2", "ties", "none"] = "top2"
@@ -65,7 +76,7 @@ class SuiteFile(Strict):
     settings: dict[str, Any] = Field(default_factory=dict)
     grid: dict[str, Any] = Field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    names: Annotated[dict[str, str], Dotted] = Field(default_factory=dict)  # for all tables and plots
+    names: Annotated[dict[str, Latex], Dotted] = Field(default_factory=dict)  # for all tables and plots
     tables: dict[str, PaperTable] = Field(default_factory=dict)
     plots: dict[str, PaperPlot] = Field(default_factory=dict)
 

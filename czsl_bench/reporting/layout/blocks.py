@@ -43,7 +43,7 @@ class Entry:
         return named(self.first, title(self.first.method), [key for key in keys if key not in shown], self.variant)
 
 
-def _conflicts(one: ResultSet, other: ResultSet) -> list[str]:
+def conflicts(one: ResultSet, other: ResultSet) -> list[str]:
     """How a method's experiments on two datasets differ, beyond what their presets explain."""
     unlike = differences([one, other])
     settings = [key for key in unlike if key.startswith(("train.", "method."))]
@@ -65,7 +65,7 @@ def _tell_apart(namesakes: Sequence[Entry]) -> None:
     for entry, other in permutations(namesakes, 2):
         for result, rival in product(entry.results.values(), other.results.values()):
             its_own = None if result.marks.changed is None else (*result.marks.changed, "source", "version")
-            keys = [key for key in _conflicts(result, rival) if its_own is None or key in its_own]
+            keys = [key for key in conflicts(result, rival) if its_own is None or key in its_own]
             entry.across += [key for key in keys if key not in (*entry.keys, *entry.across)]
 
 
@@ -82,7 +82,7 @@ def entries(rankings: Sequence[Ranking], board: Leaderboard) -> list[Entry]:
             variant, own = board.labels[result].variant, list(keys.get(result.method, ()))
             namesakes = found.setdefault((result.method, variant, *result.described([] if variant else own)), [])
             free = (entry for entry in namesakes if ranking.dataset not in entry.results)
-            entry = next((x for x in free if not any(_conflicts(result, y) for y in x.results.values())), None)
+            entry = next((x for x in free if not any(conflicts(result, y) for y in x.results.values())), None)
             if entry is None:
                 namesakes.append(entry := Entry(variant, own))
             entry.results[ranking.dataset] = result

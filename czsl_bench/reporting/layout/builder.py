@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from czsl_bench.errors import count, printable
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.reporting import marks
-from czsl_bench.reporting.cards import OTHER_SPLIT, Cards
+from czsl_bench.reporting.cards import OTHER_SPLIT
 from czsl_bench.reporting.columns import FILTERED
 from czsl_bench.reporting.layout import blocks, notes, quoted
 from czsl_bench.reporting.layout.cells import column_cells, mean_ranks
@@ -17,12 +17,12 @@ Placed = Sequence[tuple[blocks.Entry, str]]  # each entry, with the label of its
 
 
 class Layout:
-    def __init__(self, board: Leaderboard, style: Style) -> None:
-        self.board, self.style, self.cards = board, style, Cards()
+    def __init__(self, board: Leaderboard, style: Style, dataset_title: Callable[[str], str] | None = None) -> None:
+        self.board, self.style, self.cards = board, style, board.cards
         self.paper = style.layout == "paper"
         uses_titles = self.paper or style.purpose == "report"
         self.title: Callable[[str], str] = self.cards.title if uses_titles else str
-        self.dataset_title: Callable[[str], str] = self.cards.dataset_title if uses_titles else str
+        self.dataset_title = dataset_title or (self.cards.dataset_title if uses_titles else str)
         self.slots = Slots(board, style, self.dataset_title)
 
     def tables(self) -> list[Table]:
@@ -30,13 +30,24 @@ class Layout:
             return [self._table(self.board.rankings, blocks.joined(self.board.rankings))]
         return [self._table([ranking], {"": [ranking]}) for ranking in self.board.rankings]
 
+    def entries(self, rankings: Sequence[Ranking]) -> Sequence[blocks.Entry]:
+        """The rows of one block."""
+        return blocks.entries(rankings, self.board)
+
+    def family(self, result: ResultSet) -> str:
+        """What a note calls this experiment together with its method's others."""
+        return self.title(result.method)
+
+    def standings(self, places: notes.Places) -> list[str]:
+        return notes.on_standing(notes.hiding_others(places), places)
+
     def _table(self, rankings: Sequence[Ranking], groups: dict[str, list[Ranking]]) -> Table:
-        entries = {label: blocks.entries(group, self.board) for label, group in groups.items()}
+        entries = {label: self.entries(group) for label, group in groups.items()}
         placed = [
             (entry, _in_block(label) if at else "") for at, label in enumerate(groups) for entry in entries[label]
         ]
         places = {
-            result: notes.Place(self.title(result.method), entry.name(self.title), block, self.dataset_title(dataset))
+            result: notes.Place(self.family(result), entry.name(self.title), block, self.dataset_title(dataset))
             for entry, block in placed
             for dataset, result in entry.results.items()
         }
@@ -51,10 +62,11 @@ class Layout:
         if self.style.mean_rank:
             slots.append(MEAN_RANK)
 
-        remarks = notes.on_cells(
+        explanations = notes.on_cells(
             [cell for block in body for line in block.lines for cell in line.cells], self.style, seeds
         )
-        remarks += notes.on_choice(entries.values(), places, self.board.asked, self.style)
+        explanations += notes.on_choice(entries.values(), places, self.board.asked, self.style)
+        remarks = [*explanations, *self.standings(places)]
         remarks += notes.on_marks(places) + notes.on_columns(slots, places)
         if len(groups) > 1:
             remarks += notes.on_blocks(groups, protocols)
@@ -64,7 +76,11 @@ class Layout:
         datasets = list(dict.fromkeys(ranking.dataset for ranking in rankings))
         worlds = list(dict.fromkeys(ranking.world for ranking in rankings))
         sources = [slot.sources for slot in slots]
-        body += quoted.by_source(self.style.quotes, worlds, sources, self.cards)
+        from_papers = quoted.by_source(self.style.quotes, worlds, sources, self.cards)
+        if from_papers and self.style.quote_heading:
+            from_papers, origins = quoted.under_one_heading(from_papers, self.style.quote_heading)
+            remarks += origins
+        body += from_papers
         if self.style.published:
             published, papers = quoted.published(datasets, worlds, sources, self.cards, self.title)
             leads, departures = self._leads(placed, places, slots)
@@ -81,6 +97,7 @@ class Layout:
             body,
             list(map(printable, remarks)),
             glossary=_glossary(slots, list(places)) if self.style.purpose == "report" else {},
+            explanations=explanations,
         )
 
     def _lines(self, entries: Sequence[blocks.Entry], slots: Sequence[Slot]) -> list[Line]:

@@ -37,7 +37,7 @@ def who(results: Iterable[ResultSet], places: Places) -> str:
     by_dataset = Counter(place.dataset for place in places.values())
     datasets = Counter(place.dataset for place in meant)
     if len(meant) > len(datasets) and all(by_dataset[dataset] == number for dataset, number in datasets.items()):
-        return f"Every experiment on {_joined(list(datasets))}"
+        return f"Every experiment on {joined(list(datasets))}"
     by_method = grouped(places.values(), lambda place: place.method)
     names = []
     for method, own in grouped(meant, lambda place: place.method).items():
@@ -48,7 +48,7 @@ def who(results: Iterable[ResultSet], places: Places) -> str:
             names.append(f"{len(own)} of {method}'s {len(by_method[method])} experiments")
         else:
             names += rows
-    return _joined(names)
+    return joined(names)
 
 
 def _rows(meant: Sequence[Place], all_of_method: Sequence[Place]) -> list[str]:
@@ -61,12 +61,12 @@ def _rows(meant: Sequence[Place], all_of_method: Sequence[Place]) -> list[str]:
             continue
         for block, in_block in grouped(own, lambda place: place.block).items():
             whole = len(in_block) == sum(place.block == block for place in namesakes)
-            datasets = "" if whole else f" on {_joined([place.dataset for place in in_block])}"
+            datasets = "" if whole else f" on {joined([place.dataset for place in in_block])}"
             names.append(row + block + datasets)
     return names
 
 
-def _joined(names: Sequence[str]) -> str:
+def joined(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
@@ -103,13 +103,21 @@ def on_choice(
     groups = [grouped(block, lambda entry: (entry.first.method, asked.get(entry.first))) for block in blocks]
     if any(len(own) > 1 for block in groups for own in block.values()):
         notes.append("A method's experiments are ordered by val, and only val's choice competes on test.")
-    shown = Counter((result.method, result.protocol_key) for result in places)
-    hiding = [result for result in places if shown[result.method, result.protocol_key] < result.alternatives]
-    notes += [f"{who(own, places)} {remark}." for remark, own in grouped(hiding, val_standing).items()]
     single = [result for result in places if len(result.records) == 1 and result.marks.trained]
     if single and style.highlight == "ties" and any(len(block) > 1 for block in blocks):
         notes.append("One seed cannot show whether a difference is real.")
     return notes
+
+
+def hiding_others(places: Places) -> list[ResultSet]:
+    """The experiments whose method has others in the same protocol that the table does not show."""
+    alike = grouped(places, lambda result: (result.method, result.protocol_key))
+    shown = {key: len({result.identity for result in own}) for key, own in alike.items()}
+    return [result for result in places if shown[result.method, result.protocol_key] < result.alternatives]
+
+
+def on_standing(results: Iterable[ResultSet], places: Places) -> list[str]:
+    return [f"{who(own, places)} {remark}." for remark, own in grouped(results, val_standing).items()]
 
 
 def on_marks(places: Places) -> list[str]:
@@ -152,10 +160,10 @@ def on_columns(slots: Sequence[Slot], places: Places) -> list[str]:
         records = [record for result in places for record in result.records.values()]
         devices = sorted({str(record.hardware["device"]) for record in records if "device" in record.hardware})
         if devices:
-            notes.append(f"Times and memory were measured on {_joined(devices)}.")
+            notes.append(f"Times and memory were measured on {joined(devices)}.")
     inference = list(dict.fromkeys(cost.heading for cost in costs if cost.of_inference))
     if inference and any(result.marks.test_time for result in places):
-        notes.append(f"Test-time adaptation is not counted in {_joined(inference)}.")
+        notes.append(f"Test-time adaptation is not counted in {joined(inference)}.")
     if any(slot.is_mean and len({key for key, _ in slot.sources.values()}) > 1 for slot in slots):
         notes.append("A mixed mean joins datasets whose metrics differ in k or in filtering.")
     return notes

@@ -1,15 +1,39 @@
 """The blocks of results from papers. They are never bold, and never ranked."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
+from string import ascii_lowercase
 
-from czsl_bench.errors import printable
+from czsl_bench.errors import UserError, printable, some, suggestion
 from czsl_bench.records.result_set import grouped
 from czsl_bench.reporting.cards import Cards
-from czsl_bench.reporting.quotes import Quote
+from czsl_bench.reporting.leaderboard import Leaderboard
+from czsl_bench.reporting.quotes import Quote, chosen_quotes
 from czsl_bench.reporting.tables import Block, Cell, Line
 
 Sources = Mapping[str, tuple[str, int]]  # those of a slot
+log = logging.getLogger(__name__)
+
+
+def fitting(board: Leaderboard, wanted: Sequence[str]) -> list[Quote]:
+    """The quoted rows that fit the table's datasets and worlds. A warning names the others."""
+    quotes, cards, shown, elsewhere = chosen_quotes(wanted), board.cards, [], []
+    for quote in quotes:
+        if any(quote.world == ranking.world and cards.is_on(quote, ranking.dataset) for ranking in board.rankings):
+            shown.append(quote)
+        elif quote.place:
+            known = {*cards.dataset_names(), *(result.run.dataset for result in board.scanned)}
+            if not any(cards.is_on(quote, dataset) for dataset in known):
+                hint = suggestion(quote.dataset, known)
+                raise UserError(f"{quote.place}: there is no dataset '{quote.dataset}', installed or with runs. {hint}")
+            elsewhere.append(f"{quote.title} on {quote.dataset} in the {quote.world} world")
+    # The shipped table has every dataset for each method, so only a method with no row at all is worth a warning.
+    elsewhere += sorted({quote.title for quote in quotes if not quote.place} - {quote.title for quote in shown})
+    if elsewhere:
+        log.warning(f"The table's datasets and worlds leave out these quoted rows: {some(elsewhere)}.")
+    return shown
 
 
 def _cells(quotes: Sequence[Quote], columns: Sequence[Sources], cards: Cards) -> tuple[list[Cell], list[Quote]]:
@@ -42,6 +66,16 @@ def by_source(quotes: Sequence[Quote], worlds: Sequence[str], columns: Sequence[
         ]
         blocks.append(Block(printable(f"Quoted from {origin}"), printable(origin), lines))
     return blocks
+
+
+def under_one_heading(blocks: Sequence[Block], heading: str) -> tuple[list[Block], list[str]]:
+    """Joins the blocks of `by_source`. A letter then leads from each row to a note with its source and protocol."""
+    if len(blocks) > len(ascii_lowercase):
+        raise UserError(f"One heading can hold {len(ascii_lowercase)} sources, and these rows have {len(blocks)}.")
+    letters = dict(zip(ascii_lowercase, blocks, strict=False))
+    lines = [replace(line, marks=f"({letter})") for letter, block in letters.items() for line in block.lines]
+    notes = [f"({letter}) {block.label}." for letter, block in letters.items()]
+    return [Block(printable(heading), " ".join(notes), lines)], notes
 
 
 def published(

@@ -41,6 +41,9 @@ class Slots:
         """The columns of the table that shows these rankings."""
         with_val = self.paper and any(ranking.has_alternatives for ranking in rankings)
         by_dataset = grouped(rankings, lambda ranking: ranking.dataset)
+        # A dataset with only failed seeds would have nothing but dashes. The notes still name the failures.
+        finished = {ranking.dataset for ranking in rankings if any(result.records for result in ranking.results)}
+        by_dataset = {dataset: own for dataset, own in by_dataset.items() if dataset in finished} or by_dataset
         columns = {dataset: self._columns(own, with_val) for dataset, own in by_dataset.items()}
         slots = [self._setting(Column("setting", key)) for key in self._ablated(rankings)]
         for dataset, own in columns.items():

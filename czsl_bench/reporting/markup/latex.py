@@ -1,7 +1,7 @@
 """Tables as LaTeX floats that span a two-column page."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from czsl_bench.reporting.marks import MARKS
 from czsl_bench.reporting.tables import Cell, Line, Table
@@ -69,39 +69,45 @@ def _letter(letter: str) -> str:
     return f"{{[U+{ord(letter):04X}]}}"  # pdfLaTeX stops at a letter that its fonts lack
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return "".join(map(_letter, unicodedata.normalize("NFC", text)))
 
 
-def _cell(cell: Cell) -> str:
+def cell_text(cell: Cell) -> str:
+    """A cell's value alone, without bold type or a standard deviation."""
     if cell.value is None:
         return "--" if cell.text else ""
-    text = f"${cell.text}$" if cell.text[:1] in ("+", "-") and isinstance(cell.value, float) else _text(cell.text)
+    return f"${cell.text}$" if cell.text[:1] in ("+", "-") and isinstance(cell.value, float) else escaped(cell.text)
+
+
+def _cell(cell: Cell) -> str:
+    text = cell_text(cell)
     text = rf"\textbf{{{text}}}" if cell.bold else rf"\underline{{{text}}}" if cell.underlined else text
     return text if cell.std is None else rf"{text}{{\tiny$\pm${cell.std:.1f}}}"
 
 
-def _row(line: Line) -> str:
-    marks = _text(line.marks)
+def _row(line: Line, write: Callable[[str], str]) -> str:
+    marks = escaped(line.marks)
     if marks:
         marks = f" {marks}" if line.marks.startswith("[") else rf"\textsuperscript{{{marks}}}"  # a source, or signs
-    return " & ".join([_text(line.name) + marks, *map(_cell, line.cells)]) + r" \\"
+    return " & ".join([write(line.name) + marks, *map(_cell, line.cells)]) + r" \\"
 
 
-def _tabular(table: Table) -> Iterator[str]:
+def tabular(table: Table, write: Callable[[str], str] = escaped, block_label: str = r"\emph") -> Iterator[str]:
+    """`write` turns names and headings into LaTeX, and `block_label` is the command that sets a block's label."""
     yield rf"\begin{{tabular}}{{@{{}}l{''.join('l' if heading.is_text else 'c' for heading in table.headings)}@{{}}}}"
     yield r"\toprule"
     groups = table.groups()
     if any(group for group, _ in groups):
-        spans = (rf"\multicolumn{{{len(members)}}}{{c}}{{{_text(group)}}}" for group, members in groups)
+        spans = (rf"\multicolumn{{{len(members)}}}{{c}}{{{write(group)}}}" for group, members in groups)
         yield " & ".join(["", *spans]) + r" \\"
         yield " ".join(rf"\cmidrule(lr){{{own[0] + 2}-{own[-1] + 2}}}" for group, own in groups if group)
-    yield " & ".join([table.corner, *("$n$" if h.key == "n" else _text(h.name) for h in table.headings)]) + r" \\"
+    yield " & ".join([table.corner, *("$n$" if h.name == "n" else write(h.name) for h in table.headings)]) + r" \\"
     for block in table.blocks:
         yield r"\midrule"
         if block.label:
-            yield rf"\multicolumn{{{len(table.headings) + 1}}}{{@{{}}l}}{{\emph{{{_text(block.label)}}}}} \\"
-        yield from map(_row, block.lines)
+            yield rf"\multicolumn{{{len(table.headings) + 1}}}{{@{{}}l}}{{{block_label}{{{write(block.label)}}}}} \\"
+        yield from (_row(line, write) for line in block.lines)
     yield r"\bottomrule"
     yield r"\end{tabular}"
 
@@ -109,15 +115,15 @@ def _tabular(table: Table) -> Iterator[str]:
 def latex(tables: Sequence[Table]) -> str:
     out = [r"% Needs \usepackage{booktabs}. A table that is too wide shrinks; with graphicx, just enough to fit."]
     for table in tables:
-        notes = (_text(note).replace(" ", "~", 1) for note in table.notes)  # a sign stays with its note
+        notes = (escaped(note).replace(" ", "~", 1) for note in table.notes)  # a sign stays with its note
         crowded = table.columns_with_std()
         out += [
             r"\begin{table*}",
             r"\centering",
-            rf"\caption{{{_text(f'{table.title}: {table.protocol}.')}}}",
+            rf"\caption{{{escaped(f'{table.title}: {table.protocol}.')}}}",
             r"\smallskip",
             r"\scriptsize\setlength{\tabcolsep}{2pt}" if crowded else r"\footnotesize\setlength{\tabcolsep}{4pt}",
-            r"\def\figures{" + "\n".join(_tabular(table)) + "}",
+            r"\def\figures{" + "\n".join(tabular(table)) + "}",
             r"\sbox0{\figures}\ifdim\wd0>\linewidth",
             r"  \ifdefined\resizebox\resizebox{\linewidth}{!}{\figures}\else\tiny\figures\fi",
             r"\else\figures\fi\par\smallskip",

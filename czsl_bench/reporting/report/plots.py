@@ -219,10 +219,12 @@ def svg(panel: Panel) -> bytes:
 
 def save_overview(board: Leaderboard, path: Path) -> None:
     panels = []
-    for ranking, series in series_of(board, Cards()).items():
+    for ranking, series in series_of(board, board.cards).items():
         own = seed_dots(ranking, series, "val") if ranking.has_alternatives else []
         own += seed_dots(ranking, series, "test") + seen_unseen(ranking, series)
-        panels += [replace(panel, title=f"{ranking.dataset}: {ranking.description()}") for panel in own]
+        panels += [
+            replace(panel, title=f"{board.dataset_title(ranking.dataset)}: {ranking.description()}") for panel in own
+        ]
     if not panels:
         raise UserError("No seed has finished, so there is nothing to plot.")
     with plain_text():

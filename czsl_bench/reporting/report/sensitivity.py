@@ -19,7 +19,7 @@ from czsl_bench.reporting.columns import Column, known_settings, seeds_of
 from czsl_bench.reporting.labels import named
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.report.panels import Panel, figure_of
-from czsl_bench.reporting.report.plots import line_style, method_numbers
+from czsl_bench.reporting.report.plots import line_style
 from czsl_bench.reporting.tables import Style
 from czsl_bench.reporting.where import full_key
 
@@ -37,7 +37,19 @@ class _Sweep:
     look: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class _Metric:
+    column: Column
+    name: str
+
+
 def save_sensitivity(board: Leaderboard, names: Sequence[str], style: Style, path: Path) -> None:
+    panels = sensitivity_panels(board, names, style)
+    with plain_text():
+        save_figure(figure_of(panels, _PANELS_IN_A_LINE), path)
+
+
+def sensitivity_panels(board: Leaderboard, names: Sequence[str], style: Style) -> list[Panel]:
     """`names` are the settings along x and y. The metric is the first of `style.columns`, or else val's AUC."""
     settings = known_settings(board.results, names)
     keys = [full_key(name, settings) for name in names]
@@ -51,9 +63,10 @@ def save_sensitivity(board: Leaderboard, names: Sequence[str], style: Style, pat
             if seeds_of(result, column.key).values and all(key in result.settings for key in keys):
                 results.append(result)
             else:
-                lacking.append(board.name(result))
+                lacking.append(board.labels[result].text())
         if results:
-            plots.append((dataset, column, _sweeps(results, keys, rankings[0].unlike, board)))
+            metric = _Metric(column, _metric_name(column, headline, style.labels))
+            plots.append((board.dataset_title(dataset), metric, _sweeps(results, keys, rankings[0].unlike, board)))
     drawn = [result for _, _, sweeps in plots for sweep in sweeps for result in sweep.results]
     if not all(len({_level(result, key) for result in drawn}) > 1 for key in keys):
         raise UserError(f"No experiments differ in {' and in '.join(keys)}. Make some with `run --grid`.")
@@ -65,27 +78,26 @@ def save_sensitivity(board: Leaderboard, names: Sequence[str], style: Style, pat
     panels = _curve_panels(plots, axis_names) if len(keys) == 1 else _heat_map_panels(plots, axis_names)
     if len(panels) > _MOST_PANELS:
         raise UserError(f"That takes {len(panels)} panels, and {_MOST_PANELS} fit. Choose with --method or --where.")
-    with plain_text():
-        save_figure(figure_of(panels, _PANELS_IN_A_LINE), path)
+    return panels
 
 
-Plots = Sequence[tuple[str, Column, list[_Sweep]]]  # each with its dataset
+Plots = Sequence[tuple[str, _Metric, list[_Sweep]]]  # each with its dataset
 
 
 def _curve_panels(plots: Plots, axis_names: Mapping[str, str]) -> list[Panel]:
     return [
-        Panel(partial(_curves, sweeps, axis_names, column), [sweep.name for sweep in sweeps], dataset)
-        for dataset, column, sweeps in plots
+        Panel(partial(_curves, sweeps, axis_names, metric), [sweep.name for sweep in sweeps], dataset)
+        for dataset, metric, sweeps in plots
     ]
 
 
 def _heat_map_panels(plots: Plots, axis_names: Mapping[str, str]) -> list[Panel]:
-    maps = [(f"{sweep.name} on {dataset}", column, sweep) for dataset, column, sweeps in plots for sweep in sweeps]
+    maps = [(f"{sweep.name} on {dataset}", metric, sweep) for dataset, metric, sweeps in plots for sweep in sweeps]
     single = [title for title, _, sweep in maps if len(sweep.results) == 1]
     if len(maps) > _MOST_PANELS and 0 < len(single) < len(maps):
         log.warning(f"The plot has no room for the heat maps of one cell: {some(single)}.")
         maps = [each for each in maps if each[0] not in single]
-    return [Panel(partial(_heat_map, sweep, axis_names, column), title=title) for title, column, sweep in maps]
+    return [Panel(partial(_heat_map, sweep, axis_names, metric), title=title) for title, metric, sweep in maps]
 
 
 def _plotted_column(style: Style, headline: Headline, settings: set[str]) -> Column:
@@ -104,16 +116,16 @@ def _sweeps(
 
     `unlike` are the parts of the protocol in which the dataset's rankings differ.
     """
-    numbers, sweeps = method_numbers(board), []
+    families, sweeps = list(dict.fromkeys(map(board.family, board.results))), []
     protocols = [f"protocol.{key}" if f"protocol.{key}" in results[0].conditions else key for key in unlike]
-    for method, own in grouped(results, lambda result: result.method).items():
+    for family, own in grouped(results, board.family).items():
         others = [key for key in dict.fromkeys([*protocols, *differences(own)]) if key not in keys]
         points = {(*result.described(others), *(_level(result, key) for key in keys)) for result in own}
         if len(points) < len(own):
             others.append("id")
-        by_name = grouped(own, partial(named, method=method, keys=others))
+        by_name = grouped(own, partial(named, method=family, keys=others))
         for place, (name, alike) in enumerate(sorted(by_name.items())):
-            sweeps.append(_Sweep(name, alike, line_style(numbers[method], place)))
+            sweeps.append(_Sweep(name, alike, line_style(families.index(family), place)))
     return sweeps
 
 
@@ -125,11 +137,13 @@ def _levels(results: Sequence[ResultSet], key: str) -> tuple[list[str], list[flo
     return texts, [numbers[text] for text in texts] if len(numbers) == len(values) else None
 
 
-def _meaning(column: Column) -> str:
-    return f"{column.split.title()} {column.heading(with_k=True)}".strip()
+def _metric_name(column: Column, headline: Headline, labels: Mapping[str, str]) -> str:
+    spellings = column.key, column.key.removeprefix("test_")
+    given = (text for name, text in labels.items() if name in spellings or f"{name}@{headline.k}" in spellings)
+    return printable(next(given, f"{column.split.title()} {column.heading(with_k=True)}".strip()))
 
 
-def _curves(sweeps: Sequence[_Sweep], axis_names: Mapping[str, str], column: Column, axes: Axes) -> list[Any]:
+def _curves(sweeps: Sequence[_Sweep], axis_names: Mapping[str, str], metric: _Metric, axes: Axes) -> list[Any]:
     ((key, axis_name),) = axis_names.items()
     texts, numbers = _levels([result for sweep in sweeps for result in sweep.results], key)
     if numbers and numbers[0] > 0 and numbers[-1] >= 8 * numbers[0]:
@@ -138,17 +152,17 @@ def _curves(sweeps: Sequence[_Sweep], axis_names: Mapping[str, str], column: Col
     places = dict(zip(texts, numbers or range(len(texts)), strict=True))
     curves = []
     for sweep in sweeps:
-        seeds = {places[_level(result, key)]: seeds_of(result, column.key) for result in sweep.results}
+        seeds = {places[_level(result, key)]: seeds_of(result, metric.column.key) for result in sweep.results}
         x = sorted(seeds)
         means, spreads = [seeds[at].mean for at in x], [seeds[at].std or 0 for at in x]
         curves.append(axes.errorbar(x, means, spreads, label=printable(sweep.name), capsize=3, **sweep.look))
     axes.set_xticks(list(places.values()), map(printable, texts), rotation=45 if len("".join(texts)) > 32 else 0)
-    axes.set(xlabel=axis_name, ylabel=f"{_meaning(column)}, mean ± std")
+    axes.set(xlabel=axis_name, ylabel=f"{metric.name}, mean ± std")
     return curves
 
 
-def _heat_map(sweep: _Sweep, axis_names: Mapping[str, str], column: Column, axes: Axes) -> list[Any]:
-    x_key, y_key = axis_names
+def _heat_map(sweep: _Sweep, axis_names: Mapping[str, str], metric: _Metric, axes: Axes) -> list[Any]:
+    (x_key, y_key), column = axis_names, metric.column
     across, up = (_levels(sweep.results, key)[0] for key in axis_names)
     means, seeds = np.full((len(up), len(across)), np.nan), {}
     for result in sweep.results:
@@ -165,5 +179,5 @@ def _heat_map(sweep: _Sweep, axis_names: Mapping[str, str], column: Column, axes
     axes.set_xticks(range(len(across)), map(printable, across))
     axes.set_yticks(range(len(up)), map(printable, up))
     axes.set(xlabel=axis_names[x_key], ylabel=axis_names[y_key])
-    axes.figure.colorbar(image, ax=axes, label=_meaning(column))
+    axes.figure.colorbar(image, ax=axes, label=metric.name)
     return []

@@ -1,0 +1,1 @@
+"""Builds the tables, plots and numbers of a paper from a suite."""
