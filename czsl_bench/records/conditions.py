@@ -53,9 +53,10 @@ def _defaults() -> dict[str, dict[str, Any]]:
 
 
 def settings_of(run: Run) -> dict[str, Any]:
-    """The settings by their dotted keys, with defaults filled in. Of imported scores, only the world is known."""
+    """The settings by their dotted keys, with defaults filled in. Imported scores have a world and declared facts."""
     if run.marks.imported:
-        return {"protocol.world": run.settings.protocol.world}
+        declared = {f"declared.{name}": value for name, value in run.declared.items()}
+        return {"protocol.world": run.settings.protocol.world, **declared}
     tables = {"protocol": dict(run.settings.protocol), "train": run.settings.train, "method": run.settings.method}
     settings = {"preset": run.settings.preset, "processes": run.processes}
     for table, values in tables.items():

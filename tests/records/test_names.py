@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 from czsl_bench.cli.main import cli
 from czsl_bench.errors import UserError
-from czsl_bench.records.formats import Failure
 from czsl_bench.records.names import Pointer, move_names, read_names
+from czsl_bench.records.scanning import scan
 from czsl_bench.records.selection import select
 from czsl_bench.sweeps.naming import write_names
 from czsl_bench.sweeps.plan import Plan
@@ -124,8 +124,8 @@ def test_compare_follows_the_name_and_says_where_val_placed_it():
     assert compared("mine")["first"] == "mine (train.lr=0.1)" and "only number 2 on val" in compared("mine")["verdict"]
     assert compared("mine@val")["first"] == "mine (train.lr=0.2)" and meaning("mine@val") != default.identity()
     assert [len(rows("--method", name)) for name in ("mine", "mine@val")] == [2, 1]
-    failure = put("mine", 0, changes={"settings/train/lr": 0.3, "error": "It broke."})
-    point("mine", Failure.model_validate(failure))
+    put("mine", 0, changes={"settings/train/lr": 0.3, "error": "It broke."})
+    point("mine", next(result.run for result in scan(RUNS).experiments if result.failed))
     with pytest.raises(UserError, match="has no finished seed"):
         compared("mine")
 

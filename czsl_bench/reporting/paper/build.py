@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from czsl_bench.config.settings import Paths
 from czsl_bench.errors import UserError
-from czsl_bench.records.kept_source import Accepts
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.paper.author import AuthorText
 from czsl_bench.reporting.paper.bibliography import bibliography
@@ -19,9 +19,12 @@ from czsl_bench.reporting.paper.tables import paper_table
 from czsl_bench.reporting.quotes import chosen_quotes
 from czsl_bench.sweeps.suite_file import Exhibit, PaperPlot, PaperTable
 
+if TYPE_CHECKING:
+    from czsl_bench.records.kept_source import Accepts
+
 
 class Paper:
-    def __init__(self, results: SuiteResults, paths: Paths, accepts: Accepts) -> None:
+    def __init__(self, results: SuiteResults, paths: Paths, accepts: "Accepts") -> None:
         self.results, self.file, self.paths, self.accepts = results, results.suite.file, paths, accepts
         self.cards, self.author, self.numbers = Cards(), AuthorText(), Numbers(results)
         self.methods = dict.fromkeys(results.methods)  # for the bibliography, to which quoted rows add theirs

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -10,7 +11,6 @@ from matplotlib.text import Text
 from czsl_bench.config.settings import Paths
 from czsl_bench.errors import UserError
 from czsl_bench.plotting import figure_bytes, plain_text
-from czsl_bench.records.kept_source import Accepts
 from czsl_bench.records.result_set import ResultSet, grouped
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.layout import notes
@@ -22,6 +22,9 @@ from czsl_bench.reporting.report.panels import LINE, Panel, lines_in, wrapped
 from czsl_bench.reporting.report.sensitivity import sensitivity_panels
 from czsl_bench.reporting.tables import Style
 from czsl_bench.sweeps.suite_file import PaperPlot
+
+if TYPE_CHECKING:
+    from czsl_bench.records.kept_source import Accepts
 
 # In inches, as in the two-column formats of CVPR and ICCV. The type is then printed at the size that it was drawn in.
 _WIDTHS = {"column": 3.3, "page": 6.9}
@@ -47,7 +50,7 @@ class PlotBoard(PaperBoard):
         return standings(places) + notes.on_marks(places)
 
 
-def paper_plot(board: PlotBoard, options: PaperPlot, author: AuthorText, paths: Paths, accepts: Accepts) -> bytes:
+def paper_plot(board: PlotBoard, options: PaperPlot, author: AuthorText, paths: Paths, accepts: "Accepts") -> bytes:
     if bool(options.x) == bool(options.show) or (options.y and options.y == options.x) or (options.y and not options.x):
         raise UserError("Give either `show`, or `x` with perhaps another setting as `y`.")
     if options.columns and not options.x:
@@ -89,7 +92,7 @@ def _curves(board: PlotBoard, show: str) -> list[Panel]:
     return panels
 
 
-def _picture(board: PlotBoard, options: PaperPlot, paths: Paths, accepts: Accepts) -> Figure:
+def _picture(board: PlotBoard, options: PaperPlot, paths: Paths, accepts: "Accepts") -> Figure:
     """Only these plots need torch, the saved models and the dataset."""
     from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.inspection import inspected

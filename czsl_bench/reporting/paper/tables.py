@@ -61,9 +61,7 @@ def _breakdown(board: PaperBoard, options: PaperTable, style: Style) -> Table:
             raise UserError(f"`by` makes a table of its own. Leave out `{key}`.")
     tables = breakdowns(board, str(options.by), style)
     if len(tables) != 1:
-        raise UserError(
-            "`by` needs finished seeds in one dataset and protocol. Choose with `datasets` or `where`."
-        )
+        raise UserError("`by` needs finished seeds in one dataset and protocol. Choose with `datasets` or `where`.")
     return replace(tables[0], title=board.dataset_title(board.rankings[0].dataset))
 
 
