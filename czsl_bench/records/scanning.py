@@ -128,5 +128,7 @@ def relate(results: Sequence[ResultSet]) -> None:
     for result in results:
         result.shared_images = shared.get(result.run.content.split)
     for alternatives in grouped(results, lambda result: (result.method, result.protocol_key)).values():
-        for rank, result in enumerate(sorted(alternatives, key=lambda result: result.val_order), 1):
-            result.alternatives, result.val_rank = len(alternatives), rank
+        ranks: dict[object, int] = {}
+        for place, result in enumerate(sorted(alternatives, key=lambda result: result.val_order), 1):
+            # Equal results share a rank. The last part of the order is the id.
+            result.alternatives, result.val_rank = len(alternatives), ranks.setdefault(result.val_order[:-1], place)

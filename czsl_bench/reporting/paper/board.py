@@ -120,6 +120,14 @@ class PaperBoard(Leaderboard):
     def dataset_title(self, dataset: str) -> str:
         return self.names.get(dataset) or self.cards.dataset_title(dataset)
 
+    def without_ids(self, note: str) -> str:
+        """A note names an experiment's parent by its id, where a paper's reader needs the name of its row."""
+        for member in self.suite.members:
+            if (mention := f"{member.run.method} {member.run.id}") in note:
+                row = Row(member.run.variant or member.run.method, member.run.method, member.run.variant, [member])
+                note = note.replace(mention, self._line(row, member).text)
+        return note
+
     def column_name(self, key: str, k: int) -> str | None:
         """What the author calls the column with this key, on a dataset with this k."""
         if key in self.settings:

@@ -11,7 +11,7 @@ from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.paper.author import AuthorText
 from czsl_bench.reporting.paper.bibliography import bibliography
 from czsl_bench.reporting.paper.board import PaperBoard, require_known_names
-from czsl_bench.reporting.paper.floats import figure_float, table_float
+from czsl_bench.reporting.paper.floats import Writer, figure_float, table_float
 from czsl_bench.reporting.paper.numbers import Numbers
 from czsl_bench.reporting.paper.rows import SuiteResults
 from czsl_bench.reporting.paper.setup_paragraph import setup_sentences
@@ -52,7 +52,7 @@ class Paper:
         self.numbers.add_table(name, board, table, options.columns, is_breakdown=bool(options.by))
         if not options.by:
             self.methods |= dict.fromkeys(line.method for line in table.lines)
-        return table_float(name, options, table, self.author.as_latex)
+        return table_float(name, options, table, self._writer(board))
 
     def _plot(self, name: str, options: PaperPlot) -> tuple[bytes, str]:
         from czsl_bench.reporting.paper.plots import PlotBoard, paper_plot  # matplotlib is slow to import
@@ -60,7 +60,10 @@ class Paper:
         board = PlotBoard(self.results, options, self._names(options), self.cards)
         picture = paper_plot(board, options, self.author, self.paths, self.accepts)
         datasets = dict.fromkeys(board.dataset_title(ranking.dataset) for ranking in board.rankings)
-        return picture, figure_float(name, options, f"{', '.join(datasets)}.", board.notes(), self.author.as_latex)
+        return picture, figure_float(name, options, f"{', '.join(datasets)}.", board.notes(), self._writer(board))
+
+    def _writer(self, board: PaperBoard) -> Writer:
+        return lambda text: self.author.as_latex(board.without_ids(text))
 
     def _names(self, exhibit: Exhibit) -> dict[str, str]:
         return self.author.placeholders(self.file.names | exhibit.names)

@@ -45,7 +45,8 @@ def _float(kind: str, exhibit: Exhibit, lines: Sequence[str]) -> str:
 
 
 def _notes(notes: Sequence[str], write: Writer) -> str:
-    return " ".join(write(note).replace(" ", "~", 1) if note[1:2] == " " else write(note) for note in notes)
+    """A sign stays on one line with the word after it."""
+    return " ".join(f"{write(note[0])}~{write(note[2:])}" if note[1:2] == " " else write(note) for note in notes)
 
 
 def _caption(exhibit: Exhibit, default: str, notes: str, default_label: str) -> str:

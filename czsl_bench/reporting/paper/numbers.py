@@ -1,7 +1,7 @@
 """numbers.tex: macros for the numbers that a paper's text mentions. They are made of the same cells as its tables."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from czsl_bench.errors import UserError, printable
 from czsl_bench.records.conditions import describe, differing
@@ -52,7 +52,7 @@ class Numbers:
                 for dataset, column in self._own_keys(name, heading, line, ks):
                     self._add((row, dataset, column), cell)
 
-    def _own_keys(self, table: str, heading: Heading, line: Line, ks: dict[str, int]) -> Iterator[tuple[str, str]]:
+    def _own_keys(self, table: str, heading: Heading, line: Line, ks: Mapping[str, int]) -> Iterator[tuple[str, str]]:
         dataset, _, key = heading.key.rpartition("/")
         if key == "mean_rank":
             yield f"{table}/mean", "rank"

@@ -53,7 +53,7 @@ def _alternatives(board: PaperBoard, results: Sequence[ResultSet]) -> Iterator[s
         title = board.names.get(method) or board.cards.title(method)
         if max(result.alternatives for result in own) > 1:
             settings = _span((result.alternatives for result in own), "configuration")
-            yield f"We ran {settings} of {title} for each dataset and protocol."
+            yield f"These experiments include {settings} of {title} for each dataset and protocol."
         if trials := [result.marks.tuned.trials for result in own if result.marks.tuned]:
             yield f"The settings of {title} come from a search on the validation split, of {_span(trials, 'trial')}."
 
