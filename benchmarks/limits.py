@@ -1,7 +1,9 @@
 """Start-up, large inputs, and memory in the open world."""
 
+import itertools
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -11,6 +13,9 @@ from pathlib import Path
 
 from benchmarks.common import command, made_up_vocabulary, model_spec, report, timed
 from czsl_bench.files import write_atomically
+from czsl_bench.records.names import SuiteRun, move_names
+from czsl_bench.records.scanning import scan
+from czsl_bench.sweeps.suite_file import Suite
 from czsl_bench.system import peak_memory
 
 _SECONDS_OF_SCORING = 8
@@ -40,6 +45,38 @@ def tables(_):
             3 if records < 1000 else 1,
         )
         report(f"table, {records:,} records", f"{seconds:.2f} s")
+    _paper_from_a_suite(record)
+
+
+def _paper_from_a_suite(record):
+    """The suite has 300 records: ten methods in two variants, on three datasets. The other 700 are not its own."""
+    methods, datasets, rates = [f"method-{at}" for at in range(10)], ["first", "second", "third"], (0.1, 0.2)
+    text = f"methods = {methods}\ndatasets = {datasets}\nseeds = 5\n"
+    text += "".join(f"[variants.rate-{at}]\ntrain.lr = {rate}\n" for at, rate in enumerate(rates))
+    text += "".join(f"[tables.t{at}]\nwidth = 'page'\naverage = true\n" for at in range(5))
+    text += "[plots.rates]\nx = 'lr'\nwhere = 'method=method-0,method-1'\n"
+    text += "[plots.curves]\nshow = 'curves'\ndatasets = 'first'\n"
+    write_atomically(Path("suite.toml"), text)
+    suite, runs = Suite.read(Path("suite.toml")), Path("paper-records")
+    cells = itertools.product((*rates, 1, 2, 3, 4, 5), datasets, methods, range(5))
+    for number, (rate, dataset, method, seed) in enumerate(itertools.islice(cells, 1000)):
+        record["settings"]["train"]["lr"], record["content"]["split"] = rate, dataset
+        (folder := runs / str(number)).mkdir(parents=True)
+        own = record | {"method": method, "dataset": dataset, "seed": seed}
+        (folder / "result.json").write_text(json.dumps(own, indent=1), encoding="utf-8")
+    suite_runs = []
+    for result in scan(runs).experiments:
+        if (rate := result.settings["train.lr"]) in rates:
+            place = {"variant": f"rate-{rates.index(rate)}", "method": result.method, "dataset": result.run.dataset}
+            facts = {"suite": "suite", "cell": "{}", "rescored": False, "id": result.identity, "seeds": 5}
+            digest = suite.settings_digest(**place)
+            suite_runs.append(SuiteRun(**place, **facts, settings=digest, dataset_as_given=result.run.dataset))
+    move_names(runs, [], suite_runs)
+    before = os.times()
+    command("paper", "suite.toml", "--output", "paper-files", settings={"paths.runs": runs})
+    after = os.times()
+    seconds = after.children_user + after.children_system - before.children_user - before.children_system
+    report("paper, five tables and two plots beside 1,000 records", f"{seconds:.2f} CPU s")
 
 
 def _load(path):

@@ -85,7 +85,7 @@ def test_the_example_compiles_in_a_used_folder(toy, monkeypatch):
     for name in ("methods/gated.py", "paper.toml", "main.tex"):
         text = (ROOT / "examples/paper" / name).read_text().replace('["shapes"]', f"['{toy}']").replace("shapes", "toy")
         write(
-            name, text.replace("seeds = 3", "seeds = 2").replace("epochs = 10", "epochs = 2").replace("0.25, 0.5, ", "")
+            name, text.replace("seeds = 3", "seeds = 2").replace("epochs = 20", "epochs = 2").replace("0.25, 0.5, ", "")
         )
     write("bench.toml", "".join(f"{key} = {json.dumps(value)}\n" for key, value in TOY.items()))
     source, other = Path("methods/gated.py").read_text(), ("run", "--method", "gated", "--dataset", toy, "--seeds", 1)
@@ -125,9 +125,7 @@ def test_the_example_compiles_in_a_used_folder(toy, monkeypatch):
 def test_every_macro_equals_its_cell_and_odd_names_stay_text():
     ran(SUITE)
     write("theirs.csv", "method,dataset,auc,source\nA&B,one,12.3,Paper 1\nC,two,45.6,Paper 2\n")
-    options = (
-        "columns = ['hm', 'auc@3', 'auc', 'params']\naverage = true\nquote = 'theirs.csv'\nquote_heading = 'Quoted'"
-    )
+    options = "columns = ['hm', 'auc@3', 'auc', 'params']\nwidth = 'page'\naverage = true\nquote = 'theirs.csv'\nquote_heading = 'Quoted'"
     paper(f"[tables.all]\nrows = ['compcos', 'full', '{ODD}', 'swept']\n{options}\n[plots.rate]\nx = 'lr'")
     table = Path("out/all.tex").read_text()
     lines = [line for line in table.splitlines() if " & " in line][2:]
@@ -238,6 +236,34 @@ def test_tables_and_plots_need_no_torch_dataset_or_model():
         [sys.executable, "-c", code, "paper", "suite.toml", "--output=out", "--set=paths.runs=copied"], check=True
     )
     assert {"t.tex", "p.pdf", "q.pdf"} < outputs().keys()
+
+
+def test_both_worlds_a_breakdown_and_a_heat_map(toy, monkeypatch):
+    without_ray(monkeypatch)
+    monkeypatch.setattr("czsl_bench.sweeps.planned.PlannedExperiment.take_probe", lambda *_: None)
+    settings = "".join(f"{key} = {json.dumps(value)}\n" for key, value in TOY.items())
+    write(
+        "suite.toml",
+        f"""methods = "compcos"\ndatasets = '{toy}'\nseeds = 1\nrescore = true
+        grid = {{method.hidden = [4, 8], train.lr = [0.01, 0.02]}}
+        names = {{compcos = '$C$', hidden = '$d$'}}
+        tables.worlds = {{rows = "compcos@val"}}
+        tables.words = {{rows = "compcos@val", by = "attr", where = "world=closed"}}
+        plots.map = {{x = "lr", y = "hidden", where = "world=open", width = "page"}}
+        [settings]\npaths.runs = "elsewhere"\n{settings}""",
+    )
+    invoke("run", "--suite", "suite.toml")
+    assert not invoke("paper", "suite.toml", "--output", "out").stderr
+    found = json.loads(invoke("table", "--format", "json", "--set", "paths.runs=elsewhere").stdout)
+    numbers = Path("out/numbers.tex").read_text()
+    for world, dataset in (("closed", "toy"), ("closed", "toy/closed"), ("open", "toy/open")):
+        best = next(row for row in found if row["world"] == world)
+        assert f"{{compcos}}{{{dataset}}}{{auc}}{{{best['test_auc@1']:.1f}}}" in numbers
+    red = re.search(r"^red & \d+ & ([\d.]+)", Path("out/words.tex").read_text(), re.MULTILINE)[1]
+    assert f"{{compcos@val}}{{words}}{{red}}{{{red}}}" in numbers
+    assert Path("out/worlds.tex").read_text().count("\n{$C$}") == 2
+    invoke("run", "--suite", "suite.toml", "--set", "train.workers=0")
+    assert "with --set train.workers=0" in invoke("paper", "suite.toml", "--output", "out").stderr
 
 
 def test_a_dataset_with_only_failed_seeds_adds_no_columns():

@@ -41,7 +41,7 @@ def test_the_page_runs_as_it_is_written(toy, monkeypatch):
     text = compiled(*sorted(path.name for path in Path().glob("*.tex")))
     assert all(said in text for said in ("Quoted from Author", "84.3", "Rate", "Width", "tail", "FLOPs", "CompCos"))
     figures = [path for path in Path().glob("*.pdf") if path.stem != "paper"]
-    assert len(figures) == 5 and not any(b"/Type3" in path.read_bytes() for path in figures)
+    assert len(figures) == 6 and not any(b"/Type3" in path.read_bytes() for path in figures)
 
 
 def test_a_grid_has_a_row_for_each_combination(toy):
