@@ -110,13 +110,9 @@ def test_the_example_compiles_in_a_used_folder(toy, monkeypatch):
     done = pdflatex()
     assert done.returncode == 0 and not re.search("Overfull|undefined", done.stdout), done.stdout
     text = subprocess.run(["pdftotext", "main.pdf", "-"], capture_output=True, text=True).stdout
-    assert (
-        all(
-            said in text
-            for said in ("Gated (ours)", "Open World Compositional", "\N{GREEK SMALL LETTER ALPHA}", "2 seeds")
-        )
-        and "??" not in text
-    )
+    for said in ("Gated (ours)", "Open World Compositional", "with 2 seeds", "from the weights of Gated (ours)"):
+        assert said in " ".join(text.split())
+    assert "\N{GREEK SMALL LETTER ALPHA}" in text and not re.search(r"\?\?|[0-9a-f]{12}", text)
     images = subprocess.run(["pdfimages", "-list", "results/answers.pdf"], capture_output=True, text=True).stdout
     assert len(re.findall(r"image +40 +36", images)) == 6  # as the files have them, and not as the model sees them
 
@@ -125,7 +121,8 @@ def test_the_example_compiles_in_a_used_folder(toy, monkeypatch):
 def test_every_macro_equals_its_cell_and_odd_names_stay_text():
     ran(SUITE)
     write("theirs.csv", "method,dataset,auc,source\nA&B,one,12.3,Paper 1\nC,two,45.6,Paper 2\n")
-    options = "columns = ['hm', 'auc@3', 'auc', 'params']\nwidth = 'page'\naverage = true\nquote = 'theirs.csv'\nquote_heading = 'Quoted'"
+    options = "columns = ['hm', 'auc@3', 'auc', 'params']\nwidth = 'page'\naverage = true\n"
+    options += "quote = 'theirs.csv'\nquote_heading = 'Quoted'"
     paper(f"[tables.all]\nrows = ['compcos', 'full', '{ODD}', 'swept']\n{options}\n[plots.rate]\nx = 'lr'")
     table = Path("out/all.tex").read_text()
     lines = [line for line in table.splitlines() if " & " in line][2:]

@@ -109,6 +109,8 @@ class SuiteResults:
             states = {"missing": member.result.missing, "failed": member.result.failed}
             if said := [f"{state} seeds: {some(seeds)}" for state, seeds in states.items() if seeds]:
                 yield f"{member.title} has {' and '.join(said)}."
+            elif not member.result.records:
+                yield f"{member.title} has no finished seed."
 
     def _changed_on_the_command_line(self) -> Iterator[str]:
         for options, members in grouped(self.members, lambda member: tuple(member.run.options.items())).items():
