@@ -162,7 +162,9 @@ def ambiguous(wanted: str, found: Sequence[ResultSet]) -> UserError:
     elif len({result.method for result in found}) > 1:
         fix = f"Add its method, as in '{newest_first[0].method} ({wanted})'"
     else:
-        fix = "Name one by repeating its `run` with --name"
+        fix = f"Write {_name_in(wanted)}{BY_VAL} for the best on val, name one with `run --name`"
+        if len({result.protocol_key for result in found}) > 1:
+            fix = "Name one by repeating its `run` with --name"
     return UserError(f"'{wanted}' fits several experiments. {fix}, or give one of these ids (newest first):{lines}")
 
 
