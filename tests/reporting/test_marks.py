@@ -104,8 +104,9 @@ def test_compare_says_what_differs():
 
 
 def test_a_row_that_is_shown_without_its_namesakes_says_so():
-    for rate in (0.1, 0.2, 0.3):
-        put("a", 0, changes={"settings/train/lr": rate})
+    for rate, level in ((0.1, 50), (0.2, 50), (0.3, 30)):
+        put("a", 0, level, {"settings/train/lr": rate})
+    assert [row["val_rank"] for row in rows()] == [1, 1, 3]
     assert "among 3 experiments" not in markdown()
     assert "a came first on val among 3 experiments" in markdown("--method", rows()[0]["id"])
     assert "a came only number 3 on val among 3 experiments" in markdown("--method", rows()[2]["id"])

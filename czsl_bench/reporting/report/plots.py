@@ -204,7 +204,7 @@ def learning(ranking: Ranking, series: Sequence[Series]) -> list[Panel]:
 
         labels = []
         for each in part:
-            mark = f" {IMPROVING}" if each.result.still_improving else ""
+            mark = f" {IMPROVING}" if each.result.still_improving and IMPROVING not in each.name else ""
             labels.append(f"{each.name}, epoch {_chosen_epoch(each.result)}{mark}")
         return Panel(draw, labels, part[0].method, plot_height=2.2)
 
