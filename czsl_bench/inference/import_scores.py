@@ -5,28 +5,24 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from czsl_bench.data import verify
 from czsl_bench.data.split import NamedPair, Split
 from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError
-from czsl_bench.evaluation.labelling import rows_in_a_block
 from czsl_bench.evaluation.matching import MatchedScores, world_of
-from czsl_bench.evaluation.metrics import balancing_bias, metrics, top_pairs
+from czsl_bench.evaluation.metrics import metrics, top_pairs
 from czsl_bench.evaluation.scorefile import ScoreFile
-from czsl_bench.evaluation.summary import DEPTH, Summary
+from czsl_bench.evaluation.summary import Summary
 from czsl_bench.experiments.workspace import Workspace
-from czsl_bench.files import replacing, write_atomically
+from czsl_bench.files import write_atomically
 from czsl_bench.records.formats import FORMAT, Content, Marks, Record, Run, StoredProtocol, StoredSettings
 from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder
 from czsl_bench.records.results import write_result
 from czsl_bench.records.scanning import scan
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.split_names import NAMES, SplitNames
-
-PREDICTIONS = "predictions.npy"  # in the seed's folder, if the scores named their images
+from czsl_bench.records.split_names import SPLIT_NAMES, SplitNames
 
 
 def _refuse_repeat(run: Run, test: Summary, path: Path, runs: Path) -> None:
@@ -95,47 +91,25 @@ def import_scores(
     with folder.lock():
         if folder.result.exists():
             raise UserError(f"{name} already has a seed {seed}, in {folder.path}. Give another --seed, or delete that.")
-        write_atomically(folder.path / NAMES, SplitNames.of(dataset.split).model_dump_json())
-        if (order := orders["test"]) is not None:
-            bias = balancing_bias(summaries["val"].judged(run.filtered), run.k)
-            best = _best_pairs(matched["test"], loaded["test"].scores, world, bias)
-            with replacing(folder.path / PREDICTIONS) as scratch, scratch.open("wb") as file:
-                np.save(file, best[order])
+        write_atomically(folder.path / SPLIT_NAMES, SplitNames.of(dataset.split).model_dump_json())
         names = dataset.split.attrs, dataset.split.objs
         return write_result(folder, run, summaries, names, orders["test"] is not None, dataset.split)
 
 
-def _best_pairs(matched: MatchedScores, scores: np.ndarray, world: str, bias: float) -> np.ndarray:
-    """Returns [images, up to DEPTH, 2]: each row's best candidates under this bias, as the dataset's indices."""
-    columns = matched.candidate_columns(world)
-    biases = bias * ~matched.labelling.seen[columns]
-    step, best = rows_in_a_block(len(columns)), []
-    for start in range(0, len(scores), step):
-        block = torch.from_numpy(scores[start : start + step, columns] + biases)
-        best.append(block.topk(min(DEPTH, len(columns))).indices.numpy())
-    return np.asarray(matched.indices()[columns[np.concatenate(best)]], dtype=np.int32)
-
-
 def imported_predictions(folder: Path, split: Split, top: int) -> dict[int, list[NamedPair]]:
-    """Returns an imported seed's best pairs at the val bias, for each test image by its index in `split.images`.
+    """Returns an imported seed's best pair at the val bias, for each test image by its index in `split.images`.
 
-    An import keeps five pairs for each image. One from before 0.3.0 has only the best.
+    An import keeps only the best pair, so each list has one pair, however large `top` is.
     """
     seed = SeedFolder(folder)
     record = read_run(Record, seed.result)
-    best = None
-    if (path := folder / PREDICTIONS).exists():
-        with suppress(ValueError, EOFError):
-            best = np.load(path, allow_pickle=False)
-    if best is None and record.details.same_rows:
-        first = top_pairs(Summary.load(seed.summary("test")), record.details.bias)
-        best = None if first is None else first[:, None]
-    if best is None:
+    best = top_pairs(Summary.load(seed.summary("test")), record.details.bias)
+    if best is None or not record.details.same_rows:
         raise UserError(
             f"The scores of {record.method} were imported without their images' names, so no image can be shown. "
             "Import them again, with the array 'images'."
         )
     return {
-        row: [(split.attrs[attr], split.objs[obj]) for attr, obj in pairs]
-        for row, pairs in zip(split.rows("test").tolist(), best[:, :top].tolist(), strict=True)
+        row: [(split.attrs[attr], split.objs[obj])][:top]
+        for row, (attr, obj) in zip(split.rows("test").tolist(), best.tolist(), strict=True)
     }

@@ -15,7 +15,6 @@ from typing import Any
 from czsl_bench.data.images import OTHER_FORMATS, SUFFIXES
 from czsl_bench.errors import UserError, printable, some
 from czsl_bench.files import replacing
-from czsl_bench.inference.import_scores import PREDICTIONS
 from czsl_bench.plugins import registry
 from czsl_bench.records import packs
 from czsl_bench.records.consistency import require_consistent
@@ -26,7 +25,7 @@ from czsl_bench.records.result_set import ResultSet, title
 from czsl_bench.records.scanning import scan
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.selection import Selection
-from czsl_bench.records.split_names import NAMES, SplitNames
+from czsl_bench.records.split_names import SPLIT_NAMES, SplitNames
 from czsl_bench.version import __version__
 
 log = logging.getLogger(__name__)
@@ -141,11 +140,11 @@ def _files_of(seeds: list[tuple[SeedFolder, Record]], method_file: str | None, w
     )
     files: dict[str, Content] = {ORIGIN: json.dumps(asdict(origin), indent=1).encode()}
     for folder, record in seeds:
-        paths = [folder.result, folder.summary("val"), folder.summary("test"), folder.path / PREDICTIONS]
+        paths = [folder.result, folder.summary("val"), folder.summary("test")]
         if weights and not first.marks.imported:
             paths.append(folder.model)
         elif names := SplitNames.stored_in(folder):
-            files[f"seed-{record.seed}/{NAMES}"] = names.model_dump_json().encode()
+            files[f"seed-{record.seed}/{SPLIT_NAMES}"] = names.model_dump_json().encode()
         files |= {f"seed-{record.seed}/{path.name}": path for path in paths if path.exists()}
     if not first.marks.imported:
         files |= dict(_source_and_files(row, method_file, weights))

@@ -11,7 +11,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.records.figures import Stored
 from czsl_bench.records.seed_folder import SeedFolder
 
-NAMES = "names.json"  # in the folder of a seed that has no model
+SPLIT_NAMES = "split.json"  # in the folder of a seed that has no model
 
 
 class SplitNames(Stored):
@@ -28,12 +28,12 @@ class SplitNames(Stored):
 
     @classmethod
     def stored_in(cls, folder: SeedFolder) -> "SplitNames | None":
-        """Reads them from names.json, or from the model's small arrays. Returns None if the seed has neither."""
-        path = folder.model if folder.model.exists() else folder.path / NAMES
+        """Reads them from split.json, or from the model's small arrays. Returns None if the seed has neither."""
+        path = folder.model if folder.model.exists() else folder.path / SPLIT_NAMES
         if not path.exists():
             return None
         try:
-            if path.name == NAMES:
+            if path.name == SPLIT_NAMES:
                 return cls.model_validate_json(path.read_bytes())
             with safetensors.safe_open(path, "np") as file:
                 notes = json.loads(file.metadata()["notes"])

@@ -131,29 +131,26 @@ def test_imported_scores_are_broken_down_by_their_own_names_or_by_those_of_any_m
     imported(toy, "theirs", scores_of("val"), scores_of("test"))
     tables = [invoke("table", "--by", by).stdout for by in ("attr", "frequency")]
     assert "dark grey" in tables[0]
-    next(Path("runs").rglob("names.json")).unlink()  # as in an import of 0.2.0
+    next(Path("runs").rglob("split.json")).unlink()  # as in an import of 0.2.0
     with pytest.raises(UserError, match="Import them again"):
         invoke("table", "--by", "attr")
     train("compcos", toy)
     assert [invoke("table", "--by", by, "--method", "theirs").stdout for by in ("attr", "frequency")] == tables
 
 
-def test_an_import_gives_the_best_pairs_of_the_images_that_it_names(toy):
+def test_an_import_gives_the_best_pair_of_the_images_that_it_names(toy):
     val, test = scores_of("val"), scores_of("test")
     bias = imported(toy, "theirs", val, test)[0]["details"]["bias"]
     split, folder = Workspace(Paths()).dataset(str(toy))[1].split, next(Path("runs").rglob("seed-0"))
-    best = (-test["scores"] - bias * ~test["seen"]).argsort(1)[:, :3]
-    expected = dict(zip(test["images"], test["pairs"][best].tolist(), strict=True))
-    for top in (3, 1):
-        found = imported_predictions(folder, split, 3)
-        assert {split.images[row]: list(map(list, pairs)) for row, pairs in found.items()} == {
-            image: pairs[:top] for image, pairs in expected.items()
-        }
-        (folder / "predictions.npy").unlink(missing_ok=True)  # as in an import of 0.2.0
+    best = test["pairs"][(test["scores"] + bias * ~test["seen"]).argmax(1)].tolist()
+    found = {split.images[row]: list(pair) for row, (pair,) in imported_predictions(folder, split, 1).items()}
+    assert found == dict(zip(test["images"], best, strict=True))
+    invoke("inspect", "theirs", "--show", "predictions", "--data", toy, "--output", "theirs.png")
+    assert Path("theirs.png").stat().st_size
     del test["images"]
     imported(toy, "nameless", val, test)
     with pytest.raises(UserError, match="without their images' names"):
-        imported_predictions(next(Path("runs").glob("*/nameless-*/seed-0")), split, 3)
+        invoke("inspect", "nameless", "--show", "predictions", "--data", toy)
 
 
 def test_tables_show_what_an_import_declares_and_never_average_two_descriptions(toy):
