@@ -37,7 +37,7 @@ def pack(
 ) -> None:
     """Put the records, weights and source of some runs into one file, to give to others.
 
-    RUN is a method, a variant, an id or a run folder. A method's name means its experiment that is best on val.
+    RUN is a name, an id or a run folder. METHOD@val means the method's experiment that is best on val.
     The parent of a second stage or of a rescored experiment is packed too.
     """
     from czsl_bench.console import say

@@ -85,11 +85,13 @@ def _table(board: Leaderboard, ranking: Ranking, by: str, style: Style) -> Table
             lines.append(Line(by, printable(name), "", [Cell(str(images[at]), int(images[at])), *cells]))
     headings = [Heading("images", "Images")]
     for result, name in names.items():
-        headings.append(Heading(f"{name}/accuracy@{k}", printable(f"{name} {signs([result])}".strip())))
+        headings.append(Heading(f"{name}/accuracy@{k}", printable(f"{board.titled(result)} {signs([result])}".strip())))
     notes = [f"Cells give the percent of test images whose pair is in the top {k}, at the bias that val chose."]
     if by == "frequency":
         notes.append("Head, middle and tail are thirds of the attributes, from the most training images to the fewest.")
-    notes += on_marks({result: Place(result.method, name, "", ranking.dataset) for result, name in names.items()})
+    notes += on_marks(
+        {result: Place(board.family(result), board.titled(result), "", ranking.dataset) for result in names}
+    )
     protocol = printable(ranking.description())
     body = [Block("", protocol, lines)]
     return Table(printable(ranking.dataset), protocol, headings, body, list(map(printable, notes)), CORNERS[by])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from czsl_bench.errors import printable
 from czsl_bench.evaluation.metrics import METRICS
 from czsl_bench.records.result_set import ResultSet, grouped, title
+from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.leaderboard import Ranking
 from czsl_bench.reporting.marks import MARKS, val_standing
 from czsl_bench.version import __version__
@@ -18,10 +19,13 @@ def pack_readme(
 ) -> str:
     """`results` hold the packed seeds. An experiment has several of them if some of its seeds may not be averaged."""
     pack, lines = shlex.quote(file_name), list[str]()
+    cards = Cards()
     for parts in grouped([*results, *parents], lambda result: result.run.identity()).values():
         first = parts[0]
         role = ", which is here as a parent" if first in parents else ""
-        lines += [f"{title(first.run)}, experiment {first.identity}{role}"]
+        card_title = cards.title(first.method)
+        named = title(first.run) if card_title == first.method else f"{card_title}: {title(first.run)}"
+        lines += [f"{named}, experiment {first.identity}{role}"]
         lines += [Ranking(first.run.dataset, [first]).description(), ""]
         for result in parts:
             lines += [*_results(result), ""]
