@@ -18,7 +18,6 @@ PORTABLE = [
         "evaluation/test_metrics.py",
         "features/test_views.py",
         "portable",
-        "records/test_released.py",
         "reporting/test_tables.py",
         "training/test_resuming.py",
     )

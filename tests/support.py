@@ -46,6 +46,7 @@ COMMAND = [sys.executable, "-m", "czsl_bench"]
 TOY = {"protocol.backbone": "tiny", "protocol.words": "random", "protocol.image_size": 32, "protocol.views": 2}
 TOY |= {"preset": "shapes", "train.epochs": 2, "train.batch_size": 16}
 TWO_VIEWS = Viewing(Framing.imagenet(32), 2)
+needs_linux = pytest.mark.skipif(not system.IS_LINUX, reason="Ray and several ranks need Linux")
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data is absent")
 _SANDBOX = (sys.executable, str(ROOT / "tests" / "sandbox.py"))
 # Empty where the system allows no network namespace. Tests that would listen on a network then skip.

@@ -214,14 +214,14 @@ def test_table_imports_neither_torch_nor_ray():
 def test_the_leaderboards_follow_from_their_records(name):
     folder = ROOT / "leaderboards" / name
     table = invoke("table", "--format", "markdown", "--set", f"paths.runs={folder}")
-    assert (table.stdout, table.stderr) == (folder.with_suffix(".md").read_text(), "")
+    assert (table.stdout, table.stderr) == (folder.with_suffix(".md").read_text("utf-8"), "")
     assert {path.name for path in folder.rglob("*.*")} == {"result.json"}
     assert not any(re.search(r'"/|\.jpg', path.read_text()) for path in folder.rglob("result.json"))
 
 
 def test_the_readme_table_comes_from_the_command_under_it(monkeypatch):
     monkeypatch.chdir(ROOT)
-    readme = Path("README.md").read_text()
+    readme = Path("README.md").read_text("utf-8")
     arguments = re.search(r"czsl-bench (table .*=leaderboards.*)", readme.replace("\\\n", ""))[1].split()
     shown = re.search(r"closed world.*?(?=```)", readme, re.DOTALL)[0].strip()
     assert shown.count("\n|") == 14 and shown in invoke(*arguments).stdout

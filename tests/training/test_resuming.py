@@ -11,7 +11,7 @@ from czsl_bench.model import checkpoints
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.training.trainer import Callback, Trainer
-from support import BUILT_IN, PLUGIN, banked, plan, train, write
+from support import BUILT_IN, PLUGIN, banked, needs_linux, plan, train, write
 
 EPOCHS = {"train.epochs": 3}
 HEAD = """import collections, itertools, random, numpy
@@ -101,6 +101,7 @@ def test_a_seed_with_state_that_cannot_be_saved_starts_again_and_says_why(toy, c
     assert resumed["val_curve"] == unbroken["val_curve"]
 
 
+@needs_linux
 def test_a_seed_whose_ranks_have_different_state_starts_again(toy):
     stateful(*SAVED["tensor"])
     method = write("methods/mine.py", Path("methods/mine.py").read_text() + STOPS_ONCE)
