@@ -1,1 +1,1 @@
-"""Splits, their readers, verifying, fetching, and word vectors."""
+"""Reads, verifies and fetches datasets and word vectors."""

@@ -1,4 +1,4 @@
-"""Delimited text as people and spreadsheets save it."""
+"""Reads CSV files in the many forms in which people and spreadsheets save them."""
 
 import csv
 import io
@@ -18,17 +18,17 @@ MAX_BYTES = 1_000_000_000
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED_FOR_HEADER = 50
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-_INVISIBLE = re.compile("[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # as exports and pasted text leave them
+_INVISIBLE = re.compile("[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # common in exported and pasted text
 _FORMULA = re.compile(r"'*\s*(?![-+]?\d*\.?\d+$)[-+=@]")
 
 
 def tidy(name: str) -> str:
-    """One spelling for a name, whatever its letter case, spacing and invisible marks."""
+    """Returns a name in lower case, with single spaces and without invisible characters."""
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).lower().split())
 
 
 def as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a cell as a formula. Our reader takes it off again."""
+    """Returns a cell with a leading apostrophe if a spreadsheet would run it as a formula. `read_csv` undoes this."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
@@ -37,8 +37,11 @@ def _from_text(cell: str) -> str:
 
 
 def read_limited(path: Path) -> str:
+    """Returns a file's text. Raises UserError if it is a spreadsheet or is over the size limits."""
     if path.suffix.lower() in SPREADSHEETS:
-        raise UserError(f"{path} is a spreadsheet ({path.suffix.lower()}), which is not read. Save it as 'CSV UTF-8'.")
+        raise UserError(
+            f"{path} is a spreadsheet ({path.suffix.lower()}), which czsl-bench cannot read. Save it as 'CSV UTF-8'."
+        )
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is {size(path.stat().st_size)}; the limit is {size(MAX_BYTES)}. Use fewer rows.")
     text = read_text(path)
@@ -49,13 +52,15 @@ def read_limited(path: Path) -> str:
 
 @dataclass(frozen=True)
 class CsvFile:
+    """A CSV file whose header has been found. Its rows can be iterated once."""
+
     path: Path
     header: list[str]  # as it was typed
     header_line: int
     rows: Iterator[tuple[int, list[str]]]  # line number and stripped cells, as many as the header has
 
     def column(self, name: str) -> int:
-        """The place of a column that is read. If it is there twice, one of the two would be ignored."""
+        """Returns the index of a column. Raises UserError if two columns have this name."""
         names = [tidy(cell) for cell in self.header]
         if names.count(tidy(name)) > 1:
             raise UserError(f"{self.path}, line {self.header_line}: there are two '{name}' columns. Keep one.")
@@ -63,27 +68,27 @@ class CsvFile:
 
 
 def read_csv(
-    path: Path, required: Sequence[str], names_a_row: Callable[[str], bool], may_be_empty: Sequence[str] = ()
+    path: Path, required: Sequence[str], is_row_key: Callable[[str], bool], may_be_empty: Sequence[str] = ()
 ) -> CsvFile:
-    """Finds the header by the columns that it must have, which also tells the separator.
+    """Opens a CSV file. The `required` columns identify the header line and the separator.
 
-    `names_a_row` knows a cell of the first required column, such as an image's name. That tells rows from a title
-    above the header, and from a note of several lines.
+    `is_row_key` says whether a cell could be a value of the first required column, such as an image's name. This
+    distinguishes data rows from a title above the header, and from a note of several lines.
     """
     filled = [name for name in required if name not in may_be_empty]
     lines = io.StringIO(read_limited(path))
     above, header, separator = _find_header(path, lines, [tidy(name) for name in required])
 
-    def holds_a_row(text: str) -> bool:
+    def contains_data_row(text: str) -> bool:
         cells = re.split(f"[\n{separator}]", text.replace('"', ""))
-        return text.count(separator) >= len(filled) - 1 and any(names_a_row(cell.strip()) for cell in cells)
+        return text.count(separator) >= len(filled) - 1 and any(is_row_key(cell.strip()) for cell in cells)
 
     table = CsvFile(path, header, len(above) + 1, iter(()))
     for number, line in enumerate(above, start=1):
         cells = _cells(line, separator) + [""] * len(header)
-        if all(cells[table.column(name)] for name in filled) and names_a_row(cells[table.column(required[0])]):
-            raise UserError(f"{path}, line {number}: a row stands above the header. Move it below.")
-    records = _records(path, lines, table.header_line, separator, holds_a_row)
+        if all(cells[table.column(name)] for name in filled) and is_row_key(cells[table.column(required[0])]):
+            raise UserError(f"{path}, line {number}: this row is above the header. Move it below the header.")
+    records = _records(path, lines, table.header_line, separator, contains_data_row)
     return CsvFile(path, table.header, table.header_line, _rows(path, records, separator, table, filled))
 
 
@@ -93,7 +98,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _find_header(path: Path, lines: Iterator[str], required: Sequence[str]) -> tuple[list[str], list[str], str]:
-    """The lines above the header, its cells, and its separator."""
+    """Returns the lines above the header, the header's cells, and the separator."""
     above: list[str] = []
     nearest: list[str] = []
     nearest_line = 1
@@ -107,34 +112,35 @@ def _find_header(path: Path, lines: Iterator[str], required: Sequence[str]) -> t
                     raise UserError(f"{path}, line {number}: there are two '{twice[0]}' columns. Keep one.")
                 return above, header, separator
             if len(found) > len(nearest):
-                nearest, nearest_line = found, number
+                nearest = found
+                nearest_line = number
         above.append(line)
     absent = ", ".join(f"'{name}'" for name in required if name not in nearest)
-    cure = " `czsl-bench data split` makes the 'set' column." if absent == "'set'" else ""
+    fix = " `czsl-bench data split` makes the 'set' column." if absent == "'set'" else ""
     raise UserError(
         f"{path}, line {nearest_line}: there is no column {absent}. "
-        f"It needs a header row with {', '.join(required)}.{cure}"
+        f"The file needs a header row with {', '.join(required)}.{fix}"
     )
 
 
 def _records(
-    path: Path, lines: Iterator[str], header_line: int, separator: str, holds_a_row: Callable[[str], bool]
+    path: Path, lines: Iterator[str], header_line: int, separator: str, contains_data_row: Callable[[str], bool]
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record with its first line. Refuses a quote that would take the rows after it into its cell."""
-    # The extra line is a record of its own unless a quote is open. The reader's strict mode would tell that too, but
-    # it refuses a space after a closing quote.
+    """Yields each record with the number of its first line. Raises UserError if an open quote hides later rows."""
+    # The extra line becomes a record of its own unless a quote is still open. The csv module's strict mode would also
+    # detect an open quote, but it rejects a space after a closing quote.
     end = iter(["\n"])
     reader = csv.reader(itertools.chain(lines, end), delimiter=separator, skipinitialspace=True)
-    cure = 'Close or remove the quote. A quote that is part of a cell is written "" within quotes.'
+    fix = 'Close or remove the quote. A quote that is part of a cell is written "" within quotes.'
     line = header_line + 1
     try:
         for cells in reader:
             last = header_line + reader.line_num
             if last > line and not operator.length_hint(end):
-                raise UserError(f"{path}, line {line}: a quote opens a cell, and nothing closes it. {cure}")
-            if last > line and any("\n" in cell and holds_a_row(cell) for cell in cells):
+                raise UserError(f"{path}, line {line}: a quote opens a cell, and nothing closes it. {fix}")
+            if last > line and any("\n" in cell and contains_data_row(cell) for cell in cells):
                 raise UserError(
-                    f"{path}, line {line}: a quote opens a cell that takes in the rows up to line {last}. {cure}"
+                    f"{path}, line {line}: a quote opens a cell that includes the rows up to line {last}. {fix}"
                 )
             yield line, cells
             line = last + 1
@@ -145,10 +151,12 @@ def _records(
 def _rows(
     path: Path, records: Iterator[tuple[int, list[str]]], separator: str, table: CsvFile, filled: list[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    width, needed = len(table.header), [table.column(name) for name in filled]
-    # One separator too many can push a label into an empty last column. That shows by itself only if it moves the set.
+    width = len(table.header)
+    needed = [table.column(name) for name in filled]
+    # An extra separator can push a label into an empty last column. We would notice that only if it moved the `set`
+    # cell, so in other files a row with too many cells is an error even if its extra cells are empty.
     may_shift = max(needed) < width - 1 and tidy(table.header[max(needed)]) != "set"
-    wide: tuple[int, int] | None = None
+    first_wide_row: tuple[int, int] | None = None  # its line and its number of cells
     has_exact_rows = False
     for line, raw in records:
         cells = [_from_text(cell.strip()) for cell in raw]
@@ -156,10 +164,13 @@ def _rows(
             continue
         has_exact_rows |= len(cells) == width
         if may_shift and len(cells) > width and cells[width - 1]:
-            wide = wide or (line, len(cells))
-        if fault := (line, len(cells)) if any(cells[width:]) else wide if has_exact_rows else None:
+            first_wide_row = first_wide_row or (line, len(cells))
+        fault = first_wide_row if has_exact_rows else None
+        if any(cells[width:]):
+            fault = (line, len(cells))
+        if fault:
             raise UserError(
-                f"{path}, line {fault[0]}: {fault[1]} cells under {width} columns. "
+                f"{path}, line {fault[0]}: the row has {fault[1]} cells, but the header has {width} columns. "
                 f"Put quotes around any cell that holds {separator!r}."
             )
         cells = cells[:width] + [""] * (width - len(cells))

@@ -1,4 +1,4 @@
-"""A split joined to the content of its images."""
+"""A dataset: the labels of its images, and a key for each image's content."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ from czsl_bench.files import content_key, digest
 
 @dataclass(frozen=True)
 class ImageSet:
+    """The image files of one split, such as train."""
+
     name: str
     paths: list[Path]
     keys: np.ndarray  # int64, from each file's content
@@ -26,17 +28,19 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images are ordered by content, so neither a file's name nor the order of rows can change a figure."""
+    """A dataset whose images are sorted by content, so that file names and row order cannot change a result."""
 
     name: str
     split: Split
     keys: np.ndarray
     k: Literal[1, 3, 5]  # checkpoints are chosen, and HM, Seen and so on are reported, at this k
     aliases: Mapping[str, str]
-    keeps_standard: bool = False  # a published dataset goes by the standard figures, whatever its images' attributes
+    # A published dataset uses the standard metrics even if an image has several attributes.
+    keeps_standard: bool = False
 
     @classmethod
     def from_split(cls, name: str, split: Split, k: Literal[1, 3, 5], aliases: Mapping[str, str]) -> "Dataset":
+        """Reads every image file, and returns the dataset."""
         keys = _read_files(split)
         order = np.lexsort((split.labels, keys, split.parts))
         return cls(name, split.take(order), keys[order], k, aliases)
@@ -50,6 +54,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the vocabulary, the pair lists, the labels and the images' content."""
         split = self.split
         lists = [split.pairs[part].tobytes() for part in PARTS]
         columns = [column.tobytes() for column in (self.keys, split.labels, split.parts)]
@@ -57,24 +62,28 @@ class Dataset:
 
     @property
     def _also(self) -> list[bytes]:
-        """What a column `also` adds to val's and test's rows."""
+        """The other true pairs that an `also` column gives to val and test images, as bytes for the fingerprint."""
         others = [self.other_pairs(part) for part in PARTS[1:]] if self.split.also is not None else []
         return [each.tobytes() for each in others if each is not None]
 
     def other_pairs(self, part: str) -> np.ndarray | None:
-        """[N, most]: the codes of each image's other true pairs, then -1. None if no image of the part has any."""
+        """Returns the [N, K] codes of each image's other true pairs, padded with -1, or None if there are none."""
         return self._other_pairs[part]
 
     def other_indices(self, part: str) -> np.ndarray:
-        """[N, most, 2]: the same as attributes and objects, then pairs of -1."""
-        codes = np.full((len(self.split.rows(part)), 1), -1) if (found := self.other_pairs(part)) is None else found
+        """Returns `other_pairs` as [N, K, 2] attribute and object indices, padded with -1."""
+        codes = self.other_pairs(part)
+        if codes is None:
+            codes = np.full((len(self.split.rows(part)), 1), -1)
         return np.where(codes[..., None] < 0, -1, np.stack(np.divmod(codes, len(self.split.objs)), axis=2))
 
     @cached_property
     def _other_pairs(self) -> dict[str, np.ndarray | None]:
-        split, found = self.split, {}
+        split = self.split
+        found = {}
         for part in PARTS:
-            rows, true = split.rows(part), defaultdict[tuple[int, int], set[int]](set)
+            rows = split.rows(part)
+            true = defaultdict[tuple[int, int], set[int]](set)  # the true attributes, by image key and object
             attrs, objs = split.decode(split.labels[rows]).T.tolist() if len(rows) else ([], [])
             images = list(zip(self.keys[rows].tolist(), objs, strict=True))
             for row, image, attr in zip(rows, images, attrs, strict=True):
@@ -93,16 +102,17 @@ class Dataset:
 
     @property
     def has_other_pairs(self) -> bool:
+        """Whether any val or test image has more than one true pair."""
         return any(self.other_pairs(part) is not None for part in PARTS[1:])
 
     @property
     def filtered(self) -> bool:
-        """Whether it goes by the filtered figures."""
+        """Whether the dataset uses the filtered metrics, which ignore an image's other true pairs."""
         return not self.keeps_standard and self.has_other_pairs
 
     def shots(self, most: int | str, seed: int) -> np.ndarray:
-        """Which training images a seed gets: of each pair, the first `most` in an order that the seed draws."""
-        import torch  # the commands that only read a dataset do without it
+        """Returns the indices of a seed's training images: up to `most` of each pair, drawn by the seed."""
+        import torch  # imported here, so that commands that only read a dataset start quickly
 
         from czsl_bench import draws
 
@@ -115,6 +125,7 @@ class Dataset:
         return np.sort(order[place < most])
 
     def images(self, part: str) -> ImageSet:
+        """Returns the image files of train, val or test."""
         rows = self.split.rows(part)
         paths = [self.split.folder / image for image in self.split.images[rows]]
         return ImageSet(f"{self.name} {part}", paths, self.keys[rows])
@@ -126,7 +137,10 @@ def _read_files(split: Split) -> np.ndarray:
     def read(image: str) -> tuple[int, bool] | None:
         path = split.folder / image
         try:
-            return (content_key(content := path.read_bytes()), is_dim(content)) if path.is_file() else None
+            if not path.is_file():
+                return None
+            content = path.read_bytes()
+            return content_key(content), is_dim(content)
         except (OSError, ValueError):
             return None
 

@@ -18,10 +18,11 @@ from czsl_bench.files import require_disk
 
 
 def export_dataset(dataset: Dataset, card: DatasetCard, output: Path) -> list[str]:
-    """Writes the folder whole or not at all. Returns a sentence for each thing that the layout cannot hold."""
+    """Writes the folder atomically. Returns a warning for each thing that the layout cannot store."""
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output} already exists and is not an empty folder. Give --output a new folder.")
-    split, separator = dataset.split, _separator(dataset.split)
+    split = dataset.split
+    separator = _separator(split)
     names = _image_names(dataset)
     needed = sum((split.folder / image).stat().st_size for image in names)
     require_disk(output.parent, needed, "The exported dataset", "Choose another --output.")
@@ -37,11 +38,11 @@ def export_dataset(dataset: Dataset, card: DatasetCard, output: Path) -> list[st
         if output.exists():
             output.rmdir()
         folder.rename(output)
-    return list(_losses(dataset, card, separator))
+    return list(_lost_information(dataset, card, separator))
 
 
 def _separator(split: Split) -> str:
-    """The scripts split a line of a pair list at a space, or at a + for VAW-CZSL."""
+    """Returns the separator for the pair lists. The scripts split a line at a space, or at a + for VAW-CZSL."""
     names = [*split.attrs, *split.objs]
     if unwritable := [name for name in names if name.startswith("#") or set(name) & set('+,;"')]:
         raise UserError(f'A pair list cannot hold the names {some(unwritable)}. Rename them without + , ; " or #.')
@@ -49,7 +50,7 @@ def _separator(split: Split) -> str:
 
 
 def _image_names(dataset: Dataset) -> dict[str, str]:
-    """Returns each file's name under images/. A name that would lead outside, or that is taken, is replaced."""
+    """Returns each file's name under images/. A name that leads outside it, or is already used, is replaced."""
     names: dict[str, str] = {}
     taken = set()
     for image, key in zip(dataset.split.images, dataset.keys.tolist(), strict=True):
@@ -81,7 +82,7 @@ def _used_aliases(dataset: Dataset) -> list[tuple[str, str]]:
     return [(name, words) for name, words in dataset.aliases.items() if name in names]
 
 
-def _losses(dataset: Dataset, card: DatasetCard, separator: str) -> Iterator[str]:
+def _lost_information(dataset: Dataset, card: DatasetCard, separator: str) -> Iterator[str]:
     split = dataset.split
     if separator == "+":
         yield "Some names have a space, so the pair lists put + between the two names. A script must split at the +."
@@ -89,7 +90,7 @@ def _losses(dataset: Dataset, card: DatasetCard, separator: str) -> Iterator[str
         images = count(int(np.any(split.also >= 0, axis=1).sum()), "image")
         yield f"The layout has no column `also`, so the other true attributes of {images} are left out."
     if dataset.k != 1:
-        yield f"The layout cannot say that this dataset is judged at k = {dataset.k}."
+        yield f"The layout cannot say that this dataset is evaluated at k = {dataset.k}."
     if card.protocol:
         yield f"The layout cannot hold the card's protocol: {some(card.protocol)}. Set these yourself."
     if dataset.aliases:

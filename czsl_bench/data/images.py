@@ -1,4 +1,4 @@
-"""Decoding image files to upright 8-bit RGB."""
+"""Decodes image files to upright 8-bit RGB."""
 
 import io
 import logging
@@ -18,7 +18,7 @@ from czsl_bench.files import content_key
 
 MAX_PIXELS = 250_000_000
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
-# Pictures that we do not read. A message names their format.
+# The formats that we cannot read. They are listed so that an error can name the format.
 OTHER_FORMATS = {".heic": "HEIC", ".heif": "HEIC", ".jxl": "JPEG XL", ".jp2": "JPEG 2000", ".exr": "OpenEXR"}
 OTHER_FORMATS |= {".svg": "SVG", ".pdf": "PDF", ".eps": "EPS", ".psd": "Photoshop"}
 OTHER_FORMATS |= dict.fromkeys((".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"), "camera raw")
@@ -34,7 +34,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_BRIGHTEST_OF_THE_DIM = 267  # of 65,535, which rounds to 1 of 255
+_MAX_DIM_VALUE = 267  # out of 65,535; this rounds to 1 out of 255
 DIM_IS_AMBIGUOUS = (
     "16 bits but only 8-bit values, so it is unclear whether 255 or 65,535 is white. Save {} with 8 bits."
 )
@@ -45,7 +45,7 @@ _pillow_limits: list[int | None] = []  # one for each thread that is inside `own
 
 @contextmanager
 def own_size_limit() -> Iterator[None]:
-    """Lifts Pillow's limit while we read an image. It is below a phone's 200 million pixels, and we check our own."""
+    """Turns off Pillow's size limit, which is below a phone's 200 million pixels. We check MAX_PIXELS instead."""
     with _limit_lock:
         _pillow_limits.append(Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
@@ -57,24 +57,24 @@ def own_size_limit() -> Iterator[None]:
 
 
 def images_in(folder: Path) -> list[Path]:
-    """The images directly in a folder. A warning names whatever else is there."""
+    """Returns the images directly in a folder, and logs a warning that names any other files."""
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith(("._", ".DS_Store")))
     images = [path for path in entries if path.suffix.lower() in SUFFIXES]
     others = [path for path in entries if path.suffix.lower() not in SUFFIXES]
     formats = sorted({OTHER_FORMATS[suffix] for path in others if (suffix := path.suffix.lower()) in OTHER_FORMATS})
-    cure = f" Convert {' and '.join(formats)} files to JPEG or PNG." if formats else ""
+    fix = f" Convert {' and '.join(formats)} files to JPEG or PNG." if formats else ""
     if not images:
         raise UserError(
-            f"{folder} holds no image that can be read.{cure or ' Give image files, or the folder that they are in.'}"
+            f"{folder} holds no image that can be read.{fix or ' Give image files, or the folder that they are in.'}"
         )
     if others:
-        log.warning(f"{folder}: {count(len(others), 'item')} left out: {some(path.name for path in others)}.{cure}")
+        log.warning(f"{folder}: {count(len(others), 'item')} left out: {some(path.name for path in others)}.{fix}")
     return images
 
 
 @own_size_limit()
 def read_image(path: Path, key: int | None = None) -> Image.Image:
-    """With the `content_key` that the file had earlier, the bytes decoded are sure to be the bytes digested."""
+    """Returns an image as upright RGB. Raises UserError if `key` is given and is no longer the file's content key."""
     content = b""
     try:
         content = path.read_bytes()
@@ -89,8 +89,8 @@ def read_image(path: Path, key: int | None = None) -> Image.Image:
                     f"{path} has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}. Scale it down."
                 )
             picture = _to_rgb(image, path)
-            turn = _turn(image)
-            return picture if turn is None else picture.transpose(turn)
+            transposition = _upright_transposition(image)
+            return picture if transposition is None else picture.transpose(transposition)
     except _PILLOW_ERRORS as error:
         cause = getattr(error, "strerror", None)
         explanation = f"{cause}. Replace the file or remove its row." if cause else _why_unreadable(path, content)
@@ -106,11 +106,14 @@ def _why_unreadable(path: Path, content: bytes) -> str:
     return "it is damaged, or is not an image. Replace the file or remove its row."
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Not ImageOps.exif_transpose: that writes the other tags back, and fails on those that cameras get wrong."""
+def _upright_transposition(image: Image.Image) -> Image.Transpose | None:
+    """Returns the transposition that undoes the EXIF orientation, if one is needed.
+
+    We avoid ImageOps.exif_transpose, because it writes the other tags back and fails on those that cameras get wrong.
+    """
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except _PILLOW_ERRORS:  # viewers, too, show a picture whose EXIF they cannot read as it is stored
+    except _PILLOW_ERRORS:  # image viewers also ignore EXIF data that they cannot read
         return None
 
 
@@ -118,7 +121,7 @@ def _to_rgb(image: Image.Image, path: Path) -> Image.Image:
     image.load()
     if image.mode.startswith(("I", "F")):
         image = _grey_to_8_bits(image, path)
-    if image.has_transparency_data:  # what lies under a clear pixel is arbitrary
+    if image.has_transparency_data:  # the colour of a transparent pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
@@ -129,14 +132,14 @@ def _has_16_bits(image: Image.Image) -> bool:
 
 
 def _grey_to_8_bits(image: Image.Image, path: Path) -> Image.Image:
-    """Pillow would clip at 255, not scale."""
+    """Scales a 16-bit grey image to 8 bits. Pillow's own conversion would clip the values at 255."""
     if not _has_16_bits(image):
         raise UserError(
             f"Cannot read the image {path}: floats, and signed or 32-bit integers, do not say which value is white. "
             "Save it with 8 or 16 bits."
         )
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    if 0 < values.max() <= _BRIGHTEST_OF_THE_DIM:
+    if 0 < values.max() <= _MAX_DIM_VALUE:
         raise UserError(f"The image {path} has {DIM_IS_AMBIGUOUS.format('it')}")
     white = 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
     grey = np.rint(values / (white / 255)).astype(np.uint8)
@@ -149,15 +152,15 @@ def _grey_to_8_bits(image: Image.Image, path: Path) -> Image.Image:
 
 @own_size_limit()
 def is_dim(content: bytes) -> bool:
-    """Whether it is 16-bit grey whose values all fit 8 bits. It may be nearly black, or have been saved wrongly."""
+    """Returns whether an image is 16-bit grey with only 8-bit values. It is then nearly black, or was saved wrongly."""
     with suppress(*_PILLOW_ERRORS), Image.open(io.BytesIO(content), formats=("PNG", "TIFF", "PPM")) as image:
         if _has_16_bits(image) and image.width * image.height <= MAX_PIXELS:
-            return bool(0 < np.asarray(image).max() <= _BRIGHTEST_OF_THE_DIM)
+            return bool(0 < np.asarray(image).max() <= _MAX_DIM_VALUE)
     return False
 
 
 def pixel_key(path: Path) -> int:
-    """The same for files that differ only in their format or their tags."""
+    """Returns a hash of an image's pixels, which does not depend on the file's format or tags."""
     if not os.path.isfile(path):  # a pipe or a device would be read for ever
         raise UserError(f"There is no image file {path}.")
     image = read_image(path)

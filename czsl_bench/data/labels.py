@@ -1,4 +1,4 @@
-"""The labels CSV, and the aliases beside it."""
+"""Reads a dataset's labels CSV and its aliases.csv."""
 
 import dataclasses
 import functools
@@ -23,11 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def tidy_path(image: str) -> str:
+    """Returns a normalised path with forward slashes."""
     return posixpath.normpath(image.replace("\\", "/"))
 
 
 def read_image_rows(path: Path, columns: Sequence[str], may_be_empty: Sequence[str] = ()) -> CsvFile:
-    """A CSV with the columns image, attr and obj, and these."""
+    """Opens a CSV file that must have the columns image, attr and obj, as well as `columns`."""
 
     def is_an_image(cell: str) -> bool:
         return bool(_IMAGE_SUFFIX.search(cell)) or os.path.isfile(path.parent / tidy_path(cell))
@@ -35,11 +36,15 @@ def read_image_rows(path: Path, columns: Sequence[str], may_be_empty: Sequence[s
     required = ["image", "attr", "obj", *columns]
     table = read_csv(path, required, is_an_image, may_be_empty)
     if len(table.header) >= 2 * len(required) and any(map(_IMAGE_SUFFIX.search, table.header)):
-        raise UserError(f"{path}, line {table.header_line}: the header runs into a row. Put a line break between them.")
+        raise UserError(
+            f"{path}, line {table.header_line}: the header and a row are on the same line. Put a line break between "
+            "them."
+        )
     return table
 
 
 def read_labels(path: Path) -> Split:
+    """Reads a labels CSV, which has the columns image, attr, obj and set, and optionally `also`."""
     table = read_image_rows(path, ["set"])
     image, attr, obj, part = (table.column(name) for name in ("image", "attr", "obj", "set"))
     tidy_once = functools.cache(tidy)
@@ -48,7 +53,7 @@ def read_labels(path: Path) -> Split:
     parts: list[int] = []
     pairs: dict[str, set[NamedPair]] = {name: set() for name in PARTS}
     also: list[list[str]] = []
-    more = also_column(table)
+    also_index = also_column(table)
     for line, cells in table.rows:
         index = _PART_BY_SPELLING.get(tidy_once(cells[part]))
         if index is None:
@@ -56,35 +61,40 @@ def read_labels(path: Path) -> Split:
         images.append(tidy_path(cells[image]))
         labels.append((tidy_once(cells[attr]), tidy_once(cells[obj])))
         parts.append(index)
-        also += [] if more is None else [also_names(cells[more], f"{path}, line {line}")]
+        if also_index is not None:
+            also.append(also_names(cells[also_index], f"{path}, line {line}"))
         pairs[PARTS[index]].add(labels[-1])
     if not images:
         raise UserError(f"{path} has a header and no rows. Add a row for each image.")
     split = Split.from_names(path.parent.resolve(), images, labels, parts, pairs)
     known = {name: index for index, name in enumerate(split.attrs)}
     if unknown := sorted({name for names in also for name in names} - known.keys()):
-        log.warning(f"{path}: 'also' has {some(unknown)}, which no row has as its attribute. That plays no part.")
+        log.warning(f"{path}: 'also' has {some(unknown)}, which no row has as its attribute. These names are ignored.")
     return dataclasses.replace(split, also=padded([{known[name] for name in names if name in known} for names in also]))
 
 
 def also_column(table: CsvFile) -> int | None:
+    """Returns the index of the optional `also` column, which lists an image's other true attributes."""
     return table.column("also") if "also" in map(tidy, table.header) else None
 
 
 def also_names(cell: str, where: str) -> list[str]:
-    if len(names := [name for part in re.split("[;,|]", cell) if (name := tidy(part))]) > MOST_ATTRIBUTES:
+    """Returns the attribute names in a cell of the `also` column. `where` names the cell in an error."""
+    names = list(filter(None, map(tidy, re.split("[;,|]", cell))))
+    if len(names) > MOST_ATTRIBUTES:
         raise UserError(f"{where}: 'also' has more than {MOST_ATTRIBUTES} attributes, which is the limit.")
     return names
 
 
 def is_labels_file(path: Path) -> bool:
+    """Returns whether a file has the header of a labels CSV."""
     with suppress(UserError, OSError):
         return bool(read_image_rows(path, ["set"]))
     return False
 
 
 def read_aliases(folder: Path, names: Collection[str]) -> dict[str, str]:
-    """The words to look up for a name, from the folder's aliases.csv if it has one."""
+    """Returns the words to look up for each name, from the folder's aliases.csv if there is one."""
     path = folder / ALIASES
     if not path.exists():
         for other in folder.glob("[Aa][Ll][Ii][Aa][Ss][Ee][Ss].*"):

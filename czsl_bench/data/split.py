@@ -1,4 +1,4 @@
-"""A dataset's labels: its vocabulary, pair lists, and which image belongs to which part."""
+"""A dataset's labels: its vocabulary, its pair lists, and the split (train, val or test) of each image."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,16 +22,19 @@ class MissingFiles(UserError):
 
 @dataclass(frozen=True)
 class Split:
-    """A pair is held as its code, attribute * len(objs) + object, so sets of pairs are sorted integer arrays."""
+    """The division of a dataset's images and pairs into train, val and test.
+
+    A pair is stored as its code, attribute * len(objs) + object, so a set of pairs is a sorted integer array.
+    """
 
     attrs: tuple[str, ...]
     objs: tuple[str, ...]
-    pairs: Mapping[str, np.ndarray]  # each part's pair list
+    pairs: Mapping[str, np.ndarray]  # the pair lists of train, val and test
     folder: Path
     images: np.ndarray  # file names, relative to the folder
     labels: np.ndarray  # each image's pair
     parts: np.ndarray  # each image's index in PARTS
-    also: np.ndarray | None = None  # [images, most]: more true attributes of each, then -1
+    also: np.ndarray | None = None  # [images, K]: each image's other true attributes, padded with -1
     listed_as: np.ndarray | None = None  # each image's name in the metadata, which may differ from its file's name
 
     @classmethod
@@ -43,6 +46,7 @@ class Split:
         parts: Sequence[int],
         pairs: Mapping[str, Iterable[NamedPair]],
     ) -> "Split":
+        """Builds a Split from pairs of names. The vocabulary is the sorted names in `pairs`."""
         listed = {pair for part in PARTS for pair in pairs[part]}
         attrs = {name: index for index, name in enumerate(sorted({attr for attr, _ in listed}))}
         objs = {name: index for index, name in enumerate(sorted({obj for _, obj in listed}))}
@@ -59,12 +63,15 @@ class Split:
 
     @property
     def seen(self) -> np.ndarray:
+        """The codes of the training pairs."""
         return self.pairs["train"]
 
     def rows(self, part: str) -> np.ndarray:
+        """Returns the indices of the images of train, val or test."""
         return np.flatnonzero(self.parts == PARTS.index(part))
 
     def take(self, rows: np.ndarray) -> "Split":
+        """Returns a copy that has only these images, in this order."""
         also = None if self.also is None else self.also[rows]
         listed_as = None if self.listed_as is None else self.listed_as[rows]
         return dataclasses.replace(
@@ -78,7 +85,7 @@ class Split:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Identifies the pair lists, and the images' names, labels and splits. Pixels and row order play no part."""
+        """Digests of the pair lists, and of the images' names, labels and splits. They ignore pixels and row order."""
         names = self.images if self.listed_as is None else self.listed_as
         # The released scripts turn the spaces in folder names into underscores.
         names_with_underscores = (name.replace(" ", "_") for name in names)
@@ -89,29 +96,31 @@ class Split:
         }
 
     def unseen(self, world: str, *parts: str) -> np.ndarray:
-        """The candidates of these parts that are not training pairs."""
+        """Returns the codes of the candidate pairs of these splits that are not training pairs."""
         if world == "open":
             return np.setdiff1d(np.arange(len(self.attrs) * len(self.objs)), self.seen)
         return np.setdiff1d(np.concatenate([self.pairs[part] for part in parts]), self.seen)
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
-        """[P] codes to [P, 2] attribute and object indices."""
+        """Converts [P] codes to [P, 2] attribute and object indices."""
         return np.stack(np.divmod(codes, len(self.objs)), axis=1)
 
     def names(self, codes: np.ndarray) -> list[NamedPair]:
+        """Returns the attribute and object names of these codes."""
         return [(self.attrs[attr], self.objs[obj]) for attr, obj in self.decode(codes)]
 
     def groups(self, codes: np.ndarray, part: str, world: str = "closed") -> np.ndarray:
-        """For the pairs of some of a part's images, indices of GROUPS; -1 for one that is not among its candidates."""
+        """Returns each pair's index in GROUPS, or -1 if the pair is not a candidate in this split."""
         listed = np.isin(codes, self.seen) | np.isin(codes, self.unseen(world, part))
         return np.where(listed, group_of(self.decode(codes), self.decode(self.seen)), -1)
 
     def new_share(self, *parts: str) -> float:
-        """The share of these parts' images that have a word of no training pair."""
+        """Returns the fraction of these splits' images whose attribute or object is in no training pair."""
         labels = self.labels[np.concatenate([self.rows(part) for part in parts])]
         return float(np.mean(group_of(self.decode(labels), self.decode(self.seen)) >= GROUPS.index("new_attr")))
 
     def counts(self) -> dict[str, int]:
+        """Returns the numbers of attributes, objects, pairs and images, under the keys that cards use."""
         counts = {"attrs": len(self.attrs), "objs": len(self.objs), "images": len(self.images)}
         for part in PARTS:
             counts[f"{part}_pairs"] = len(self.pairs[part])
@@ -134,14 +143,15 @@ class Split:
 
 
 def group_of(pairs: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Indices of GROUPS for [N, 2] pairs, given the [S, 2] training pairs."""
+    """Returns the index in GROUPS of each of [N, 2] pairs, given the [S, 2] training pairs."""
     new_attr, new_obj = (~np.isin(pairs[:, side], seen[:, side]) for side in (0, 1))
     unseen = ~np.isin(pairs @ [1 << 31, 1], seen @ [1 << 31, 1])
-    return np.asarray(unseen + new_attr * 1 + new_obj * 2)
+    # The first true condition wins. They are in the reverse order of GROUPS.
+    return np.select([new_attr & new_obj, new_obj, new_attr, unseen], [4, 3, 2, 1], default=0)
 
 
 def padded(rows: Sequence[Iterable[int]]) -> np.ndarray | None:
-    """[rows, most], each sorted and filled up with -1. None if all are empty."""
+    """Returns the rows as one array, each sorted and padded with -1. Returns None if all rows are empty."""
     lists = [sorted(row) for row in rows]
     most = max(map(len, lists), default=0)
     return np.array([row + [-1] * (most - len(row)) for row in lists], dtype=np.int64) if most else None

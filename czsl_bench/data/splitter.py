@@ -27,19 +27,24 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Shares:
+    """The fractions of the data that are held out of training."""
+
     unseen_pairs: float = 0.25  # of all pairs, for val and test together
     seen_images: float = 0.3  # of each training pair's images, for val and test together
-    new_words: float = 0.0  # of the attributes, and of the objects: those that are never trained
+    new_words: float = 0.0  # of the attributes, and of the objects, that are never seen in training
 
 
-Also = Mapping[str, Collection[NamedPair]]  # by unit: the pairs that its photos show beside those of their rows
+Also = Mapping[str, Collection[NamedPair]]  # for each unit, the pairs that the `also` column adds to its photos
 
 
 class _Attempt:
-    """Moves units, which are sets of photos that must stay together, out of train."""
+    """One random attempt at a split. It moves units, which are sets of photos that stay together, out of train."""
 
     def __init__(self, units: dict[str, Counter[NamedPair]], also: Also, shares: Shares, *seed: int) -> None:
-        self.units, self.also, self.shares, self.seed = units, also, shares, seed
+        self.units = units
+        self.also = also
+        self.shares = shares
+        self.seed = seed
         self.part = dict.fromkeys(units, "train")
         self.units_of: dict[NamedPair, list[str]] = defaultdict(list)
         self.trained: Counter[NamedPair] = Counter()
@@ -54,7 +59,7 @@ class _Attempt:
         self._hold_out_words()
         self.kept_words = set(+self.trained_words)
         self._hold_out_pairs()
-        self._hold_out_what_shows_them()
+        self._hold_out_photos_of_unseen_pairs()
         self._hold_out_images()
 
     @staticmethod
@@ -71,14 +76,19 @@ class _Attempt:
             self.trained_words.subtract(self._words(self.units[name]))
 
     def _hold_out_words(self) -> None:
-        """The pairs of each kind go to test and val in turn."""
+        """Chooses the new words.
+
+        The pairs of each kind (new attribute, object or both) alternate between test and val.
+        """
         new: list[set[str]] = []
         for side in (0, 1):
             words = sorted({pair[side] for pair in self.units_of}, key=lambda word: digest(self.seed, side, word))
-            new.append(set(words[: max(round(self.shares.new_words * len(words)), 1) if self.shares.new_words else 0]))
+            wanted = max(round(self.shares.new_words * len(words)), 1) if self.shares.new_words else 0
+            new.append(set(words[:wanted]))
         held: Counter[tuple[bool, bool]] = Counter()
         for pair in sorted(self.units_of, key=lambda pair: digest(self.seed, pair)):
-            if any(kind := (pair[0] in new[0], pair[1] in new[1])):
+            kind = (pair[0] in new[0], pair[1] in new[1])
+            if any(kind):
                 self._move(
                     [name for name in self.units_of[pair] if self.part[name] == "train"],
                     ("test", "val")[held[kind] % 2],
@@ -88,8 +98,8 @@ class _Attempt:
             if self.part[name] == "train" and any(attr in new[0] for attr, _ in shown):
                 self._move([name], "test")
 
-    def _hold_out_what_shows_them(self) -> None:
-        """A pair can lose its last training row by the way. No training photo may then show it."""
+    def _hold_out_photos_of_unseen_pairs(self) -> None:
+        """Holds out training photos whose `also` column shows a pair that has lost its last training image."""
         while leaving := [
             (name, self.part[self.units_of[pair][0]])
             for name, shown in self.also.items()
@@ -101,9 +111,11 @@ class _Attempt:
 
     def _hold_out_pairs(self) -> None:
         pairs = [pair for pair in self.units_of if self.trained[pair]]
-        wanted, held = max(round(self.shares.unseen_pairs * len(pairs)), 2), 0
+        wanted = max(round(self.shares.unseen_pairs * len(pairs)), 2)
+        held = 0
         for pair in sorted(pairs, key=lambda pair: digest(self.seed, pair)):
-            part, names = ("test", "val")[held % 2], self.units_of[pair]
+            part = ("test", "val")[held % 2]
+            names = self.units_of[pair]
             if held == wanted or any(self.part[name] not in ("train", part) for name in names):
                 continue
             leaving = [name for name in names if self.part[name] == "train"]
@@ -127,6 +139,7 @@ class _Attempt:
                     given.update({part: images, (part, pair): images})
 
     def valid(self) -> bool:
+        """Returns whether train keeps its words and two pairs, and val and test have both seen and unseen pairs."""
         kinds = {(part, self.trained[pair] > 0) for name, part in self.part.items() for pair in self.units[name]}
         return (
             len(+self.trained) >= 2
@@ -136,7 +149,7 @@ class _Attempt:
 
 
 def _unit_names(images: Sequence[str], ties: Sequence[Sequence[Hashable]]) -> list[str]:
-    """Rows that share any tie, even through other rows, get one name: that of their first image in order."""
+    """Returns each row's unit, named after its first image. Rows that share a tie, even indirectly, form one unit."""
     numbers: dict[Hashable, int] = {}
     edges = [(row, len(images) + numbers.setdefault(tie, len(numbers))) for row, own in enumerate(ties) for tie in own]
     size = len(images) + len(numbers)
@@ -149,7 +162,7 @@ def _unit_names(images: Sequence[str], ties: Sequence[Sequence[Hashable]]) -> li
 def assign(
     labels: Sequence[NamedPair], units: Sequence[str], shares: Shares, seed: int, also: Also | None = None
 ) -> list[str]:
-    """Each row's set. Neither the order of the rows nor a library's version enters."""
+    """Returns each row's split. The result does not depend on the order of the rows or on a library's version."""
     contents: dict[str, Counter[NamedPair]] = defaultdict(Counter)
     for pair, unit in zip(labels, units, strict=True):
         contents[unit][pair] += 1
@@ -163,12 +176,12 @@ def assign(
 
 
 def _identities(source: Path, images: Sequence[str]) -> list[int | str]:
-    """Each image's pixels, or its name if it cannot be read."""
+    """Returns each image's pixel key, or its name if the image cannot be read."""
     keys = [key if isinstance(key, int) else None for key in pixel_keys([source.parent / name for name in images])]
     missing = sorted({name for name, key in zip(images, keys, strict=True) if key is None})
     if not any(os.path.isfile(source.parent / name) for name in images):
         raise UserError(
-            f"None of the images of {source} is there: {some(missing, 3)}. "
+            f"None of the images of {source} was found: {some(missing, 3)}. "
             f"Write their paths relative to {source.parent.resolve()}, or move the file."
         )
     if missing:
@@ -180,9 +193,11 @@ def _identities(source: Path, images: Sequence[str]) -> list[int | str]:
 
 
 def split_file(source: Path, output: Path, seed: int, shares: Shares, group: str | None, replace: bool) -> None:
+    """Reads the labels in `source`, and writes them to `output` with a new `set` column."""
     named_group = [group] if group else []
     table = read_image_rows(source, named_group, may_be_empty=named_group)
-    rows, columns = [cells for _, cells in table.rows], [tidy(cell) for cell in table.header]
+    rows = [cells for _, cells in table.rows]
+    columns = [tidy(cell) for cell in table.header]
     if not rows:
         raise UserError(f"{source} has a header and no rows. Add a row for each image.")
     image, attr, obj = (table.column(name) for name in ("image", "attr", "obj"))
@@ -193,24 +208,31 @@ def split_file(source: Path, output: Path, seed: int, shares: Shares, group: str
     for own, cells in zip(ties, rows, strict=True):
         if group_column is not None and cells[group_column]:
             own.append(("group", tidy(cells[group_column])))
-    labels, units = [(tidy(cells[attr]), tidy(cells[obj])) for cells in rows], _unit_names(images, ties)
+    labels = [(tidy(cells[attr]), tidy(cells[obj])) for cells in rows]
+    units = _unit_names(images, ties)
     also: dict[str, set[NamedPair]] = defaultdict(set)
-    if (more := also_column(table)) is not None:
+    if (also_index := also_column(table)) is not None:
         for cells, unit, (_, shown) in zip(rows, units, labels, strict=True):
-            also[unit] |= {(name, shown) for name in also_names(cells[more], str(source))}
+            also[unit] |= {(name, shown) for name in also_names(cells[also_index], str(source))}
     parts = assign(labels, units, shares, seed, dict(sorted(also.items())))
 
     kept = [index for index, name in enumerate(columns) if name != "set"]
     if len(kept) < len(columns):
         log.warning(f"{source} already has a 'set' column. The output has the new one in its place.")
-    buffer, here, there = io.StringIO(), source.parent.resolve(), output.parent.resolve()
+    buffer = io.StringIO()
+    source_folder = source.parent.resolve()
+    output_folder = output.parent.resolve()
     writer = csv.writer(buffer, lineterminator="\n")
     writer.writerow([*(columns[i] if i in (image, attr, obj) else as_text(table.header[i]) for i in kept), "set"])
     for cells, name, part in zip(rows, images, parts, strict=True):
-        cells[image] = name if here == there or os.path.isabs(name) else os.path.relpath(here / name, there)
+        cells[image] = (
+            name
+            if source_folder == output_folder or os.path.isabs(name)
+            else os.path.relpath(source_folder / name, output_folder)
+        )
         writer.writerow([*(as_text(cells[index]) for index in kept), part])
     if output.exists() and not replace and output.read_bytes() != buffer.getvalue().encode():
         raise UserError(f"{output} exists, and is not this split. Choose another --output, or replace it with --force.")
     write_atomically(output, buffer.getvalue())
-    if (here / ALIASES).exists() and not (there / ALIASES).exists():
-        shutil.copyfile(here / ALIASES, there / ALIASES)
+    if (source_folder / ALIASES).exists() and not (output_folder / ALIASES).exists():
+        shutil.copyfile(source_folder / ALIASES, output_folder / ALIASES)

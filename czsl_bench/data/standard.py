@@ -1,4 +1,4 @@
-"""The layout in which the published datasets circulate: three pair lists and a metadata file."""
+"""Reads the standard layout of the published datasets: three pair lists and a metadata file."""
 
 import dataclasses
 import functools
@@ -28,18 +28,19 @@ PAIR_LISTS = {part: f"{LISTS}/{part}_pairs.txt" for part in PARTS}
 DERIVED = f"{LISTS}/DERIVED.txt"  # names the lists that `data fetch` made from the metadata's rows
 IMAGES_FROM = "images_from.txt"  # holds the path of another dataset, whose images this one uses
 IMAGE_FOLDERS = ("images", "_images")
-_IN_ARCHIVES = ("", "ut-zap50k-images/", "release_dataset/images/")  # above the published datasets' images
+_IN_ARCHIVES = ("", "ut-zap50k-images/", "release_dataset/images/")  # the folders above the images in the archives
 _LEVELS_SEARCHED = 4
 _HEADERS = {(attr, obj) for attr in ("attr", "attribute") for obj in ("obj", "object")}
 log = logging.getLogger(__name__)
 
 
 def is_standard(root: Path) -> bool:
+    """Returns whether a folder has the metadata file or the pair lists of the standard layout."""
     return (root / METADATA).exists() or (root / LISTS).is_dir()
 
 
 def folders_under(tree: Path) -> Iterator[Path]:
-    """Where unpacking may have left a dataset. Nearest first, without going into folders of images."""
+    """Yields the folders in which unpacking may have left a dataset, nearest first. It does not enter image folders."""
     level = [tree]
     for _ in range(_LEVELS_SEARCHED):
         yield from level
@@ -54,7 +55,7 @@ def folders_under(tree: Path) -> Iterator[Path]:
 
 
 def read_pairs(path: Path) -> dict[NamedPair, int]:
-    """Each pair with its line. Any other line is a header, a comment, or a title that stands apart above the pairs."""
+    """Returns each pair of a pair list with its line number. Headers, comments and a separate title are skipped."""
     # A spreadsheet leaves separators after a row's last cell, quotes for an empty row, and perhaps a `sep=` line.
     lines = {
         number: line.rstrip(",;\t ")
@@ -69,7 +70,7 @@ def read_pairs(path: Path) -> dict[NamedPair, int]:
     }
     numbers = dict.fromkeys(number for number, names in cells.items() if len(names) == 2 and names not in _HEADERS)
     if not numbers:
-        raise UserError(f"{path} lists no pair. Write one a line, as 'attr obj' or 'attr+obj'.")
+        raise UserError(f"{path} lists no pair. Write one pair on each line, as 'attr obj' or 'attr+obj'.")
     for number, names in cells.items():
         if len(names) != 2 and number + 1 >= next(iter(numbers)):
             raise UserError(
@@ -80,21 +81,23 @@ def read_pairs(path: Path) -> dict[NamedPair, int]:
 
 
 class _NumpyType:
-    """Stands in for numpy.dtype, so that NumPy's strings are read without running any of NumPy's unpickling."""
+    """Replaces numpy.dtype, so that NumPy's strings are read without running any of NumPy's unpickling code."""
 
     def __init__(self, code: object, *_: object) -> None:
-        self.is_text, self.encoding = str(code).startswith("U"), "utf-32-le"
+        self.is_text = str(code).startswith("U")
+        self.encoding = "utf-32-le"
 
     def __setstate__(self, state: tuple) -> None:
         self.encoding = "utf-32-be" if state[1] == ">" else "utf-32-le"
 
 
 def _numpy_text(kind: _NumpyType, content: bytes) -> str | None:
-    """Stands in for the function that makes NumPy's scalars. No field that we read is a number."""
+    """Replaces the function that unpickles NumPy's scalars. It ignores numbers, because we read only text fields."""
     return content.decode(kind.encoding).rstrip("\0") if kind.is_text else None
 
 
 def read_metadata(path: Path) -> list[dict[str, Any]]:
+    """Returns the rows of a metadata file, without unsafe unpickling."""
     import torch
 
     stand_ins: list[Any] = [(_numpy_text, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
@@ -130,17 +133,19 @@ def _unpacked_size(path: Path) -> int:
 
 
 def read_lists(root: Path) -> dict[str, dict[NamedPair, int]]:
+    """Returns the pair lists of train, val and test."""
     return {part: read_pairs(root / name) for part, name in PAIR_LISTS.items()}
 
 
 def _refuse_titles(root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, Mapping[NamedPair, int]]) -> None:
-    """A title of two words looks like a pair, but for words that no image and no other pair has."""
+    """Raises UserError for a two-word title. It looks like a pair, but no image or other pair has its words."""
     uses = Counter(word for pair in set().union(*pairs.values()) for word in enumerate(pair))
     known = {word for word, pairs_with_it in uses.items() if pairs_with_it > 1}
     known |= {(side, tidy(name)) for side, key in enumerate(("attr", "obj")) for name in {row[key] for row in rows}}
     for part, lines in pairs.items():
         for place, (pair, line) in enumerate(lines.items()):
-            if len(set(enumerate(pair)) - known) >= (2 if place else 1):
+            unknown_words = len(set(enumerate(pair)) - known)
+            if unknown_words >= (2 if place else 1):  # the first line is the most likely to be a title
                 raise UserError(
                     f"{root / PAIR_LISTS[part]}, line {line}: '{' '.join(pair)}' has a word that no image and no other "
                     "pair has. Start a title with #." + ("" if place else " If it is a pair, move it down a line.")
@@ -150,11 +155,12 @@ def _refuse_titles(root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, M
 def used_rows(
     root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, Collection[NamedPair]]
 ) -> Iterator[tuple[dict[str, Any], NamedPair, int]]:
-    """The rows that belong to the split, each with its pair and its index in PARTS."""
+    """Yields the metadata rows that are in a split, each with its pair and its index in PARTS."""
     listed = {pair for part in PARTS for pair in pairs[part]}
     tidy_once = functools.cache(tidy)
     for number, row in enumerate(rows, start=1):
-        pair, part = (tidy_once(row["attr"]), tidy_once(row["obj"])), tidy_once(row["set"])
+        pair = (tidy_once(row["attr"]), tidy_once(row["obj"]))
+        part = tidy_once(row["set"])
         if row["attr"] == "NA" or part == "na" or pair not in listed:
             continue
         if part not in PARTS:
@@ -163,14 +169,16 @@ def used_rows(
 
 
 def read_standard(root: Path) -> Split:
+    """Reads the labels of a dataset in the standard layout."""
     if lacking := [name for name in (METADATA, *PAIR_LISTS.values()) if not (root / name).is_file()]:
         raise MissingFiles(f"{root} lacks {some(lacking)}. The metadata and the three pair lists come with the split.")
     if (root / DERIVED).exists():
         log.warning(
             f"{root.name}: pair lists were derived from the metadata's rows. Pairs without images cannot be recovered, "
-            "so there may be fewer candidates than in the published split. `data fetch --from` takes the real lists."
+            "so there may be fewer candidates than in the published split. Give the real lists to `data fetch --from`."
         )
-    pairs, rows = read_lists(root), read_metadata(root / METADATA)
+    pairs = read_lists(root)
+    rows = read_metadata(root / METADATA)
     _refuse_titles(root, rows, pairs)
     image_root = _image_root(root)
     finder = ImageFinder(image_root)
@@ -198,7 +206,7 @@ def _image_root(root: Path) -> Path:
 
 
 def image_forms(row: dict[str, Any]) -> list[str]:
-    """Returns where a row's image may lie: after the released scripts' renames first, then before them."""
+    """Returns the possible paths of a row's image. Those that the released scripts' renaming gives come first."""
     folder, slash, name = tidy_path(row["image"]).rpartition("/")
     folders = [folder, folder.replace(" ", "_"), folder.replace("_", " ")]
     forms = [f"images/{form}{slash}{name}" for form in dict.fromkeys(folders)]

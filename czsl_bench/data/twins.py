@@ -1,4 +1,4 @@
-"""Images with equal pixels, whatever their files' names, formats and tags."""
+"""Finds images with equal pixels, whatever their files' names, formats and tags."""
 
 import logging
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from czsl_bench.errors import UserError, count
 from czsl_bench.files import write_atomically
 from czsl_bench.system import usable_cores
 
-_WORTH_A_MESSAGE = 10_000  # images
+_MIN_IMAGES_FOR_A_MESSAGE = 10_000
 log = logging.getLogger(__name__)
 
 
 def pixel_keys(paths: Sequence[Path]) -> list[int | UserError]:
-    """For an image that cannot be read, the reason."""
+    """Returns each image's pixel key, or the error if the image cannot be read."""
 
     def key(path: Path) -> int | UserError:
         try:
@@ -32,7 +32,7 @@ def pixel_keys(paths: Sequence[Path]) -> list[int | UserError]:
 
 
 def decoded_keys(dataset: Dataset) -> np.ndarray:
-    """Each image's pixel key. Refuses a dataset with images that cannot be read."""
+    """Returns each image's pixel key. Raises UserError if any image cannot be read."""
     keys = pixel_keys([dataset.split.folder / image for image in dataset.split.images])
     if faults := sorted({str(key) for key in keys if isinstance(key, UserError)}):
         shown = "\n".join(f"- {text}" for text in faults[:50])
@@ -43,13 +43,14 @@ def decoded_keys(dataset: Dataset) -> np.ndarray:
 
 
 def shared_with_train(dataset: Dataset, cache: Path) -> int:
-    """How many val and test images have the pixels of a training image. A split is decoded for this only once."""
+    """Returns how many val and test images have the same pixels as a training image. The number is cached."""
     kept = cache / "shared-images" / dataset.fingerprint
     with suppress(OSError, ValueError):
         return int(kept.read_text())
-    if len(dataset.keys) >= _WORTH_A_MESSAGE:
+    if len(dataset.keys) >= _MIN_IMAGES_FOR_A_MESSAGE:
         log.info(f"Looking for training images in val and test of {dataset.name}. This is done once.")
-    keys, train = decoded_keys(dataset), dataset.split.rows("train")
+    keys = decoded_keys(dataset)
+    train = dataset.split.rows("train")
     shared = int(np.isin(np.delete(keys, train), keys[train]).sum())
     with suppress(OSError):  # a cache may be read-only
         write_atomically(kept, str(shared))

@@ -1,4 +1,4 @@
-"""What can be wrong with a split. A fault refuses the dataset; a doubt is a warning."""
+"""Checks a dataset. A fault raises UserError, and anything that is only doubtful gives a warning."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _LIKE_A_MISSING_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 def version(dataset: Dataset, card: DatasetCard) -> str | None:
-    """Returns "published" if the split agrees with all that the card knows, or another version's name, or None."""
+    """Returns "published" if the dataset matches its card, the name of another known version, or None."""
     counts = dataset.split.counts()
     if agrees(counts, card.counts) and not _differences(dataset.split, card):
         return "published"
@@ -39,9 +39,11 @@ def _differences(split: Split, card: DatasetCard) -> list[str]:
 
 
 def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[str]:
-    """The warnings. Raises on any fault. Without `decode`, images are known by their bytes alone."""
-    split, known_version = dataset.split, version(dataset, card)
-    faults, warnings = list(_partial_labels(split)) or list(_part_faults(split)), []
+    """Returns the warnings, and raises UserError for any fault. `decode` compares images by pixels instead of bytes."""
+    split = dataset.split
+    known_version = version(dataset, card)
+    faults = list(_partial_labels(split)) or list(_split_faults(split))
+    warnings = []
     for part in PARTS:
         rows = split.rows(part)
         if len(strays := rows[split.groups(split.labels[rows], part) < 0]):
@@ -51,7 +53,7 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
                 warnings.append(f"{message} As published, these {len(strays)} are always wrong in the closed world.")
             else:
                 faults.append(message)
-    shared = _in_two_parts(np.unique(split.images.astype(str), return_inverse=True)[1], split.parts)
+    shared = _in_two_splits(np.unique(split.images.astype(str), return_inverse=True)[1], split.parts)
     if shared.any():
         names = sorted(set(split.images[shared]))
         message = f"{count(len(names), 'image')} in two splits: {some(names)}."
@@ -71,21 +73,21 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
     elif card.counts and known_version != "published":
         warnings.append(f"This is the {known_version} version, whose results differ from those of the current one.")
     keys, content = (decoded_keys(dataset), "pixels") if decode else (dataset.keys, "bytes")
-    if copies := sorted(set(split.images[_in_two_parts(keys, split.parts) & ~shared])):
+    if copies := sorted(set(split.images[_in_two_splits(keys, split.parts) & ~shared])):
         warnings.append(f"{count(len(copies), 'file')} with identical {content} in two splits: {some(copies)}.")
-    return [*warnings, *_doubts(split), *_idle_aliases(dataset, card)]
+    return [*warnings, *_warnings(split), *_unused_aliases(dataset, card)]
 
 
-def _idle_aliases(dataset: Dataset, card: DatasetCard) -> Iterator[str]:
+def _unused_aliases(dataset: Dataset, card: DatasetCard) -> Iterator[str]:
     names = {*dataset.split.attrs, *dataset.split.objs}
     of_other_versions = {tidy(name) for name in card.aliases} if card.counts else set()
-    if idle := sorted(dataset.aliases.keys() - names - of_other_versions):
-        match = closest(idle[0], names)
-        hint = f" Did you mean '{match}' for '{idle[0]}'?" if match else ""
-        yield f"The aliases have {count(len(idle), 'name')} that the dataset lacks: {some(idle)}.{hint}"
+    if unused := sorted(dataset.aliases.keys() - names - of_other_versions):
+        match = closest(unused[0], names)
+        hint = f" Did you mean '{match}' for '{unused[0]}'?" if match else ""
+        yield f"The aliases have {count(len(unused), 'name')} that the dataset lacks: {some(unused)}.{hint}"
 
 
-def _in_two_parts(identities: np.ndarray, parts: np.ndarray) -> np.ndarray:
+def _in_two_splits(identities: np.ndarray, parts: np.ndarray) -> np.ndarray:
     return np.sum([np.isin(identities, identities[parts == part]) for part in range(len(PARTS))], axis=0) > 1
 
 
@@ -94,8 +96,9 @@ def _pairs(split: Split, codes: np.ndarray) -> str:
 
 
 def _partial_labels(split: Split) -> Iterator[str]:
-    """A name such as NA that val and test never have is a missing label."""
-    pairs, train = split.decode(split.labels), split.rows("train")
+    """Yields a fault for each name, such as NA, that looks like a missing label and occurs only in train."""
+    pairs = split.decode(split.labels)
+    train = split.rows("train")
     for side, (kind, names) in enumerate((("attribute", split.attrs), ("object", split.objs))):
         for index in np.setdiff1d(pairs[train, side], np.delete(pairs[:, side], train)):
             if names[index] in _LIKE_A_MISSING_VALUE:
@@ -106,7 +109,7 @@ def _partial_labels(split: Split) -> Iterator[str]:
                 )
 
 
-def _part_faults(split: Split) -> Iterator[str]:
+def _split_faults(split: Split) -> Iterator[str]:
     if len(split.rows("train")) < 2 or len(split.seen) < 2:
         yield "The train split has fewer than two images or pairs. Add some, or use `czsl-bench data split`."
     for part in PARTS:
@@ -120,7 +123,7 @@ def _part_faults(split: Split) -> Iterator[str]:
                 )
 
 
-def _doubts(split: Split) -> Iterator[str]:
+def _warnings(split: Split) -> Iterator[str]:
     for part in PARTS:
         if len(empty := np.setdiff1d(split.pairs[part], split.labels[split.rows(part)])):
             yield f"{count(len(empty), f'{part} pair')} without images: {_pairs(split, empty)}."
@@ -139,4 +142,4 @@ def _doubts(split: Split) -> Iterator[str]:
         train = split.rows("train")
         also = split.also[train] * len(split.objs) + split.labels[train, None] % len(split.objs)
         if len(leaked := np.intersect1d(also, split.unseen("closed", "val", "test"))):
-            yield f"By 'also', training images show {count(len(leaked), 'unseen pair')}: {_pairs(split, leaked)}."
+            yield f"According to the 'also' column, training images show {count(len(leaked), 'unseen pair')}: {_pairs(split, leaked)}."

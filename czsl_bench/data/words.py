@@ -1,4 +1,4 @@
-"""Word vectors for the names of attributes and objects."""
+"""Reads the word vectors for the names of attributes and objects."""
 
 import gzip
 import re
@@ -15,7 +15,7 @@ from czsl_bench.api import TextEncoder
 from czsl_bench.errors import UserError, count
 from czsl_bench.names import as_words
 
-# What `data fetch` gets, under paths.data.
+# Where `data fetch` puts the published vectors, under paths.data.
 PUBLISHED = {
     "glove": Path("glove", "glove.6B.300d.txt"),
     "fasttext": Path("fasttext", "cc.en.300.vec"),
@@ -33,7 +33,7 @@ def name_vectors(
     data: Path,
     text_encoder: Callable[[], TextEncoder],
 ) -> np.ndarray:
-    """[names, width] float32, with the sources side by side."""
+    """Returns the [names, width] float32 vectors. The vectors of several sources are concatenated."""
     terms = {name: re.findall(r"[^ _]+", aliases.get(name, name)) or [name] for name in names}
     spelt = {term for parts in terms.values() for term in parts}
     wanted = spelt.union(*(as_words(term).split() for term in spelt), _words_in((), list(spelt)))
@@ -49,9 +49,12 @@ def name_vectors(
             vectors = read_vectors(path, wanted)
             words = {name: _words_in(vectors, parts) for name, parts in terms.items()}
             lacking = {name: [word for word in parts if word not in vectors] for name, parts in words.items()}
-            if listed := [
-                name if gone == [name] else f"{name} ({', '.join(gone)})" for name, gone in lacking.items() if gone
-            ]:
+            listed = [
+                name if absent == [name] else f"{name} ({', '.join(absent)})"
+                for name, absent in lacking.items()
+                if absent
+            ]
+            if listed:
                 complaints.append(f"{path} has no vector for {count(len(listed), 'name')}: {', '.join(listed)}.")
                 if not vectors:
                     complaints.append("Check its format: a line holds a word and its numbers, with spaces between.")
@@ -59,14 +62,18 @@ def name_vectors(
                 blocks.append(np.stack([np.mean([vectors[word] for word in words[name]], axis=0) for name in names]))
     if complaints:
         raise UserError(
-            "\n".join(complaints) + "\nGive each other words in an aliases.csv (columns: name, words) in the "
+            "\n".join(complaints)
+            + "\nGive other words for each of these names in an aliases.csv (columns: name, words) in the "
             "dataset's folder, or change protocol.words."
         )
     return np.concatenate(blocks, axis=1).astype(np.float32)
 
 
 def _words_in(known: Collection[str], terms: Sequence[str]) -> list[str]:
-    """The words of `as_words`, but a file's own entry for "u.s." comes first, and one for "mid-calf" may be lacking."""
+    """Splits terms into words with `as_words`. A term in `known`, such as "u.s.", stays whole.
+
+    A word with hyphens that is not in `known`, such as "mid-calf", is split at them.
+    """
     words = [word for term in terms for word in ([term] if term in known else as_words(term).split())]
     return [part for word in words for part in ([word] if word in known else re.findall("[^-]+", word) or [word])]
 
@@ -94,7 +101,10 @@ def _vectors_file(source: str, data: Path) -> Path:
 
 
 def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
-    """The wanted lower-case words of a GloVe, word2vec or fastText file. A cased entry serves if no other does."""
+    """Returns the vectors of the `wanted` lower-case words from a GloVe, word2vec or fastText file.
+
+    An entry with capital letters is used only if the file has no lower-case entry for the word.
+    """
     keys = {word.encode(): word for word in wanted}
     vectors: dict[str, np.ndarray] = {}
     exact: set[bytes] = set()
@@ -110,7 +120,8 @@ def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
                     vector = np.frombuffer(values, "<f4") if binary else _numbers(values)
                     if vector is not None:
                         vectors[keys[key]] = vector.astype(np.float64)
-                        exact.update([key] if key == word else [])
+                        if key == word:
+                            exact.add(key)
                         if len(exact) == len(keys):
                             break
     except (OSError, EOFError, ValueError, zlib.error) as error:
@@ -121,7 +132,7 @@ def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
 
 
 def _numbers(values: bytes) -> np.ndarray | None:
-    """None for a line that is no single word's: word2vec's header, or one of GloVe's phrases with spaces."""
+    """Parses a vector. Returns None for word2vec's header line, and for GloVe's phrases that contain spaces."""
     try:
         vector = np.array(values.split(), dtype=np.float32)
     except ValueError:
@@ -138,10 +149,16 @@ def _text_entries(file: IO[bytes]) -> Iterator[tuple[bytes, bytes]]:
 
 def _binary_entries(file: IO[bytes]) -> Iterator[tuple[bytes, bytes]]:
     entries, width = map(int, file.readline(100).split())
-    length, block, start = 4 * width, b"", 0
+    length = 4 * width
+    block = b""
+    start = 0
     for _ in range(entries):
         while (space := block.find(b" ", start)) < 0 or space + length >= len(block):
-            if len(block) - start > _LONGEST_LINE or not (more := file.read(_LONGEST_LINE)):
+            more = file.read(_LONGEST_LINE)
+            if len(block) - start > _LONGEST_LINE or not more:
                 raise EOFError("it ends early")
-            block, start = block[start:] + more, 0
-        yield block[start:space].lstrip(b"\n"), block[space + 1 : (start := space + 1 + length)]
+            block = block[start:] + more
+            start = 0
+        end = space + 1 + length
+        yield block[start:space].lstrip(b"\n"), block[space + 1 : end]
+        start = end

@@ -6,10 +6,11 @@ _beats = ctypes.c_uint64()
 
 
 def beat() -> None:
-    """Call it after each step, each scored block, and in any long wait that is in order."""
+    """Reports progress. Call it after each step, after each scored block, and during any expected long wait."""
     _beats.value += 1
 
 
 def count_in(shared: ctypes.c_uint64) -> None:
+    """Makes `beat` count in this shared memory, which the supervisor reads."""
     global _beats
     _beats = shared

@@ -1,4 +1,4 @@
-"""One of a seed's processes, joined to the others through Accelerate."""
+"""A rank is one of the processes that train a seed together. Accelerate connects them."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,7 +14,7 @@ Gathered = TypeVar("Gathered")
 
 @dataclass(frozen=True)
 class TrialResources:
-    """What one trial has been given."""
+    """The processes, threads and GPUs that one trial may use."""
 
     processes: int = 1
     threads: int = 1  # for each process
@@ -27,6 +27,8 @@ class TrialResources:
 
 
 class Rank:
+    """One process of a seed, with its device and its connection to the other processes."""
+
     def __init__(self, resources: TrialResources, precision: str = "fp32") -> None:
         self.resources = resources
         # A reused worker would otherwise keep the last trial's precision.
@@ -45,13 +47,14 @@ class Rank:
             raise RuntimeError(f"Accelerate joined {self.count} processes, not {resources.processes}.")
 
     def gather(self, item: Gathered) -> list[Gathered]:
+        """Returns the items of all ranks, in rank order. Every rank must call it."""
         items = [item] * self.count
         if self.count > 1:
             distributed.all_gather_object(items, item)
         return items
 
     def share_buffers(self, module: torch.nn.Module) -> None:
-        """On CPUs each rank keeps BatchNorm statistics of its own. The first rank's are evaluated and saved."""
+        """Copies the first rank's buffers to all ranks. On CPUs, each rank has its own BatchNorm statistics."""
         if self.count > 1:
             saved = module.state_dict()
             for name, buffer in module.named_buffers():
@@ -60,8 +63,11 @@ class Rank:
 
 
 class LoneRank(Rank):
-    """For scoring in one process. It leaves Accelerate's global state alone, which may be a caller's."""
+    """A rank for scoring in one process. It does not touch Accelerate's global state, which the caller may be using."""
 
     def __init__(self, resources: TrialResources) -> None:
-        self.resources, self.index, self.count, self.gpu_share = resources, 0, 1, 1.0
+        self.resources = resources
+        self.index = 0
+        self.count = 1
+        self.gpu_share = 1.0
         self.device = torch.device("cuda", torch.cuda.current_device()) if resources.uses_gpu else torch.device("cpu")

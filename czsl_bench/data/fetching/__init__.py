@@ -1,1 +1,1 @@
-"""`data fetch`: from addresses, archives and half-made folders to a whole dataset or a file of word vectors."""
+"""Implements `data fetch`, which makes a dataset or a vectors file from URLs, archives and incomplete folders."""

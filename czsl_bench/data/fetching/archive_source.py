@@ -1,4 +1,4 @@
-"""Where one fetch gets its files: what the user brings, earlier downloads, and the card's addresses."""
+"""Supplies the files for one `data fetch`: the user's own, earlier downloads, or new downloads."""
 
 import errno
 import functools
@@ -21,30 +21,36 @@ Opener = Callable[[Path, Path], None]  # puts a file's content into an empty fol
 
 
 class Unavailable(UserError):
-    """An archive of the card cannot be had."""
+    """One of the card's archives cannot be downloaded or opened."""
 
 
 @dataclass(frozen=True)
 class ArchiveSource:
+    """The places from which one `data fetch` can get a dataset's archives."""
+
     name: str
     card: DatasetCard
     data: Path
-    brought: Sequence[Path]
+    brought: Sequence[Path]  # the paths given to --from
     urls: Mapping[str, str]  # the user's addresses, by the card's key for an archive
     show: Show
 
     @property
     def staging(self) -> Path:
+        """The temporary folder of this fetch. It is on the same disk as the dataset."""
         return self.data.resolve() / f".{self.name}.partial"
 
     def scratch(self) -> Path:
+        """Returns a new empty folder inside `staging`."""
         self.staging.mkdir(exist_ok=True)
         return Path(tempfile.mkdtemp(dir=self.staging))
 
     def saved_as(self, key: str) -> Path:
+        """Returns the path at which a downloaded archive is kept."""
         return self.data / "downloads" / self.card.archives[key].file
 
     def by_hand(self, key: str) -> str:
+        """Returns instructions for downloading an archive by hand."""
         archive = self.card.archives[key]
         if archive.by_hand:
             return (
@@ -58,26 +64,29 @@ class ArchiveSource:
         )
 
     def opened(self, path: Path, opener: Opener) -> Path:
-        """A folder with the content of a file or folder of the user's."""
+        """Returns a folder with the content of a file or folder that the user gave."""
         if path.is_dir():
             return path.resolve()
         for archive in self.card.archives.values():
             if path.name == archive.file:
                 _check(path, archive, strictly=False)
         try:
-            opener(path, folder := self.scratch())
+            folder = self.scratch()
+            opener(path, folder)
         except BadFile as error:
             raise UserError(f"{path} {error}. Download it again.") from None
         return folder
 
     def downloaded(self, key: str, opener: Opener) -> Path:
-        """A folder with the content of one of the card's archives. It is downloaded unless a sound copy is saved."""
-        archive, saved = self.card.archives[key], self.saved_as(key)
+        """Returns a folder with the content of an archive, which is downloaded unless an intact copy is saved."""
+        archive = self.card.archives[key]
+        saved = self.saved_as(key)
         has_address = key in self.urls or not archive.by_hand
         if saved.exists():
             try:
                 _check(saved, archive, strictly=key not in self.urls)
-                opener(saved, folder := self.scratch())
+                folder = self.scratch()
+                opener(saved, folder)
                 return folder
             except BadFile as error:
                 if not has_address:
@@ -99,18 +108,20 @@ class ArchiveSource:
             raise Unavailable(f"{error} {self.by_hand(key)}") from None
 
     def _opened_download(self, key: str, url: str, opener: Opener) -> Path:
-        archive, saved = self.card.archives[key], self.saved_as(key)
+        archive = self.card.archives[key]
+        saved = self.saved_as(key)
         fresh = self.scratch() / archive.file
         saved.parent.mkdir(exist_ok=True)
         self._download(url, fresh)
         try:
             _check(fresh, archive, strictly=key not in self.urls)
-            opener(fresh, folder := self.scratch())
+            folder = self.scratch()
+            opener(fresh, folder)
         except BadFile as error:
             fresh.unlink()
-            raise Unavailable(f"What came from {url} {error}.") from None
+            raise Unavailable(f"The file from {url} {error}.") from None
         finally:
-            if fresh.exists():  # also if the disk was too small to unpack it
+            if fresh.exists():  # keep the download even if the disk was too small to unpack it
                 if saved.exists():
                     saved.replace(f"{saved}.old")
                 shutil.move(fresh, saved)
@@ -128,7 +139,11 @@ class ArchiveSource:
 
 
 def _check(path: Path, archive: Archive, strictly: bool) -> None:
-    """What the user chose may be a mirror that packs the same files anew, so there a difference is a warning."""
+    """Compares a file with its published checksum.
+
+    A mismatch is only a warning unless `strictly`, because a mirror that the user chose may have repacked the same
+    files.
+    """
     if not archive.checksum:
         return
     algorithm = archive.checksum.partition(":")[0]
@@ -138,4 +153,4 @@ def _check(path: Path, archive: Archive, strictly: bool) -> None:
         difference = f"has the checksum {found}, not the published {archive.checksum}"
         if strictly:
             raise BadFile(difference)
-        log.warning(f"{path.name} {difference}. It is used, as you chose where it came from.")
+        log.warning(f"{path.name} {difference}. It is used anyway, because you chose its source.")

@@ -17,12 +17,12 @@ from czsl_bench.files import require_disk
 MAX_BYTES = 200_000_000_000
 MAX_FILES = 2_000_000
 SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-DISK_CURE = "Free some space, or set paths.data to a larger disk."
+DISK_FIX = "Free some space, or set paths.data to a larger disk."
 log = logging.getLogger(__name__)
 
 
 class BadFile(UserError):
-    """Its message goes after the name of a file, and says what is wrong with it."""
+    """A file is damaged or of the wrong kind. The message continues a sentence that starts with the file's name."""
 
 
 def _inside(archive: Path, name: str) -> PurePosixPath:
@@ -35,6 +35,7 @@ def _inside(archive: Path, name: str) -> PurePosixPath:
 
 
 def check_size(archive: Path, files: int, total: int) -> None:
+    """Raises UserError if an archive unpacks to too many files or bytes."""
     if files > MAX_FILES or total > MAX_BYTES:
         raise UserError(
             f"{archive} is refused: it unpacks to more than {size(MAX_BYTES)} or {MAX_FILES:,} files, which is the "
@@ -49,12 +50,13 @@ def _write(content: IO[bytes], target: Path) -> None:
 
 
 def unpack(archive: Path, folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
-    """Everything is checked before anything is written. No link is ever made, so none can lead outside."""
+    """Unpacks the `wanted` files. It checks all entries first, and never makes a link, which could lead outside."""
     log.info(f"Unpacking {archive.name}.")
     try:
         if tarfile.is_tarfile(archive):
             with tarfile.open(archive) as tar:
-                members, total = [], 0
+                members = []
+                total = 0
                 for number, member in enumerate(tar, start=1):
                     total += member.size
                     check_size(archive, number, total)
@@ -62,14 +64,14 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[str], bool] = lambda n
                         raise UserError(f"{archive} is refused: '{member.name}' is a link or a device, not a file.")
                     if wanted(_inside(archive, member.name).name) and member.isfile():
                         members.append(member)
-                require_disk(folder, sum(member.size for member in members), f"Unpacking {archive.name}", DISK_CURE)
+                require_disk(folder, sum(member.size for member in members), f"Unpacking {archive.name}", DISK_FIX)
                 for member in members:
                     _write(tar.extractfile(member), folder / _inside(archive, member.name))  # type: ignore[arg-type]
         else:
             with zipfile.ZipFile(archive) as zipped:
                 check_size(archive, len(zipped.infolist()), sum(entry.file_size for entry in zipped.infolist()))
                 entries = [e for e in zipped.infolist() if wanted(_inside(archive, e.filename).name) and not e.is_dir()]
-                require_disk(folder, sum(entry.file_size for entry in entries), f"Unpacking {archive.name}", DISK_CURE)
+                require_disk(folder, sum(entry.file_size for entry in entries), f"Unpacking {archive.name}", DISK_FIX)
                 for entry in entries:
                     _write(zipped.open(entry), folder / _inside(archive, entry.filename))
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:

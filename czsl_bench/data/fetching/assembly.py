@@ -1,6 +1,7 @@
-"""Puts a dataset in the standard layout together: first its split, and then the images that the split names.
+"""Assembles a dataset in the standard layout: first its labels, and then the images that the labels name.
 
-A new one is made aside, and moved into place when whole. A folder that is there gains what it lacks.
+A new dataset is built in a temporary folder, and moved into place when it is complete. An existing folder gets only the
+files that it lacks.
 """
 
 import itertools
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def fetch_dataset(archive_source: ArchiveSource) -> Path:
+    """Fetches or completes a dataset, and returns its folder."""
     names = [archive_source.name, *archive_source.card.folder_names]
     place = next((path for name in names if (path := archive_source.data / name).exists()), None)
     if place is None:
@@ -41,10 +43,10 @@ def fetch_dataset(archive_source: ArchiveSource) -> Path:
         raise UserError(f"{root} exists, but is not {archive_source.name} as it is published. Move it away first.")
     assembly = _Assembly(archive_source, root, place)
     may_bring_real_lists = (root / DERIVED).exists() and (archive_source.brought or archive_source.urls)
-    if not may_bring_real_lists and assembly.is_whole():
+    if not may_bring_real_lists and assembly.is_complete():
         log.info(f"{archive_source.name} is already in {root}. To fetch it again, remove that folder.")
         return root
-    log.info(f"Adding what {root} lacks.")
+    log.info(f"Adding the missing files to {root}.")
     try:
         assembly.complete()
     except BaseException:
@@ -53,23 +55,30 @@ def fetch_dataset(archive_source: ArchiveSource) -> Path:
     return root
 
 
-def _is_there(file: Path) -> bool:
+def _has_content(file: Path) -> bool:
     return file.is_file() and file.stat().st_size > 0
 
 
 class _Assembly:
     def __init__(self, archive_source: ArchiveSource, root: Path, place: Path | None) -> None:
-        """`place` is the user's half-made folder, which is the root or holds it."""
-        self.archive_source, self.card, self.root, self.place = archive_source, archive_source.card, root, place
-        self.trees, self.merger = Trees(archive_source), Merger(archive_source.staging)
-        self.gave_split: set[Path | None] = set()  # of the paths that were brought
+        """`place` is the user's incomplete folder, if there is one. It is `root` or a folder above it."""
+        self.archive_source = archive_source
+        self.card = archive_source.card
+        self.root = root
+        self.place = place
+        self.trees = Trees(archive_source)
+        self.merger = Merger(archive_source.staging)
+        self.gave_split: set[Path | None] = set()  # the --from paths that supplied labels; None for other sources
         self.gave_images: set[Path | None] = set()
         self.split_folders: set[Path] = set()
-        self.unopened = sorted(self.card.archives, key=lambda key: self.card.archives[key].to)  # the split's first
+        # The archive with the labels comes first.
+        self.unopened = sorted(self.card.archives, key=lambda key: self.card.archives[key].to)
 
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return (
-            self._has_metadata() and all(_is_there(self.root / f) for f in PAIR_LISTS.values()) and not self._missing()
+            self._has_metadata()
+            and all(_has_content(self.root / f) for f in PAIR_LISTS.values())
+            and not self._missing()
         )
 
     def complete(self) -> None:
@@ -89,15 +98,19 @@ class _Assembly:
             log.warning(warning)
 
     def _download(self, key: str) -> Tree:
-        self.trees.add(tree := Tree(self.archive_source.downloaded(key, unpack), None))
+        tree = Tree(self.archive_source.downloaded(key, unpack), None)
+        self.trees.add(tree)
         self.unopened.remove(key)
         return tree
 
-    def _refuse_idle(self, idle: list[Path]) -> None:
-        """Before a long download that the user meant to avoid."""
-        if idle:
-            cures = " ".join(map(self.archive_source.by_hand, self.card.archives))
-            raise UserError(f"{idle[0]} holds no part of {self.archive_source.name}. {cures}")
+    def _refuse_unused(self, unused: list[Path]) -> None:
+        """Raises UserError if a --from path supplied nothing.
+
+        This prevents a long download that the user meant to avoid.
+        """
+        if unused:
+            fixes = " ".join(map(self.archive_source.by_hand, self.card.archives))
+            raise UserError(f"{unused[0]} holds no part of {self.archive_source.name}. {fixes}")
 
     # The split
 
@@ -108,7 +121,7 @@ class _Assembly:
     def _has_metadata(self) -> bool:
         try:
             return (self.root / METADATA).is_file() and bool(self.rows)
-        except UserError:  # it may be cut short; if no archive mends it, the error comes again
+        except UserError:  # the file may be truncated; the error is raised later if no archive replaces it
             return False
 
     def _derived(self) -> list[str]:
@@ -116,7 +129,7 @@ class _Assembly:
         return [name for name in PAIR_LISTS.values() if name in marker.read_text()] if marker.exists() else []
 
     def _lacking_lists(self) -> list[str]:
-        return [name for name in PAIR_LISTS.values() if not _is_there(self.root / name) or name in self._derived()]
+        return [name for name in PAIR_LISTS.values() if not _has_content(self.root / name) or name in self._derived()]
 
     def _get_split(self) -> None:
         key = self.unopened[0]
@@ -124,7 +137,7 @@ class _Assembly:
             return
         if not (self._has_metadata() and self.gave_split - {None}) or key in self.archive_source.urls:
             with_photos = {tree.brought for tree in self.trees.open if any(_photos(tree.folder))}
-            self._refuse_idle(
+            self._refuse_unused(
                 [path for path in self.archive_source.brought if path not in self.gave_split | with_photos]
             )
             try:
@@ -133,7 +146,7 @@ class _Assembly:
                 if not self._has_metadata():
                     cause = f"No {METADATA} was found. " if self.archive_source.brought or self.place else ""
                     if (self.root / METADATA).exists():
-                        standard.read_metadata(self.root / METADATA)  # says what is wrong with it
+                        standard.read_metadata(self.root / METADATA)  # raises an error that explains the damage
                     raise UserError(f"{cause}{error}") from None
                 log.warning(str(error))
             if self._search_for_split():
@@ -153,7 +166,10 @@ class _Assembly:
         return False
 
     def _split_folders(self, tree: Tree) -> list[Path]:
-        """Several only if they are parts of one download: they share their name, or no file."""
+        """Returns the tree's folders that hold labels.
+
+        Several folders are accepted only as pieces of one download: they have the same name, or no file in common.
+        """
         names = {
             self.archive_source.name,
             *self.card.folder_names,
@@ -174,7 +190,7 @@ class _Assembly:
         self.gave_split.add(tree.brought)
         self.split_folders.add(source)
         derived = self._derived()
-        if derived and not (source / DERIVED).exists() and all(_is_there(source / name) for name in derived):
+        if derived and not (source / DERIVED).exists() and all(_has_content(source / name) for name in derived):
             for name in derived:
                 self.merger.copy(source / name, self.root / name)
             self.merger.remove(self.root / DERIVED)
@@ -201,13 +217,13 @@ class _Assembly:
         return [row for row, _, _ in standard.used_rows(self.root, self.rows, standard.read_lists(self.root))]
 
     def _missing(self) -> list[dict[str, Any]]:
-        """Returns the rows without an image. It refuses to let another edition's images be completed."""
+        """Returns the rows without an image. Raises UserError if the other images are from another edition."""
         finder = standard.ImageFinder(self.root)
         missing = [
-            row for row in self._used_rows if not (image := finder.find(row)) or not _is_there(self.root / image)
+            row for row in self._used_rows if not (image := finder.find(row)) or not _has_content(self.root / image)
         ]
         if missing and (message := wrong_edition(self.root, self.card)):
-            raise UserError(f"{self.archive_source.name} is not whole: {self._describe(missing)} {message}")
+            raise UserError(f"{self.archive_source.name} is incomplete: {self._describe(missing)} {message}")
         return missing
 
     def _describe(self, missing: list[dict[str, Any]]) -> str:
@@ -226,27 +242,31 @@ class _Assembly:
         searched = 0
         while missing := self._missing():
             for tree in itertools.islice(self.trees, searched, None):
-                if self._take_images(tree) and not (missing := self._missing()):
-                    return
+                if self._take_images(tree):
+                    missing = self._missing()
+                    if not missing:
+                        return
             searched = len(self.trees.open)
             key = self.unopened[-1] if self.unopened else list(self.card.archives)[-1]
-            at_hand = key in self.archive_source.urls or self.archive_source.saved_as(key).exists()
-            lack = self._describe(missing)
-            if not self.unopened or (self.gave_images - {None} and not at_hand):
-                raise UserError(f"{self.archive_source.name} is not whole: {lack} {self.archive_source.by_hand(key)}")
-            self._refuse_idle(
+            has_archive = key in self.archive_source.urls or self.archive_source.saved_as(key).exists()
+            description = self._describe(missing)
+            if not self.unopened or (self.gave_images - {None} and not has_archive):
+                raise UserError(
+                    f"{self.archive_source.name} is incomplete: {description} {self.archive_source.by_hand(key)}"
+                )
+            self._refuse_unused(
                 [path for path in self.archive_source.brought if path not in self.gave_split | self.gave_images]
             )
             try:
                 self._download(key)
             except Unavailable as error:
                 raise UserError(
-                    f"{lack} {error}" if self.place or self.archive_source.brought else str(error)
+                    f"{description} {error}" if self.place or self.archive_source.brought else str(error)
                 ) from None
 
     @cached_property
     def _wanted(self) -> dict[tuple[str, str], list[str]]:
-        """The paths that rows name within images or _images, by that folder and their first step in it."""
+        """The image paths in the metadata, grouped by their top folder (images or _images) and first component."""
         wanted = defaultdict(list)
         for row in self.rows:
             for form in standard.image_forms(row):
@@ -256,7 +276,7 @@ class _Assembly:
         return wanted
 
     def _take_images(self, tree: Tree) -> bool:
-        """Images are known by the rows that name them, whatever the folder above them is called."""
+        """Adds the tree's images that the metadata names, from a folder of any name. Returns whether there were any."""
         own = [(self.root / top).resolve() for top in IMAGE_FOLDERS]
         found = [
             (entry, top)
@@ -277,13 +297,15 @@ class _Assembly:
         return bool(found)
 
     def _copy_by_pair(self) -> None:
-        """As the released scripts do, so that other programs can use the folder too."""
+        """Copies the images into a folder for each pair, as the released scripts do, so that they can use it too."""
+        if self.card.rename != "by-pair":
+            return
         finder = standard.ImageFinder(self.root)
-        for row in self.rows if self.card.rename == "by-pair" else ():
+        for row in self.rows:
             source = self.root / (finder.find(row) or finder.expected(row))
             copy = self.root / "images" / tidy_path(row["image"])
             inside = all(path.resolve().is_relative_to(self.root.resolve()) for path in (source, copy))
-            if inside and source.is_file() and not _is_there(copy):
+            if inside and source.is_file() and not _has_content(copy):
                 self.merger.copy(source, copy)
 
 

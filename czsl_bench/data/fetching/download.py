@@ -1,4 +1,4 @@
-"""One download through pooch, with retries, progress and a look at the free disk."""
+"""Downloads one file with pooch, with retries, a progress report and a check of the free disk space."""
 
 import logging
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pooch
 
-from czsl_bench.data.fetching.archives import DISK_CURE, MAX_BYTES
+from czsl_bench.data.fetching.archives import DISK_FIX, MAX_BYTES
 from czsl_bench.errors import UserError, size
 from czsl_bench.files import require_disk
 
@@ -15,10 +15,13 @@ _SECONDS_OF_SILENCE = 30
 
 
 class _Meter:
-    """What pooch takes for a progress bar. It sets `total` before it reads the first byte."""
+    """A progress bar in the form that pooch expects. pooch sets `total` before it reads the first byte."""
 
     def __init__(self, target: Path, show: Callable[[int, int], None]) -> None:
-        self.target, self.show, self.done, self._total = target, show, 0, 0
+        self.target = target
+        self.show = show
+        self.done = 0
+        self._total = 0
 
     @property
     def total(self) -> int:
@@ -26,9 +29,10 @@ class _Meter:
 
     @total.setter
     def total(self, total: int) -> None:
-        self.done, self._total = 0, total
+        self.done = 0
+        self._total = total
         self._check_limit(total)
-        require_disk(self.target.parent, 2 * total, f"Downloading and unpacking {self.target.name}", DISK_CURE)
+        require_disk(self.target.parent, 2 * total, f"Downloading and unpacking {self.target.name}", DISK_FIX)
 
     def _check_limit(self, byte_count: int) -> None:
         if byte_count > MAX_BYTES:
@@ -49,7 +53,7 @@ class _Meter:
 
 
 def download(url: str, target: Path, show: Callable[[int, int], None]) -> None:
-    """`target` appears only when it is whole. Raises OSError or ValueError if the address gives nothing."""
+    """Downloads `url` to `target`, which appears only when complete. Raises OSError or ValueError on failure."""
     pooch.get_logger().setLevel(logging.ERROR)
     store = pooch.create(
         target.parent, "", registry={target.name: None}, urls={target.name: url}, retry_if_failed=_RETRIES

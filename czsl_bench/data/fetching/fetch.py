@@ -1,4 +1,4 @@
-"""Gets a published dataset or word vectors into paths.data."""
+"""Fetches a published dataset or word vectors into paths.data."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -15,12 +15,13 @@ from czsl_bench.plugins import registry
 
 
 def fetch(name: str, data: Path, brought: Sequence[Path], addresses: Sequence[str], show: Show) -> Path:
-    """Returns the folder that holds it."""
+    """Fetches a dataset or word vectors, and returns the folder. `brought` is from --from, `addresses` from --url."""
     catalogue = registry.datasets()
     get: Callable[[ArchiveSource], Path]
     if name.lower() in vectors.ARCHIVES:
         name = name.lower()
-        card, get = DatasetCard(archives={"all": vectors.ARCHIVES[name]}), vectors.fetch_vectors
+        card = DatasetCard(archives={"all": vectors.ARCHIVES[name]})
+        get = vectors.fetch_vectors
     elif name in catalogue:
         card = registry.dataset_card(registry.only(catalogue[name], "dataset"))
         get = fetch_open_vocabulary if card.split_of else fetch_dataset
@@ -43,9 +44,10 @@ def _overrides(card: DatasetCard, addresses: Sequence[str]) -> dict[str, str]:
     for address in addresses:
         key, _, url = address.partition("=")
         if key not in card.archives:
-            key, url = next(iter(card.archives)) if len(card.archives) == 1 else "", address
+            key = next(iter(card.archives)) if len(card.archives) == 1 else ""
+            url = address
         if not key or not url.startswith(("http://", "https://")):
             forms = " or ".join(f"--url {name}=https://..." for name in card.archives)
-            raise UserError(f"Cannot use --url {address}. Write {forms}; a file that you have goes to --from.")
+            raise UserError(f"Cannot use --url {address}. Write {forms}. For a local file, use --from.")
         urls[key] = url
     return urls

@@ -1,4 +1,4 @@
-"""Makes a published open-vocabulary split a dataset in the standard layout, on the images of the one that it splits."""
+"""Converts a published open-vocabulary split to the standard layout. It uses the images of its base dataset."""
 
 import io
 import logging
@@ -22,7 +22,9 @@ _MOST_BYTES = 50_000_000
 
 
 def fetch_open_vocabulary(source: ArchiveSource) -> Path:
-    target, ((key, archive),) = source.data / source.name, source.card.archives.items()
+    """Fetches the labels of an open-vocabulary split, and returns the new dataset's folder."""
+    target = source.data / source.name
+    [(key, archive)] = source.card.archives.items()
     if target.exists():
         log.info(f"{source.name} is already in {target}. To fetch it again, remove that folder.")
         return target
@@ -51,16 +53,18 @@ def fetch_open_vocabulary(source: ArchiveSource) -> Path:
 
 
 def _files(tree: Path, inside: str) -> list[Path]:
-    """Of the whole repository, only those of this dataset's folder."""
+    """Returns the files in a tree. If the tree is the whole repository, it returns only this dataset's files."""
     folders = [] if tree.is_file() else list(folders_under(tree))
     folders = [folder for folder in folders if folder.name == Path(inside).name] or folders
     return [file for folder in folders for file in sorted(folder.iterdir()) if file.is_file()] if folders else [tree]
 
 
 def _only(files: list[Path], pattern: str) -> Path:
-    if len(found := [file for file in dict.fromkeys(files) if file.match(pattern)]) != 1:
+    found = [file for file in dict.fromkeys(files) if file.match(pattern)]
+    if len(found) != 1:
         raise UserError(
-            f"It needs one file named {pattern}, and found {len(found)}. Give the split's own files to --from."
+            f"The split needs one file named {pattern}, but there are {len(found)}. Give the split's own files to "
+            "--from."
         )
     return found[0]
 
@@ -71,7 +75,7 @@ class _PlainData(pickle.Unpickler):
 
 
 def read_lists(path: Path) -> dict[str, list[tuple[str, str]]]:
-    """Each part's pairs: the union of its groups'."""
+    """Returns the pairs of train, val and test from the authors' pickle, which lists them in groups."""
     if path.stat().st_size > _MOST_BYTES:
         raise UserError(f"{path} is refused: it is larger than {size(_MOST_BYTES)}, which is the limit.")
     try:

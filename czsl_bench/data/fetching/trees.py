@@ -18,13 +18,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Tree:
+    """A folder to search, such as an unpacked archive."""
+
     folder: Path
-    brought: Path | None  # the --from that it came through
+    brought: Path | None  # the --from path that it came from
     nesting: int = 0
 
 
 class Trees:
-    """An archive inside a folder is unpacked only when a search has gone through all that is already open."""
+    """The folders to search. A nested archive is unpacked only after all open folders have been searched."""
 
     def __init__(self, archive_source: ArchiveSource) -> None:
         self.archive_source = archive_source
@@ -33,6 +35,7 @@ class Trees:
         self._known = {path.resolve() for path in archive_source.brought}
 
     def add(self, tree: Tree) -> None:
+        """Adds a folder, and queues the archives inside it."""
         self.open.append(tree)
         if tree.nesting < _DEEPEST_NESTING:
             found = [
@@ -46,7 +49,7 @@ class Trees:
             self._packed.sort(key=lambda item: not self._is_likely(item[0].name.lower()))
 
     def _is_likely(self, file: str) -> bool:
-        """A folder of downloads may hold much else."""
+        """Returns whether an archive's name suggests this dataset. A downloads folder may hold many others."""
         published = [archive.file.lower() for archive in self.archive_source.card.archives.values()]
         return file in published or self.archive_source.name.split("-")[0] in file or "images" in file
 

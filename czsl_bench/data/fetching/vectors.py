@@ -1,4 +1,4 @@
-"""Gets GloVe, fastText or word2vec."""
+"""Fetches the GloVe, fastText or word2vec vectors."""
 
 import functools
 import gzip
@@ -30,11 +30,12 @@ ARCHIVES = {
         checksum="md5:a5e5354d40acb95f9ec66d5977d140ef",
     ),
 }
-_LARGEST_GROWTH = 3.5  # of these files, when they are decompressed
+_LARGEST_GROWTH = 3.5  # the largest factor by which these files grow when they are decompressed
 log = logging.getLogger(__name__)
 
 
 def fetch_vectors(archive_source: ArchiveSource) -> Path:
+    """Fetches a vectors file, and returns its folder."""
     target = archive_source.data / PUBLISHED[archive_source.name]
     if target.is_file() and target.stat().st_size:
         log.info(f"{archive_source.name} is already in {target.parent}. To fetch it again, remove that folder.")
@@ -61,7 +62,7 @@ def _files(place: Path, names: tuple[str, ...]) -> list[Path]:
 
 
 def _extract(name: str, published_name: str, source: Path, folder: Path) -> None:
-    """Makes folder/name from an archive that holds it, or from a file of its kind, compressed or not."""
+    """Writes folder/name from an archive that holds it, or from a plain or gzipped vectors file."""
     target = folder / name
     if zipfile.is_zipfile(source) or _is_tar(source) or source.suffix == ".zip":
         archives.unpack(source, folder / "unpacked", lambda file: file == name)
@@ -73,10 +74,10 @@ def _extract(name: str, published_name: str, source: Path, folder: Path) -> None
     else:
         raise UserError(f"{source} is not {name}. Give that file, {published_name}, or the folder that holds one.")
     try:
-        sound = bool(read_vectors(target, ["the", "red"]))
+        is_valid = bool(read_vectors(target, ["the", "red"]))
     except UserError:
-        sound = False
-    if not sound:
+        is_valid = False
+    if not is_valid:
         raise archives.BadFile(f"holds no word vectors in the format of {name}")
 
 
@@ -91,7 +92,7 @@ def _decompress(source: Path, target: Path) -> None:
     with source.open("rb") as file:
         packed = file.read(2) == b"\x1f\x8b"
     needed = source.stat().st_size * (_LARGEST_GROWTH if packed else 1)
-    require_disk(target.parent, int(needed), f"Unpacking {source.name}", archives.DISK_CURE)
+    require_disk(target.parent, int(needed), f"Unpacking {source.name}", archives.DISK_FIX)
     log.info(f"{'Unpacking' if packed else 'Copying'} {source.name}.")
     try:
         with gzip.open(source) if packed else source.open("rb") as content, target.open("wb") as copy:
