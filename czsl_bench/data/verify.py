@@ -142,4 +142,7 @@ def _warnings(split: Split) -> Iterator[str]:
         train = split.rows("train")
         also = split.also[train] * len(split.objs) + split.labels[train, None] % len(split.objs)
         if len(leaked := np.intersect1d(also, split.unseen("closed", "val", "test"))):
-            yield f"According to the 'also' column, training images show {count(len(leaked), 'unseen pair')}: {_pairs(split, leaked)}."
+            yield (
+                f"According to the 'also' column, training images show {count(len(leaked), 'unseen pair')}: "
+                f"{_pairs(split, leaked)}."
+            )

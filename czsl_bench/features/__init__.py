@@ -1,1 +1,1 @@
-"""Views, backbones, and the bank of their features."""
+"""Turns images into a method's inputs: views, backbones, and the feature bank."""

@@ -1,7 +1,7 @@
-"""torchvision's transforms as pure functions of an image and a key.
+"""Runs torchvision's transforms so that each view depends only on the image and a key.
 
-They draw from the global generator, which a process's threads share with dropout. So they run in worker processes,
-which are seeded anew for every view.
+The transforms draw from the global random generator, which a process's threads share with dropout. They therefore run
+in worker processes, which are seeded again for every view.
 """
 
 import multiprocessing
@@ -32,8 +32,10 @@ _MOST_SPAWNED_WORKERS = 4  # each loads its own copy of torch
 
 @dataclass(frozen=True)
 class Augmentation:
-    name: str  # or a file's path
-    source: str  # of that file
+    """A built-in augmentation, or the transform in a user's file."""
+
+    name: str  # a built-in name, or the path of a transform file
+    source: str  # the text of the transform file
     framing: Framing
 
     @cached_property
@@ -49,13 +51,18 @@ class Augmentation:
         if self.name in named:
             return T.Compose(named[self.name])
         _seed(0)
-        exec(compile(self.source, self.name, "exec"), namespace := {"__name__": "transform", "__file__": self.name})
-        if not callable(transform := namespace.get("transform")):
+        namespace: dict[str, Any] = {"__name__": "transform", "__file__": self.name}
+        exec(compile(self.source, self.name, "exec"), namespace)
+        transform: Callable[[Image.Image], Any] | None = namespace.get("transform")
+        if not callable(transform):
             raise UserError(f"{self.name} defines no `transform`. Write `transform = transforms.Compose([...])` there.")
         return transform
 
     def views(self, path: Path, image_key: int, view_keys: Sequence[int]) -> list[np.ndarray]:
-        image, transform, made = read_image(path, image_key), self._transform, []
+        """Returns one uint8 [H, W, 3] view for each key. This reseeds the global generators, so call it in a worker."""
+        image = read_image(path, image_key)
+        transform = self._transform
+        made = []
         if self.name in ("flip", "mild"):
             image = Image.fromarray(centre_view(image, self.framing))
         for key in view_keys:
@@ -78,7 +85,8 @@ class Augmentation:
             height, width, channels = pixels.shape
             raise UserError(
                 f"The transform of {self.name} gives {width} x {height} pixels in {channels} channels for {path.name}, "
-                f"and protocol.image_size asks for {size} x {size} in 3. It gets the whole image: resize or crop it."
+                f"and protocol.image_size asks for {size} x {size} in 3. The transform gets the whole image, so it "
+                "must resize or crop it."
             )
         return pixels
 
@@ -91,12 +99,13 @@ def _seed(key: int) -> None:
 
 
 class Augmenters:
-    """Worker processes for `count` calling threads. They end with this object, or with this process."""
+    """Worker processes that serve `count` calling threads. They end with this object, or with this process."""
 
     def __init__(self, augmentation: Augmentation, count: int) -> None:
-        import torchvision  # noqa: F401  # once, and not in each worker
+        import torchvision  # noqa: F401  # imported before the fork, so that each worker need not
 
-        self.name, self.idle = augmentation.name, queue.SimpleQueue[Connection]()
+        self.name = augmentation.name
+        self.idle = queue.SimpleQueue[Connection]()
         context: Any = multiprocessing.get_context(system.START_METHOD)
         if system.START_METHOD != "fork":
             count = min(count, _MOST_SPAWNED_WORKERS)
@@ -109,6 +118,7 @@ class Augmenters:
             self.idle.put(ours)
 
     def views(self, path: Path, image_key: int, view_keys: Sequence[int]) -> list[np.ndarray]:
+        """Runs `Augmentation.views` in an idle worker."""
         worker = self.idle.get()
         try:
             worker.send((path, image_key, view_keys))

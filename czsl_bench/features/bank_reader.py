@@ -18,12 +18,15 @@ _MOST_BYTES_MAPPED = 500_000_000
 
 
 def view_checksum(features: np.ndarray, row: int) -> int:
-    """The checksum includes the row's number, so a view in the wrong place counts as damaged."""
+    """Returns a view's checksum. It includes the row's number, so a view in the wrong place counts as damaged."""
     return zlib.crc32(features.data, row)
 
 
 class BankReader:
-    """One kind of a bank's features as an array [images * views, ...]. Several threads may call `take` at once."""
+    """Reads one kind of a bank's features as an array [images * views, ...].
+
+    Several threads may call `take` at once.
+    """
 
     def __init__(
         self, path: Path, shape: tuple[int, ...], checksums: np.ndarray, on_damage: Callable[[], NoReturn]
@@ -50,7 +53,9 @@ class BankReader:
         if not len(rows):
             return out
         if rows.min() < 0 or rows.max() >= self.shape[0]:
-            raise IndexError(f"The bank has {self.shape[0]} views, and not {rows.min()} to {rows.max()}.")
+            raise IndexError(
+                f"The rows {rows.min()} to {rows.max()} are not all among the bank's {self.shape[0]} views."
+            )
         if self._mapped is None:
             self._read(rows, out)
         else:

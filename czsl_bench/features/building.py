@@ -1,4 +1,4 @@
-"""The work of building a bank's missing chunks: decoding runs ahead, and lanes take its views through the backbone."""
+"""Builds a bank's missing chunks. Some threads decode images ahead, while others run the backbone on them."""
 
 import copy
 import itertools
@@ -22,12 +22,12 @@ from czsl_bench.features.viewing import Viewing, ViewMaker
 
 Progress = Callable[[int, int], None]  # gets the views done and the views to do
 _LANES_ON_A_GPU = 2  # one copies and writes while the other computes
-_PLAIN_PASS = 16  # views
+_MIN_VIEWS_IN_A_PASS = 16
 
 
 @dataclass
 class _Lane:
-    """A thread that runs a backbone, on so many chunks at a time, and so many of their views in one pass."""
+    """A thread that runs a backbone. It takes `chunks` chunks at a time, and runs `views` views in one forward pass."""
 
     backbone: Backbone
     chunks: int
@@ -36,6 +36,8 @@ class _Lane:
 
 @dataclass
 class Build:
+    """The job of computing and writing a bank's missing chunks."""
+
     bank: Bank
     images: ImageSet
     viewing: Viewing
@@ -44,11 +46,15 @@ class Build:
     show: Progress
 
     def run(self, backbone: Backbone, on: Sequence[torch.device], threads: int) -> None:
+        """Builds the chunks on the devices `on`, with `threads` threads for decoding."""
         make = ViewMaker(self.viewing, threads)
         lanes = [lane for device in on for lane in self._lanes(backbone, device, threads)]
         chunks = sorted(set().union(*self.missing.values()))
-        done, total = 0, sum(map(self._views_in, chunks))
-        stop, taking, showing = threading.Event(), threading.Lock(), threading.Lock()
+        done = 0
+        total = sum(map(self._views_in, chunks))
+        stop = threading.Event()
+        taking = threading.Lock()
+        showing = threading.Lock()
 
         def work(lane: _Lane, decoding: Iterator[tuple[int, Future[list[np.ndarray]]]]) -> None:
             nonlocal done
@@ -84,6 +90,7 @@ class Build:
         torch.cuda.empty_cache()
 
     def pixels(self, chunk: int, make: ViewMaker) -> list[np.ndarray]:
+        """Returns all views of a chunk's images, as uint8 [H, W, 3] arrays."""
         rows = self.bank.rows(chunk)
         keys = self.images.keys[rows]
         view_keys = views.view_keys(torch.tensor(keys), self.bank.views).tolist()
@@ -103,15 +110,15 @@ class Build:
     @torch.inference_mode()
     def _features(self, lane: _Lane, pixels: Tensor) -> dict[str, np.ndarray]:
         def in_passes(views: int) -> dict[str, np.ndarray]:
-            passes = [self._halves(lane.backbone, some) for some in pixels.split(views)]
+            passes = [self._float16_features(lane.backbone, batch) for batch in pixels.split(views)]
             if len(passes) == 1:
                 return passes[0]
             return {kind: np.concatenate([each[kind] for each in passes]) for kind in self.missing}
 
-        features, lane.views = devices.within_memory(in_passes, lane.views, _PLAIN_PASS)
+        features, lane.views = devices.within_memory(in_passes, lane.views, _MIN_VIEWS_IN_A_PASS)
         return features
 
-    def _halves(self, backbone: Backbone, pixels: Tensor) -> dict[str, np.ndarray]:
+    def _float16_features(self, backbone: Backbone, pixels: Tensor) -> dict[str, np.ndarray]:
         halves = {kind: x.half() for kind, x in backbone(pixels.to(backbone.mean.device), self.missing).items()}
         if not all(features.isfinite().all() for features in halves.values()):
             raise UserError(f"{self.backbone_name} gives features that float16 cannot hold. Choose another backbone.")
@@ -126,14 +133,24 @@ class Build:
 
 
 def pass_size(device: torch.device, image_size: int) -> int:
-    """The views that a GPU takes at once: at 224 pixels, 64 with 8 GB and 576 with 80 GB."""
-    return max(int(_PLAIN_PASS * devices.scale(device) ** 2 * min(224 / image_size, 1) ** 2), _PLAIN_PASS)
+    """Returns the number of views in one forward pass on a GPU.
+
+    At 224 pixels, it is 64 with 8 GB and 576 with 80 GB.
+    """
+    return max(
+        int(_MIN_VIEWS_IN_A_PASS * devices.scale(device) ** 2 * min(224 / image_size, 1) ** 2), _MIN_VIEWS_IN_A_PASS
+    )
 
 
 @contextmanager
 def exact_and_single_threaded() -> Iterator[None]:
-    """A chunk a core scales better than cores sharing a chunk, and its rounding is the same for any number of cores."""
-    threads, matmul = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    """Makes torch use full float32 precision, deterministic kernels and one thread for each operation.
+
+    One chunk for each core scales better than several cores on one chunk. It also makes the rounding independent of the
+    number of cores.
+    """
+    threads = torch.get_num_threads()
+    matmul = torch.get_float32_matmul_precision()
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")
     try:

@@ -1,4 +1,4 @@
-"""Runs a frozen backbone over images to fill their bank: alone, on every device of this machine, or rank by rank."""
+"""Runs a frozen backbone over images to fill their bank, in one process or across the ranks of a seed."""
 
 import itertools
 import uuid
@@ -25,14 +25,20 @@ from czsl_bench.files import digest
 from czsl_bench.probing import HALF_PRECISION_TOLERANCE, TOLERANCE
 from czsl_bench.system import usable_cores
 
-Gather = Callable[[Any], list[Any]]  # every rank gives an item, and gets those of all
+Gather = Callable[[Any], list[Any]]  # each rank gives one item, and gets the items of all ranks
 
 
 class Extractor:
+    """A frozen backbone with its digests and feature shapes. It finds and fills the backbone's banks."""
+
     def __init__(self, backbone: str, image_size: int, precision: str = "fp32", normalize: str = "backbone") -> None:
-        self.name, self.image_size, self.precision, self.normalize = backbone, image_size, precision, normalize
+        self.name = backbone
+        self.image_size = image_size
+        self.precision = precision
+        self.normalize = normalize
         self.is_vision_language = self.backbone.is_vision_language
-        self.weights, self.has_text = self.backbone.digest(), self.backbone.has_text
+        self.weights = self.backbone.digest()
+        self.has_text = self.backbone.has_text
         try:
             kinds = [kind for kind in FEATURES if self.backbone.has_stages or kind not in STAGES]
             sample = self.backbone(torch.tensor(np.array(made_up_image(image_size, image_size)))[None], kinds)
@@ -41,13 +47,15 @@ class Extractor:
                 f"{backbone} cannot take images of {image_size} pixels ({error}). Change protocol.image_size."
             ) from None
         self.shapes = {kind: tuple(features.shape[1:]) for kind, features in sample.items()}
-        self.config, self.probe = self.backbone.config_digest(), feature_probe(sample["pooled"][0])
+        self.config = self.backbone.config_digest()
+        self.probe = feature_probe(sample["pooled"][0])
         self.depth = self.backbone.depth
         self.shapes |= {f"{BLOCK}{index}": self.shapes["tokens"] for index in range(self.depth + 1)}
-        self._banks: WeakValueDictionary[Path, Bank] = WeakValueDictionary()  # so that each takes one open file
+        self._banks: WeakValueDictionary[Path, Bank] = WeakValueDictionary()  # so each bank is locked only once
 
     @staticmethod
     def arguments(protocol: Protocol) -> tuple[str, int, str, str]:
+        """Returns the constructor's arguments for a protocol."""
         return protocol.backbone, protocol.image_size, protocol.backbone_precision, protocol.normalize
 
     @cached_property
@@ -59,11 +67,11 @@ class Extractor:
         vars(self).pop("backbone", None)
 
     def bank(self, cache: Path, images: ImageSet, viewing: Viewing) -> Bank:
-        """While the result lives, `cache --remove` leaves the bank alone."""
+        """Returns the bank for these images and views. While it exists, `cache --remove` does not remove it."""
         transform = self.name, self.weights, self.image_size, self.precision, viewing.count
         key = digest(FORMAT, images.keys.tobytes(), *transform, *viewing.key())
         key = digest(key, self.config) if self.config else key
-        # Something that no key covers may have changed the features. The bank with that key then stays as it is.
+        # The features may have changed for a reason that the key does not cover. We then use a new folder.
         folders = (cache / "banks" / (digest(key, number) if number else key) for number in itertools.count())
         folder = next(folder for folder in folders if self._can_use(folder, viewing))
         bank = self._banks.setdefault(folder, Bank(folder, len(images.paths), max(int(viewing.count), 1), self.shapes))
@@ -72,7 +80,7 @@ class Extractor:
         return bank
 
     def _can_use(self, folder: Path, viewing: Viewing) -> bool:
-        """Whether this folder is free, or holds features that this backbone and these views would give again."""
+        """Returns whether this folder is free, or holds the features that this backbone and these views give."""
         stored = stored_probe(folder / ABOUT)
         if stored is None:  # an earlier release's bank is trusted, unless a transform file made its views
             return not (viewing.code and (folder / ABOUT).exists())
@@ -93,10 +101,10 @@ class Extractor:
         share: tuple[int, int] | None = None,
         on: Sequence[torch.device] = (),
     ) -> bool:
-        """Builds what the bank lacks of these kinds, and says whether it lacked anything.
+        """Builds the missing chunks of these kinds, and returns whether there were any.
 
-        With `share`, which is (index, count), it looks only at every count-th chunk, on this process's own threads,
-        and another process holds the `build_lock`. It works `on` these devices, or else on the CPU.
+        With `share`, which is (index, count), it builds only every count-th chunk, with this process's own threads, and
+        another process must hold the `build_lock`. It runs on the devices `on`, or else on the CPU.
         """
         bank.hold()
         if all(map(bank.is_finished, kinds)):
@@ -106,8 +114,8 @@ class Extractor:
         with build_lock(bank.folder, images.name, take=share is None):
             self._require_usable(bank, viewing)
             missing = {kind: bank.missing(kind, chunks) for kind in kinds}
-            if lacked := any(missing.values()):
-                if "pooled" not in missing:  # it comes free with any other
+            if was_incomplete := any(missing.values()):
+                if "pooled" not in missing:  # the backbone computes it anyway
                     missing["pooled"] = bank.missing("pooled", chunks)
                 about = {"dataset": images.name, "backbone": self.name, "image_size": self.image_size}
                 bank.describe({**about, "views": viewing.count, "probe": self.probe | viewing.probe})
@@ -117,7 +125,7 @@ class Extractor:
             if share in (None, (0, 1)):
                 for kind in missing:
                     bank.mark_finished(kind)
-        return lacked
+        return was_incomplete
 
     def fill_together(
         self,
@@ -130,7 +138,7 @@ class Extractor:
         gather: Gather,
         device: torch.device,
     ) -> None:
-        """Every rank of a seed calls this. Those that see the same cache folder build its bank between them."""
+        """Fills a bank with all ranks of a seed, which must all call this. Ranks that share a cache divide the work."""
         bank.hold()
         if all(gather(all(map(bank.is_finished, kinds)))):
             return
@@ -146,7 +154,10 @@ class Extractor:
 
 
 def _ranks_that_see(folder: Path, index: int, gather: Gather) -> list[int]:
-    """Nodes can have one path for different disks, so each rank leaves a mark and looks for the others'."""
+    """Returns the ranks that share this folder with this rank.
+
+    The same path may be on different disks on different nodes, so each rank writes a file and looks for the others'.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     mark = folder / f".rank-{uuid.uuid4().hex}"
     mark.touch()

@@ -1,4 +1,4 @@
-"""The probes of the image side: a few numbers from a made-up image, through the transform and through the backbone."""
+"""Computes probes, which are a few numbers from a made-up image that show if the views or the backbone changed."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,16 +19,18 @@ _FEATURES = 8
 
 
 def made_up_image(width: int, height: int) -> Image.Image:
-    """Coloured blocks with sharp edges, which every change of colour, position or sharpness affects."""
+    """Returns coloured blocks with sharp edges, which any change of colour, position or sharpness affects."""
     colours = draws.uniform(torch.tensor(draws.key_of("probe")), 12 * 12 * 3).view(12, 12, 3)
     return Image.fromarray((255 * colours).byte().numpy()).resize((width, height), Image.Resampling.NEAREST)
 
 
 def feature_probe(pooled: Tensor) -> ImageProbe:
+    """Returns a few values of one image's pooled features."""
     return {"backbone features": rounded(pooled[:: max(len(pooled) // _FEATURES, 1)].tolist())}
 
 
 def view_probe(views: Sequence[np.ndarray]) -> ImageProbe:
+    """Returns statistics of the colours and the sharpness of some training views."""
     pixels = np.stack(views).astype(np.float32) / 255
     half = pixels.shape[1] // 2
     corners = np.concatenate([pixels[:, :half, :half].mean((1, 2)), pixels[:, half:, half:].mean((1, 2))], axis=1)
@@ -44,4 +46,5 @@ def stored_probe(about: Path) -> ImageProbe | None:
 
 
 def probes_agree(first: Mapping[str, list[float]], second: Mapping[str, list[float]], tolerance: float) -> bool:
+    """Returns whether all entries that both probes have agree within the tolerance."""
     return all(agree(numbers, second.get(name, numbers), tolerance) for name, numbers in first.items())

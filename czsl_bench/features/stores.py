@@ -1,4 +1,4 @@
-"""Where the inputs of a batch come from: the bank, or the image files. Every tensor that they give is a new one."""
+"""Reads a batch's inputs from the bank or from the image files. Every returned tensor is a new copy."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,13 +21,13 @@ from czsl_bench.features.viewing import Viewing, ViewMaker
 
 _IMAGES_IN_A_PASS = 32
 _IMAGES_IN_A_TASK = 4
-SHARE_FOR_A_BANK = 1 / 3  # of a trial's part of a GPU
+SHARE_FOR_A_BANK = 1 / 3  # the fraction of a trial's GPU memory that a bank may take
 _BYTES_IN_A_COPY = 64_000_000
 Inputs = dict[str, Tensor]
 
 
 class Wanted(NamedTuple):
-    """Some kinds of one view of each image, in the order of a whole epoch or evaluation."""
+    """A request for some kinds of input, for one view of each image, in the order of an epoch or an evaluation."""
 
     images: Tensor
     view_ids: Tensor
@@ -35,12 +35,14 @@ class Wanted(NamedTuple):
 
 
 class Store(Protocol):
+    """A source of inputs."""
+
     def read(self, wanted: Sequence[Wanted], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
-        """For each slice, the inputs of each of `wanted`, by kind and on the device."""
+        """Yields, for each slice, the inputs of each request in `wanted`, by kind and on the device."""
 
 
 class BankStore:
-    """A CPU reads the file. A GPU streams it until a copy is there, which gives the very same values."""
+    """Reads features from a bank. On a GPU, it streams them at first, and later keeps a copy there if that fits."""
 
     def __init__(
         self,
@@ -51,7 +53,10 @@ class BankStore:
         gpu_share: float = 1.0,
         progress: Callable[[], None] = lambda: None,
     ) -> None:
-        self.bank, self.device, self.pool, self.progress = bank, device, pool, progress
+        self.bank = bank
+        self.device = device
+        self.pool = pool
+        self.progress = progress
         self.features = {kind: bank.open(kind) for kind in kinds}
         self.gpu_share = gpu_share
         self.on_device: Inputs = {}
@@ -61,10 +66,11 @@ class BankStore:
         rows = [(each.images * self.bank.views + each.view_ids, each.kinds) for each in wanted]
         if not (memory := devices.memory(self.device)):
             return self._on_host(rows, slices)
-        # After one pass the model has taken its memory, and a part that is read only once is never copied whole.
+        # We copy the bank only from the second pass on. By then the model has taken its memory, and a split that is
+        # read only once is never copied.
         room = min(memory.free / 2, memory.total * self.gpu_share * SHARE_FOR_A_BANK)
         if self.read_before and not self.on_device and sum(map(self.bank.size, self.features)) <= room:
-            with suppress(torch.OutOfMemoryError):  # it streams on
+            with suppress(torch.OutOfMemoryError):  # keep streaming
                 self.on_device = {kind: self._uploaded(reader) for kind, reader in self.features.items()}
         self.read_before = True
         return self._resident(rows, slices) if self.on_device else self._streamed(rows, slices)
@@ -97,9 +103,10 @@ class BankStore:
             staged = streaming.Staged([{} for _ in rows], [])
             for (order, kinds), buffers in zip(rows, staged.buffers, strict=True):
                 for kind in kinds:
-                    reader, some = self.features[kind], order.numpy()[places]
-                    buffers[kind] = streaming.buffer((len(some), *reader.shape[1:]), torch.float16, self.device)
-                    staged.tasks.append(functools.partial(reader.take, some, buffers[kind].numpy()))
+                    reader = self.features[kind]
+                    batch_rows = order.numpy()[places]
+                    buffers[kind] = streaming.buffer((len(batch_rows), *reader.shape[1:]), torch.float16, self.device)
+                    staged.tasks.append(functools.partial(reader.take, batch_rows, buffers[kind].numpy()))
             return staged
 
         for halves in streaming.stream(map(stage, slices), self.pool, self.device):
@@ -107,7 +114,7 @@ class BankStore:
 
 
 class PixelStore:
-    """Gives pixels, and a frozen backbone's features of them. A numbered view is the very one that a bank holds."""
+    """Decodes image files, and can run a frozen backbone on them. A numbered view equals that view in a bank."""
 
     def __init__(
         self,
@@ -119,8 +126,12 @@ class PixelStore:
         workers: int = 1,
     ) -> None:
         """`workers` is the number of the pool's threads."""
-        self.images, self.size, self.make = images, viewing.framing.size, ViewMaker(viewing, workers)
-        self.frozen, self.device, self.pool = frozen, device, pool
+        self.images = images
+        self.size = viewing.framing.size
+        self.make = ViewMaker(viewing, workers)
+        self.frozen = frozen
+        self.device = device
+        self.pool = pool
         numbered = isinstance(viewing.count, int) and viewing.count > 0
         self.view_keys = views.view_keys(torch.tensor(images.keys), int(viewing.count)) if numbered else None
 
@@ -154,7 +165,7 @@ class PixelStore:
         if features := [kind for kind in kinds if kind != "pixels"]:
             assert self.frozen is not None
             with torch.no_grad():
-                passes = [self.frozen(some, features) for some in pixels.split(images_in_a_pass)]
+                passes = [self.frozen(batch, features) for batch in pixels.split(images_in_a_pass)]
             inputs |= {kind: torch.cat([each[kind] for each in passes]) for kind in features}
         return {kind: inputs[kind] for kind in kinds}
 
@@ -163,13 +174,17 @@ class InputReader:
     """Reads the named inputs of some images from a store, in one or two views."""
 
     def __init__(self, store: Store, names: Collection[str], keys: np.ndarray, device: torch.device) -> None:
-        self.store, self.device = store, device
+        self.store = store
+        self.device = device
         self.ids = torch.tensor(keys) if "id" in names else None
         first = [name for name in names if name != "id" and not name.endswith(SECOND_VIEW)]
         self.kinds = {"": first, SECOND_VIEW: [kind_of(name) for name in names if name.endswith(SECOND_VIEW)]}
 
     def read(self, roles: Sequence[tuple[Tensor, Tensor, Tensor]], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
-        """A role is the images of a whole pass, their views and their second views. A slice gets inputs for each."""
+        """Yields, for each slice, the inputs of each role, such as the batch's images or their partners.
+
+        A role is three tensors for a whole pass: the images, their views, and their second views.
+        """
         wanted = {
             (role, suffix): Wanted(images, ids, kinds)
             for role, (images, *view_ids) in enumerate(roles)

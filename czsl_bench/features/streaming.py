@@ -1,4 +1,4 @@
-"""Brings batches to a device ahead of their use: threads fill buffers, which a GPU reads from pinned memory."""
+"""Prefetches batches to a device. Threads fill buffers on the host, which are pinned if the device is a GPU."""
 
 import threading
 from collections import deque
@@ -22,12 +22,15 @@ class Staged(NamedTuple):
 
 
 def buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On the host, for `device`. torch keeps pinned memory from reuse until any copy from it has ended."""
+    """Returns an empty host tensor to copy to `device`. torch does not reuse pinned memory until a copy has ended."""
     return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
 def stream(batches: Iterable[Staged], pool: Executor, device: torch.device) -> Iterator[list[dict[str, Tensor]]]:
-    """Only the caller's thread calls CUDA, and on its own stream, so a copy is ordered before the step that uses it."""
+    """Yields each batch's buffers on the device, and fills later batches in the background.
+
+    Only the caller's thread calls CUDA, on its own stream, so each copy is ordered before the step that uses it.
+    """
     dropped = threading.Event()
     filling: deque[tuple[list[dict[str, Tensor]], list[Future[object]]]] = deque()
     copies: deque[torch.cuda.Event | torch.cpu.Event] = deque()
@@ -39,7 +42,7 @@ def stream(batches: Iterable[Staged], pool: Executor, device: torch.device) -> I
         buffers, tasks = filling.popleft()
         for task in tasks:
             task.result()
-        if len(copies) == _COPIES_UNDER_WAY:  # or a host that outruns its GPU would pin a whole epoch
+        if len(copies) == _COPIES_UNDER_WAY:  # otherwise a host that is faster than its GPU would pin a whole epoch
             copies.popleft().synchronize()
         sent = [{kind: x.to(device, non_blocking=True) for kind, x in each.items()} for each in buffers]
         copies.append(torch.cuda.Event() if device.type == "cuda" else torch.cpu.Event())

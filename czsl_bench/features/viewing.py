@@ -1,4 +1,4 @@
-"""Which views of its images a protocol takes, and the making of them from the files."""
+"""Says which views of its images a protocol uses, and makes those views from the image files."""
 
 import tempfile
 from collections.abc import Sequence
@@ -29,14 +29,18 @@ _SMALLEST_PROBE_IMAGE = 512  # a transform file may crop before it resizes
 
 @dataclass(frozen=True)
 class Viewing:
+    """The settings that determine an image's views."""
+
     framing: Framing
-    count: int | str = 0  # of training views; 0 for the centre view, or "fresh"
+    count: int | str = 0  # the number of training views, 0 for the centre view, or "fresh"
     augment: str = "crop"
-    source: str = ""  # of a transform file
+    source: str = ""  # the text of the transform file, if there is one
 
     @classmethod
     def of(cls, protocol: Protocol) -> Self:
-        size, augment = protocol.image_size, protocol.augment
+        """Returns the settings for a protocol's training views."""
+        size = protocol.image_size
+        augment = protocol.augment
         framing = own_framing(protocol.backbone, size) if protocol.resize == "backbone" else Framing.imagenet(size)
         if not protocol.views:
             return cls(framing)
@@ -44,6 +48,7 @@ class Viewing:
         return cls(framing, protocol.views, augment, source)
 
     def for_part(self, part: str) -> Self:
+        """Returns the settings for one split. Val and test always use the centre view."""
         return self if part == "train" else replace(self, count=0, augment="crop", source="")
 
     @property
@@ -52,13 +57,14 @@ class Viewing:
         return "" if self.augment in AUGMENTATIONS else syntax_digest(self.source.encode())
 
     def key(self) -> list[object]:
-        """What names a bank, beside the size and the count. It is empty for the default protocol."""
-        framed = not self.count or self.augment in ("flip", "mild")
-        own_framing = framed and self.framing != Framing.imagenet(self.framing.size)
-        return [
-            *(self.framing if own_framing else ()),
-            *([] if self.augment == "crop" else [self.code or self.augment]),
-        ]
+        """Returns what is hashed into a bank's name, apart from the size and the count. It is empty by default."""
+        key: list[object] = []
+        uses_framing = not self.count or self.augment in ("flip", "mild")
+        if uses_framing and self.framing != Framing.imagenet(self.framing.size):
+            key.extend(self.framing)
+        if self.augment != "crop":
+            key.append(self.code or self.augment)
+        return key
 
     @cached_property
     def probe(self) -> ImageProbe:
@@ -67,34 +73,37 @@ class Viewing:
             return {}
         side = max(2 * self.framing.size, _SMALLEST_PROBE_IMAGE if self.source else 0)
         with tempfile.TemporaryDirectory() as folder:
-            made_up_image(side + side // 4, side).save(path := Path(folder, "probe.bmp"))
+            path = Path(folder, "probe.bmp")
+            made_up_image(side + side // 4, side).save(path)
             try:
                 return view_probe(ViewMaker(self)(path, content_key(path.read_bytes()), range(VIEWS)))
             except UserError:  # a transform may work only on images like the dataset's, on which it has been tried
                 return {}
 
     def try_on(self, images: ImageSet) -> None:
-        """Refuses a transform file that fails on some of these images, or whose views are not a function of the key."""
+        """Raises UserError if a transform file fails on a sample of these images, or is not repeatable."""
         if self.augment not in AUGMENTATIONS:
-            make, some = ViewMaker(self), slice(None, None, max(len(images.paths) // _IMAGES_TRIED, 1))
-            for path, key in zip(images.paths[some], images.keys[some].tolist(), strict=True):
+            make = ViewMaker(self)
+            sample = slice(None, None, max(len(images.paths) // _IMAGES_TRIED, 1))
+            for path, key in zip(images.paths[sample], images.keys[sample].tolist(), strict=True):
                 if not np.array_equal(make(path, key, [0, 1]), make(path, key, [1, 0])[::-1]):
                     raise UserError(
-                        f"The transform of {self.augment} gives two views for one seed. Let it keep no state, and "
-                        "draw only from the global generators of torch, NumPy and Python."
+                        f"The transform of {self.augment} gives two views for one seed. It must keep no state, and "
+                        "must draw only from the global generators of torch, NumPy and Python."
                     )
 
 
 class ViewMaker:
-    """Any thread may call it. Build it before those start, as it may fork `workers` processes."""
+    """Makes views from image files. Any thread may call it. Create it before threads start, because it may fork."""
 
     def __init__(self, viewing: Viewing, workers: int = 1) -> None:
-        self.viewing, self.augmenters = viewing, None
+        self.viewing = viewing
+        self.augmenters = None
         if viewing.augment != "crop":
             self.augmenters = Augmenters(Augmentation(viewing.augment, viewing.source, viewing.framing), workers)
 
     def __call__(self, path: Path, image_key: int, view_keys: Sequence[int]) -> list[np.ndarray]:
-        """One view for each key."""
+        """Returns one uint8 [H, W, 3] view for each key."""
         if self.augmenters:
             return self.augmenters.views(path, image_key, view_keys)
         with own_size_limit():

@@ -1,1 +1,1 @@
-"""From names to methods and datasets, and their source."""
+"""Finds methods and datasets by name, and reads, hashes and imports a method's source."""

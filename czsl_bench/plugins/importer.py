@@ -1,4 +1,4 @@
-"""Imports a method's modules from its snapshot, not from the disk, under the names of the real files."""
+"""Imports a method's modules from its snapshot instead of the disk. Tracebacks still name the real files."""
 
 import importlib
 import importlib.util
@@ -19,7 +19,8 @@ from czsl_bench.plugins.snapshot import Snapshot, file_digest
 class _Loader(SourceFileLoader):
     def __init__(self, name: str, path: Path, real_path: Path, content: bytes) -> None:
         super().__init__(name, str(path))
-        self.real_path, self.content = str(real_path), content
+        self.real_path = str(real_path)
+        self.content = content
 
     def get_source(self, fullname: str) -> str:
         return importlib.util.decode_source(self.content)
@@ -31,19 +32,20 @@ class _Loader(SourceFileLoader):
 
 
 class Importer:
-    """One snapshot as the top-level module `top`, in this process. It is a finder on sys.meta_path."""
+    """A finder on sys.meta_path that imports one snapshot as the top-level module `top`."""
 
     def __init__(self, top: str, snapshot: Snapshot, copies: Iterable[Path]) -> None:
-        self.top, self.snapshot = top, snapshot
+        self.top = top
+        self.snapshot = snapshot
         self.place = self._place(copies)
         self.opened = OpenedFiles(snapshot, self.place)
         self._imported: set[str] = set()
-        self._modules_before: set[str] = set()  # those that were there when its turn began
+        self._modules_before: set[str] = set()  # the modules that were loaded when this importer became active
         self._search_path: list[str] = []  # what the method has added to sys.path
-        self._helpers: dict[str, ModuleType] = {}  # and has imported from there, while another method has its turn
+        self._helpers: dict[str, ModuleType] = {}  # modules from that path, set aside while another method is active
 
     def _place(self, copies: Iterable[Path]) -> Path:
-        """Where `__file__` points: the real folder, unless this node lacks it or its data has changed."""
+        """Returns the folder that `__file__` points to: the real one, unless it is missing or its data has changed."""
         snapshot = self.snapshot
         if not snapshot.is_folder:
             return snapshot.root
@@ -51,11 +53,12 @@ class Importer:
             return found
         if absent := snapshot.digests.keys() - snapshot.contents.keys():
             raise UserError(
-                f"The data files of {snapshot.home} have changed since this row was planned, or are not on this node "
-                f"({min(absent)} and others). Install the same package on every node, and run the command again."
+                f"The data files of {snapshot.home} have changed since this experiment was planned, or are not on this "
+                f"node ({min(absent)} and others). Install the same package on every node, and run the command again."
             )
         self._scratch = tempfile.TemporaryDirectory(prefix="czsl-method-")
-        snapshot.write(folder := Path(self._scratch.name, snapshot.home.name))
+        folder = Path(self._scratch.name, snapshot.home.name)
+        snapshot.write(folder)
         return folder
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -73,7 +76,8 @@ class Importer:
         return None
 
     def import_module(self, name: str) -> ModuleType:
-        self._take_turn()
+        """Imports one of the snapshot's modules, and notes the folders that it adds to sys.path."""
+        self._activate()
         if name in self._imported and name in sys.modules:
             return sys.modules[name]
         before = list(sys.path)
@@ -87,31 +91,35 @@ class Importer:
         return module
 
     def _is_helper(self, name: str, file: str) -> bool:
-        """Whether this method's import brought in a module of the user's, which another method must not get."""
+        """Returns whether this method imported the module from the user's files, so another method must not get it."""
         return name not in self._modules_before and is_users(Path(os.path.abspath(file)))
 
-    def _take_turn(self) -> None:
-        """Two methods may each have a `helper` on a path of their own, or be two versions of one package."""
+    def _activate(self) -> None:
+        """Swaps in this method's search path and helper modules, in place of those of the last active method.
+
+        Two methods may each have a module `helper` on their own path, or may be two versions of one package.
+        """
         global _current
         if _current is self:
             return
         if _current:
-            _current._end_turn()
-        _current, self._modules_before = self, set(sys.modules)
+            _current._deactivate()
+        _current = self
+        self._modules_before = set(sys.modules)
         sys.path[:0] = self._search_path
         sys.modules.update(self._helpers)
         if self in sys.meta_path:
             return
         for other in [finder for finder in sys.meta_path if isinstance(finder, Importer) and finder.top == self.top]:
             other._withdraw()
-        if self.top in sys.modules:  # something else has imported the package from the disk, and twice may not work
+        if self.top in sys.modules:  # the package is already imported from the disk, and a second import may fail
             files = {self.place / name: wanted for name, wanted in self.snapshot.digests.items()}
             if edited := [path for path, wanted in files.items() if file_digest(path) != wanted]:
                 _current = None
                 raise FileChanged(edited)
         sys.meta_path.insert(0, self)
 
-    def _end_turn(self) -> None:
+    def _deactivate(self) -> None:
         sys.path[:] = [folder for folder in sys.path if folder not in self._search_path]
         folders = tuple(os.path.abspath(folder) + os.sep for folder in self._search_path)
         self._helpers = {
@@ -137,19 +145,19 @@ _current: Importer | None = None
 
 
 def importer_of(top: str, snapshot: Snapshot, copies: Iterable[Path]) -> Importer:
-    """`copies` are other folders that may hold the snapshot's files. They are looked at only if need be."""
+    """Returns the snapshot's importer. `copies` are other folders that may hold its files, searched only if needed."""
     if snapshot.key + top not in _importers:
         _importers[snapshot.key + top] = Importer(top, snapshot, copies)
     return _importers[snapshot.key + top]
 
 
 def forget_if_stale(top: str, snapshot: Snapshot) -> None:
-    """A process that plans again must not go on with what the code read from files that have changed since."""
+    """Unloads a method if files that its code has read have changed, so that the next import reads them again."""
     global _current
     importer = _importers.get(snapshot.key + top)
     if importer and (changed(importer.opened.digests, snapshot.root) or not snapshot.data_is_in(importer.place)):
         if importer is _current:
-            importer._end_turn()
+            importer._deactivate()
             _current = None
         importer._withdraw()
         del _importers[snapshot.key + top]

@@ -12,13 +12,13 @@ from czsl_bench.plugins import registry
 
 
 def starting_card(entry: registry.Entry, method: type[Method]) -> MethodCard:
-    """Its own card over its parent's. The title, the citation and the published figures are never inherited."""
+    """Returns a method's card merged with its parent's. The title, citation and published results are not inherited."""
     card = registry.method_card(entry)
     if entry.package == registry.BUILT_IN:
         return card
     for parent in method.__mro__[1:]:
         if issubclass(parent, Method) and (found := _entry_of(parent)) and found != entry:
-            return _over(starting_card(found, parent), card, _altered(parent.Config, method.Config))
+            return _merged(starting_card(found, parent), card, _altered(parent.Config, method.Config))
     return card
 
 
@@ -33,7 +33,7 @@ def _entry_of(method: type[Method]) -> registry.Entry | None:
 
 
 def _altered(parent: type[BaseModel], child: type[BaseModel]) -> set[str]:
-    """The parent's settings that the subclass lacks, or has given a default of its own."""
+    """Returns the parent's settings that the subclass lacks, or for which it has another default."""
     return {
         setting.alias or name
         for name, setting in parent.model_fields.items()
@@ -41,7 +41,7 @@ def _altered(parent: type[BaseModel], child: type[BaseModel]) -> set[str]:
     }
 
 
-def _over(parent: MethodCard, card: MethodCard, altered: set[str]) -> MethodCard:
+def _merged(parent: MethodCard, card: MethodCard, altered: set[str]) -> MethodCard:
     presets = dict(card.presets)
     for name, inherited in parent.presets.items():
         own = card.presets.get(name, Preset())

@@ -1,10 +1,10 @@
 """Lists the user's files that a method opens without having declared them.
 
-The probe can miss a small edit to a large file, so a seed's record has these files' digests too. Python's audit hook
-reports each `open`. It patches nothing, and it is installed only in a process that plans or trains seeds.
+The method's probe can miss a small edit to a large file, so a seed's record also has these files' digests. Python's
+audit hook reports each `open`. The hook patches nothing, and is installed only in a process that plans or trains seeds.
 
-A name is an absolute path, a path from the working folder that starts with `./`, or a path from the method's folder.
-It has forward slashes on every system.
+A file's name is an absolute path, a path from the working folder that starts with `./`, or a path from the method's
+folder. It has forward slashes on every system.
 """
 
 import functools
@@ -28,16 +28,19 @@ from czsl_bench.system import SYSTEM_FOLDERS
 
 ABSENT = "absent"
 _HARNESS = (f"{Path(__file__).parents[1]}{os.sep}", linecache.__file__)
-# How the names of libraries' own folders start.
+# A folder whose name starts with one of these belongs to a library.
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "__pycache__", "torchinductor_", ".triton", "models--")
 
 
 class FileChanged(UserError):
+    """A file that the method reads has changed during a run."""
+
     def __init__(self, names: list[Any]) -> None:
         super().__init__(f"The method reads {some(names)}, which has changed since this run began. Restore it.")
 
 
 def located(name: str, root: Path) -> Path:
+    """Returns the absolute path for a name in a record's `reads`. `root` is the method's folder."""
     return Path(os.path.abspath(name if name.startswith("./") else root / name))
 
 
@@ -51,11 +54,12 @@ def changed(reads: Mapping[str, str], root: Path) -> list[str]:
 
 
 def still_exists(name: str, root: Path) -> bool:
+    """Returns whether the file or the environment variable with this name in `reads` exists."""
     return name[1:] in os.environ if name.startswith("$") else located(name, root).exists()
 
 
 def _present_digest(name: str, root: Path) -> str:
-    """Records of formats 2 and 3 also list variables, as `$NAME`, and folders, with a `/` at the end."""
+    """Returns the current digest for a name. Formats 2 and 3 also list variables (`$NAME`) and folders (`NAME/`)."""
     if name.startswith("$"):
         return digest(os.environ[name[1:]]) if name[1:] in os.environ else ABSENT
     path = located(name, root)
@@ -71,7 +75,7 @@ def _installation() -> tuple[Path, ...]:
 
 
 def is_users(path: Path) -> bool:
-    """Whether a path is the user's own, and not the system's or an installed library's."""
+    """Returns whether a path belongs to the user, and not to the system or an installed library."""
     if any(part.startswith(_LIBRARY_FOLDERS) for part in path.parts):
         return False
     return not any(path.is_relative_to(folder) for folder in _installation())
@@ -81,23 +85,25 @@ class OpenedFiles:
     """The files that one method's code has opened in this process."""
 
     def __init__(self, snapshot: Snapshot, place: Path) -> None:
-        self.snapshot, self.place = snapshot, place  # `place` is where the code finds its own files
+        self.snapshot = snapshot
+        self.place = place  # the folder in which the code finds its own files
         self.digests: dict[str, str] = {}
         self._started_ns = 0
         self._code = {f"{snapshot.home}{os.sep}" if snapshot.is_folder else str(snapshot.home)}
 
     def watch(self) -> None:
-        """From now on, lists the files that this method opens."""
+        """Starts to list the files that this method opens."""
         global _watched
         _install_hook()
-        _watched, self._started_ns = self, time.time_ns()
+        _watched = self
+        self._started_ns = time.time_ns()
 
     def remaining(self) -> dict[str, str]:
         """Returns the digests of the listed files that still exist. The others were temporary."""
         return {name: found for name, found in self.digests.items() if located(name, self.snapshot.root).is_file()}
 
     def is_called_by_method(self, frame: FrameType | None) -> bool:
-        """Whether the method's code is behind this frame, with nothing of the harness between them."""
+        """Returns whether the method's code called this frame, with no frame of the harness in between."""
         code = tuple(self._code)
         while frame and not frame.f_code.co_filename.startswith(_HARNESS):
             if frame.f_code.co_filename.startswith(code):
@@ -106,6 +112,7 @@ class OpenedFiles:
         return False
 
     def note(self, given: str, is_written: bool) -> None:
+        """Records that a file was opened. Raises FileChanged if it is one of the method's own and has changed."""
         if given.endswith(".pyc") and not is_written:
             with suppress(ValueError):  # not one that Python itself wrote
                 given = importlib.util.source_from_cache(given)

@@ -1,4 +1,4 @@
-"""Importing a method, in the driver or on any rank, and showing its crashes."""
+"""Imports a method, in the driver or on any rank, and formats its errors."""
 
 import dataclasses
 import importlib
@@ -18,33 +18,36 @@ from czsl_bench.plugins.opened_files import FileChanged
 from czsl_bench.plugins.registry import BUILT_IN, Entry, built_in_modules, module_path
 from czsl_bench.plugins.snapshot import Snapshot
 
-KEPT_SOURCE = "source"  # in a row's folder
+KEPT_SOURCE = "source"  # a subfolder of an experiment's folder
 
 
 class NoMethod(UserError):
-    pass
+    """A Python file defines no subclass of Method."""
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """A method's code. It carries its own files, so every node runs what was digested."""
+    """A method's code. It includes the files' contents, so every node runs exactly the code that was hashed."""
 
     name: str
     path: Path  # the file that defines the method
     target: str  # an entry point's "module" or "module:Class"; empty for a loose file or a folder
-    source: str  # a digest of its code. The id of a built-in method holds its version in place of this
+    source: str  # a digest of the code; a built-in method's id uses its version instead
     built_in: bool
     snapshot: Snapshot = field(hash=False, repr=False)
-    copied_from: Path | None = None  # the copy in a row's folder, if that is what was read
-    row: Path | None = None  # a folder that may have a copy of its files
+    copied_from: Path | None = None  # the copy in an experiment's folder, if the code was read from there
+    row: Path | None = None  # an experiment's folder, which may have a copy of the files
 
     @classmethod
     def read(cls, entry: Entry, skipped: Collection[Path] = ()) -> "Plugin":
-        """`skipped` are folders that are no part of a method even if they lie inside it, such as paths.runs."""
+        """Reads a method's files. The folders in `skipped`, such as paths.runs, are left out even if inside it."""
         assert entry.path is not None
-        built_in, home = entry.package == BUILT_IN, entry.path.parent if entry.is_folder else entry.path
+        built_in = entry.package == BUILT_IN
+        home = entry.path.parent if entry.is_folder else entry.path
         if entry.package and not built_in:
-            levels = entry.target.partition(":")[0].count(".") + (entry.path.name == "__init__.py")
+            levels = entry.target.partition(":")[0].count(".")  # how far the file is below its top-level package
+            if entry.path.name == "__init__.py":
+                levels += 1
             home = entry.path.parents[levels - 1] if levels else entry.path
         snapshot = Snapshot.of_folder(home, bool(entry.package), skipped) if home.is_dir() else Snapshot.of_file(home)
         plugin = cls(entry.name, entry.path, entry.target, snapshot.code, built_in, snapshot)
@@ -52,7 +55,7 @@ class Plugin:
         return plugin
 
     def as_if_at(self, path: Path) -> "Plugin":
-        """A loose file's or a folder's code, as if `path` defined the method."""
+        """Returns a copy of this plugin that behaves as if its code were at `path`."""
         snapshot = dataclasses.replace(self.snapshot, home=path.parent if self.snapshot.is_folder else path)
         plugin = dataclasses.replace(self, path=path, snapshot=snapshot)
         forget_if_stale(plugin._top, snapshot)
@@ -65,6 +68,7 @@ class Plugin:
 
     @property
     def text(self) -> str:
+        """The source of the file that defines the method."""
         return self.snapshot.contents[self.path.relative_to(self.snapshot.root).as_posix()].decode()
 
     @property
@@ -72,7 +76,7 @@ class Plugin:
         return self.target.partition(":")[0] or f"czsl_plugin_{self.snapshot.key}"
 
     def built_in_lineage(self) -> dict[str, int]:
-        """The versions of the built-in methods that it is or descends from, nearest first."""
+        """Returns the versions of the built-in methods that this method is or inherits from, nearest first."""
         names = built_in_modules()
         return {
             names[kind.__module__]: kind.version
@@ -81,7 +85,7 @@ class Plugin:
         }
 
     def versions(self) -> tuple[int, int | None]:
-        """Its own; and that of the built-in method that it extends, if its own hides that."""
+        """Returns the method's version, and its built-in parent's version if the method overrides that, or None."""
         method = self.load()
         owner = next(kind for kind in method.__mro__ if "version" in vars(kind))
         hides = owner is not Method and owner.__module__ not in built_in_modules()
@@ -92,6 +96,7 @@ class Plugin:
         return self._module.partition(".")[0]
 
     def load(self) -> type[Method]:
+        """Imports the method and returns its class. Raises UserError if that fails."""
         class_name = self.target.partition(":")[2]
         try:
             module = self._import()
@@ -101,7 +106,7 @@ class Plugin:
         if len(found) != 1 or not (isinstance(found[0], type) and issubclass(found[0], Method)):
             names = ", ".join(getattr(item, "__name__", repr(item)) for item in found) or "none"
             message = f"{self.path} must define one subclass of czsl_bench.api.Method; it has: {names}."
-            raise (UserError if found else NoMethod)(message)
+            raise UserError(message) if found else NoMethod(message)
         allow_infinite_defaults(found[0].Config)
         return found[0]
 
@@ -124,7 +129,10 @@ class Plugin:
             yield self.kept_in(self.row)
 
     def watch_opened_files(self) -> None:
-        """Call it before the method is imported, and only in a process of our own: its audit hook stays for good."""
+        """Starts to list the files that the method opens.
+
+        Call it before the method is imported, and never in a user's process, because an audit hook cannot be removed.
+        """
         if not self.built_in:
             self._importer().opened.watch()
 
@@ -132,13 +140,15 @@ class Plugin:
         """Returns the digests of the files, other than its own, that its code has opened in this process."""
         return {} if self.built_in else self._importer().opened.remaining()
 
-    def kept_in(self, row: Path) -> Path:
+    def kept_in(self, experiment_folder: Path) -> Path:
+        """Returns the path of the source's copy in an experiment's folder."""
         loose_file = not (self.target or self.snapshot.is_folder)
-        return row / self.home.name if loose_file else row / KEPT_SOURCE / self.home.name
+        return experiment_folder / self.home.name if loose_file else experiment_folder / KEPT_SOURCE / self.home.name
 
-    def keep(self, row: Path) -> None:
-        """Stores the source with a row. The copy that the row was started with stays."""
-        if self.built_in or (path := self.kept_in(row)).exists():
+    def keep(self, experiment_folder: Path) -> None:
+        """Copies the source into an experiment's folder, unless a copy is already there."""
+        path = self.kept_in(experiment_folder)
+        if self.built_in or path.exists():
             return
         if self.snapshot.is_folder:
             self.snapshot.write(path)
@@ -146,7 +156,7 @@ class Plugin:
             write_atomically(path, self.text)
 
     def explain(self, error: BaseException) -> str:
-        """The error with the plugin's own frames; with all frames, if it arose outside the plugin."""
+        """Formats an error with the plugin's own frames, or with all frames if it arose outside the plugin."""
         if isinstance(error, UserError):
             return str(error)
         frames = traceback.extract_tb(error.__traceback__)
@@ -170,7 +180,7 @@ class Plugin:
 
 
 def _defined_in(module: types.ModuleType) -> list[type[Method]]:
-    """The module's own methods, less those that only serve as another's base."""
+    """Returns the methods that a module defines, except those that are the base class of another."""
     classes = dict.fromkeys(
         value
         for value in vars(module).values()

@@ -1,4 +1,4 @@
-"""From names to plugins and their cards, without importing any plugin."""
+"""Finds methods, datasets, suites and their cards by name, without importing any plugin."""
 
 import functools
 import os
@@ -19,17 +19,21 @@ _SUITES = Path(__file__).parents[1] / "suites"
 
 @dataclass(frozen=True)
 class Entry:
+    """A method or a dataset that can be found by its name."""
+
     name: str
-    path: Path | None  # a method's source or a dataset's card; None if its package has lost it
+    path: Path | None  # a method's source or a dataset's card; None if the file is missing from its package
     package: str | None = None  # the distribution that offers it; None for a loose file
     target: str = ""  # its entry point's "module" or "module:Class"
 
     @property
     def is_folder(self) -> bool:
+        """Whether this is a method that is a folder of files, outside any installed package."""
         return self.package is None and self.path is not None and self.path.name == "__init__.py"
 
     @property
     def origin(self) -> str:
+        """A description for users of where the entry comes from."""
         if self.package is None:
             return str(self.path.parent if self.path and self.is_folder else self.path)
         return "built in" if self.package == BUILT_IN else f"{self.target} in the package {self.package}"
@@ -39,7 +43,10 @@ Catalogue = dict[str, list[Entry]]
 
 
 def module_path(module: str) -> Path | None:
-    """As it is installed. importlib would import the packages above it, and might answer with a snapshot's copy."""
+    """Returns the file of an installed module, or None.
+
+    importlib.util.find_spec would import the parent packages, and might return a snapshot's copy.
+    """
     top, *below = module.split(".")
     finders = [finder for finder in sys.meta_path if not hasattr(finder, "snapshot")]
     spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
@@ -59,7 +66,7 @@ def _loose(folder: str, pattern: str) -> list[Entry]:
 
 
 def _folders(installed: Iterable[Entry]) -> list[Entry]:
-    """Not the packages of installed methods, nor packages of helpers that know nothing of the harness."""
+    """Returns the folders in methods/ that are methods. It skips installed packages, and those that do not use czsl."""
     packages = {entry.target.replace(":", ".").partition(".")[0] for entry in installed}
     return [
         Entry(path.parent.name, path.parent.resolve() / path.name)
@@ -78,7 +85,7 @@ def _catalogue(entries: Iterable[Entry]) -> Catalogue:
 
 
 def _installed(kind: str) -> tuple[Entry, ...]:
-    """One plan asks many times. An install changes a folder of the search path, which a notebook must then see."""
+    """Returns the entry points of one kind. They are cached until an install changes a folder on sys.path."""
     stamps = tuple((folder, os.stat(folder).st_mtime_ns) for folder in sys.path if os.path.exists(folder))
     return _entry_points(f"czsl_bench.{kind}", stamps)
 
@@ -93,25 +100,29 @@ def _entry_points(group: str, _search_path: object) -> tuple[Entry, ...]:
 
 
 def methods() -> Catalogue:
+    """Returns the installed methods and those in methods/, by name."""
     installed = _installed("methods")
     return _catalogue([*installed, *_loose("methods", "*.py"), *_folders(installed)])
 
 
 def built_in_folders() -> set[Path]:
+    """Returns the folders that hold the built-in methods."""
     return {entry.path.parent for entry in _installed("methods") if entry.package == BUILT_IN and entry.path}
 
 
 @functools.cache
 def built_in_modules() -> dict[str, str]:
+    """Returns the names of the built-in methods, by module."""
     return {entry.target: entry.name for entry in _installed("methods") if entry.package == BUILT_IN}
 
 
 def suites() -> dict[str, Path]:
-    """The built-in ones, and those in suites/ of the working folder, which outweigh them."""
+    """Returns the suites' files by name. One in suites/ of the working folder overrides a built-in one."""
     return {path.stem: path for folder in (_SUITES, Path("suites")) for path in sorted(folder.glob("*.toml"))}
 
 
 def datasets() -> Catalogue:
+    """Returns the installed datasets and those in datasets/, by name."""
     installed = [
         replace(entry, path=entry.path and entry.path.with_name(f"{entry.name}.toml"))
         for entry in _installed("datasets")
@@ -120,6 +131,7 @@ def datasets() -> Catalogue:
 
 
 def only(entries: list[Entry], kind: str) -> Entry:
+    """Returns the single entry for a name. Raises UserError if the name is ambiguous or its file is missing."""
     if kind == "method":  # the user's own wins over a built-in one
         entries = [entry for entry in entries if entry.package != BUILT_IN] or entries
     if len(entries) > 1:
@@ -133,8 +145,9 @@ def only(entries: list[Entry], kind: str) -> Entry:
 
 
 def method_entries(wanted: str) -> list[Entry]:
-    """Everything that goes by the name of `wanted`, which is a name or the path of a file or a folder."""
-    catalogue, path = methods(), Path(wanted).expanduser().resolve()
+    """Returns all methods with the name of `wanted`, which is a name, or the path of a file or a folder."""
+    catalogue = methods()
+    path = Path(wanted).expanduser().resolve()
     if wanted in catalogue:
         return catalogue[wanted]
     is_path = "/" in wanted or os.sep in wanted
@@ -154,11 +167,12 @@ def method_entries(wanted: str) -> list[Entry]:
 
 
 def method_card(entry: Entry) -> MethodCard:
+    """Returns a method's card, or an empty card if it has none."""
     return read_card(MethodCard, path) if (path := method_card_file(entry)) else MethodCard()
 
 
 def method_card_file(entry: Entry) -> Path | None:
-    """NAME.toml beside a method's file; in its folder or beside it."""
+    """Returns the path of NAME.toml, which is beside a method's file, or in or beside its folder."""
     places = [entry.path.with_suffix(".toml")] if entry.path else []
     if entry.path and entry.is_folder:
         places = [folder / f"{entry.path.parent.name}.toml" for folder in entry.path.parents[:2]]

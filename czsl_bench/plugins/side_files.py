@@ -1,4 +1,4 @@
-"""The files and folders that a method declares, by a Path in its Config. They count by their content."""
+"""The files and folders that a method declares with a Path in its Config. Their content is hashed into the id."""
 
 import os
 from collections.abc import Iterator
@@ -18,29 +18,32 @@ _FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # macOS and Wi
 
 @dataclass(frozen=True)
 class SideFile:
-    given: str  # as the settings have it
-    name: str  # as the record has it, which holds no absolute path
-    digest: str | None  # None for a SpeedOnly one, such as a folder for logs
+    """A file or a folder that a method's Config names."""
+
+    given: str  # the path in the settings
+    name: str  # the name in the record, which is never an absolute path
+    digest: str | None  # None for a SpeedOnly setting, such as a folder for logs
 
     @property
     def path(self) -> Path:
         return Path(os.path.abspath(os.path.expanduser(self.given)))
 
     def holds(self, read: str, root: Path) -> bool:
-        """Whether something that the method has read, by its name in `reads`, is this file or lies in this folder."""
+        """Returns whether a name in a record's `reads` is this file, or is inside this folder."""
         return not read.startswith("$") and located(read, root).is_relative_to(self.path)
 
 
 def side_files(config: BaseModel) -> list[SideFile]:
+    """Returns the files and folders that the Path values in a Config name."""
     found: dict[str, SideFile] = {}
     for key, value in config.model_dump(warnings=False).items():
         setting = type(config).model_fields.get(key)
-        counts = not (setting and any(isinstance(marker, SpeedOnly) for marker in setting.metadata))
+        is_hashed = not (setting and any(isinstance(marker, SpeedOnly) for marker in setting.metadata))
         for path in _paths(value):
             name = _recorded_name(path)
             if any(other.name == name and other.given != str(path) for other in found.values()):
                 name = f"{len(found)}/{name}"
-            found.setdefault(str(path), SideFile(str(path), name, path_digest(Path(path)) if counts else None))
+            found.setdefault(str(path), SideFile(str(path), name, path_digest(Path(path)) if is_hashed else None))
     return list(found.values())
 
 
@@ -62,8 +65,9 @@ def _sort_key(item: Any) -> str:
 
 
 def path_digest(path: Path, exact: bool = False) -> str:
-    """One that is not there goes by its name, as the method may look for it elsewhere."""
-    if not (path := path.expanduser()).is_dir():
+    """Returns the digest of a file or a folder. A missing one gets its name, as the method may look elsewhere."""
+    path = path.expanduser()
+    if not path.is_dir():
         return file_digest(path, exact) or f"{ABSENT}: {_recorded_name(path)}"
     files = [file for file in path.rglob("*") if "__pycache__" not in file.parts and file.is_file()]
     if not exact:
@@ -72,5 +76,5 @@ def path_digest(path: Path, exact: bool = False) -> str:
 
 
 def has_digest(path: Path, recorded: str) -> bool:
-    """Whether a file or a folder is the one that a record of any format names by this digest."""
+    """Returns whether a file or a folder has this digest, in the form of any record format."""
     return path_digest(path) == recorded or path_digest(path, exact=True) == recorded

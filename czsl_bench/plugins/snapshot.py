@@ -16,8 +16,9 @@ from czsl_bench.errors import UserError, size
 from czsl_bench.files import digest, read_text
 from czsl_bench.plugins.syntax import syntax_digest
 
-MAX_BYTES, MAX_FILES = 50_000_000, 5_000
-_LITTER = ("~", "#", ".pyc", ".orig")  # endings of what editors, Python and git leave behind
+MAX_BYTES = 50_000_000
+MAX_FILES = 5_000
+_TEMPORARY_ENDINGS = ("~", "#", ".pyc", ".orig")  # editors, Python and git leave such files behind
 _SETTLED_NS = 2_000_000_000  # a file system's clock may be this coarse
 _BYTES_THAT_SHOW_TEXT = 8000  # as in git, a file is text if these hold no zero byte
 _BLOCK_BYTES = 1 << 20
@@ -43,7 +44,7 @@ def _data_digest(file: BinaryIO, exact: bool) -> str:
 
 
 def file_digest(path: Path, exact: bool = False) -> str | None:
-    """As content_digest; None if there is no such file to read. A file that has not changed is read once."""
+    """Returns a file's `content_digest`, or None if it cannot be read. The result is cached until the file changes."""
     try:
         status = path.stat()
         if not path.is_file():
@@ -65,14 +66,18 @@ def _digest_once(path: Path, exact: bool, stamp: tuple[int, ...]) -> str:
 
 
 def files_under(folder: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
-    """Without hidden files and litter. Links to folders are not followed."""
+    """Yields a folder's files in order, except hidden and temporary ones. It does not follow links to folders."""
     for parent, children, names in os.walk(folder):
         children[:] = sorted(
             name
             for name in children
             if not name.startswith(".") and name != "__pycache__" and Path(parent, name).resolve() not in skipped
         )
-        paths = (Path(parent, name) for name in sorted(names) if not (name.startswith(".") or name.endswith(_LITTER)))
+        paths = (
+            Path(parent, name)
+            for name in sorted(names)
+            if not (name.startswith(".") or name.endswith(_TEMPORARY_ENDINGS))
+        )
         yield from filter(Path.is_file, paths)
 
 
@@ -83,22 +88,27 @@ def _content(path: Path) -> bytes:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """It travels to every node, so editing the files cannot change a sweep under way."""
+    """The contents of a method's files.
+
+    It is sent to every node, so editing the files cannot change a running sweep.
+    """
 
     home: Path  # one file, or a folder
     is_folder: bool
     contents: Mapping[str, bytes]  # by path under `root`; without the data of a package that is over the limits
-    digests: Mapping[str, str]  # of all files but cards, which count through the settings that they give
+    digests: Mapping[str, str]  # of all files except cards, which affect the id only through their settings
 
     @classmethod
     def of_file(cls, path: Path) -> "Snapshot":
+        """Reads a method that is one file."""
         content = read_text(path).encode()
         return cls(path, False, {path.name: content}, {path.name: syntax_digest(content)})
 
     @classmethod
     def of_folder(cls, folder: Path, installed: bool, skipped: Collection[Path] = ()) -> "Snapshot":
-        """An `installed` package is on every node already, so it may be of any size."""
-        paths, total = {}, 0
+        """Reads a method that is a folder. An `installed` package is already on every node, so it may have any size."""
+        paths = {}
+        total = 0
         for path in files_under(folder, skipped):
             paths[path.relative_to(folder).as_posix()] = path
             total += path.stat().st_size
@@ -111,9 +121,10 @@ class Snapshot:
                 )
         whole = total <= MAX_BYTES and len(paths) <= MAX_FILES
         contents = {name: _content(path) for name, path in paths.items() if whole or name.endswith(".py")}
-        cards = (
-            {f"{folder.name}.toml"} if not installed else {name[:-2] + "toml" for name in paths if name[-3:] == ".py"}
-        )
+        if installed:
+            cards = {name.removesuffix(".py") + ".toml" for name in paths if name.endswith(".py")}
+        else:
+            cards = {f"{folder.name}.toml"}
         digests = {
             name: content_digest(name, contents[name]) if name in contents else file_digest(path) or ""
             for name, path in paths.items()
@@ -123,11 +134,12 @@ class Snapshot:
 
     @property
     def root(self) -> Path:
+        """The folder that the names in `contents` and `digests` are relative to."""
         return self.home if self.is_folder else self.home.parent
 
     @functools.cached_property
     def code(self) -> str:
-        """A digest of all that the files say."""
+        """A digest of the files. It ignores the comments and formatting of Python code."""
         return digest(dict(self.digests) if self.is_folder else list(self.digests.values()))
 
     @functools.cached_property
@@ -144,26 +156,28 @@ class Snapshot:
 
     @functools.cached_property
     def key(self) -> str:
-        """Tells apart even snapshots that differ in a comment, as their line numbers do."""
+        """A digest that also covers the location and the comments, because they affect tracebacks."""
         return digest(str(self.home), self.code, *self.contents.values())
 
     def data_is_in(self, folder: Path) -> bool:
+        """Returns whether a folder has unchanged copies of all files that are not Python code."""
         data = {name: wanted for name, wanted in self.digests.items() if not name.endswith(".py")}
         return folder.is_dir() and all(file_digest(folder / name) == wanted for name, wanted in data.items())
 
     def write(self, folder: Path) -> None:
-        """Makes `folder`, whole or not at all. One that is already there is left as it is."""
+        """Writes the files to `folder` atomically, unless that folder exists."""
         if folder.exists():
             return
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".", suffix=".partial", dir=folder.parent))
         try:
             for name, content in self.contents.items():
-                (path := scratch / folder.name / name).parent.mkdir(parents=True, exist_ok=True)
+                path = scratch / folder.name / name
+                path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
             (scratch / folder.name).rename(folder)
         except OSError:
-            if not folder.exists():  # else another command has just made it
+            if not folder.exists():  # if it exists, another command has just written it
                 raise
         finally:
             shutil.rmtree(scratch)

@@ -1,4 +1,4 @@
-"""What Python source says, apart from how it is laid out."""
+"""Hashes Python source by its syntax tree, so that its formatting does not matter."""
 
 import ast
 import functools
@@ -14,7 +14,7 @@ _READS_DOCSTRINGS = ("__doc__", "getdoc")
 
 def _parsed(source: bytes) -> ast.Module | None:
     try:
-        with warnings.catch_warnings(action="ignore"):  # importing it gives them
+        with warnings.catch_warnings(action="ignore"):  # the import shows any warnings
             return ast.parse(source)
     except (SyntaxError, ValueError):
         return None
@@ -22,9 +22,9 @@ def _parsed(source: bytes) -> ast.Module | None:
 
 @functools.lru_cache(maxsize=1024)
 def syntax_digest(source: bytes) -> str:
-    """The same whatever the comments, docstrings and formatting, and on every version of Python.
+    """Returns a digest that ignores comments, docstrings and formatting, and is the same in every Python version.
 
-    Stored ids hold it, so it must never change. `ast.dump` does change between versions.
+    Stored ids contain this digest, so it must never change. We cannot use `ast.dump`, which changes between versions.
     """
     tree = _parsed(source)
     if tree is None:
@@ -43,7 +43,7 @@ def _tokens(tree: ast.AST, keep_docstrings: bool) -> Iterator[str]:
             fields = {}
             for name, value in sorted(ast.iter_fields(item)):
                 if isinstance(value, list):
-                    value = [part for part in value if not _says_nothing(part, item, keep_docstrings)]
+                    value = [part for part in value if not _has_no_effect(part, item, keep_docstrings)]
                 # Fields that a later Python adds are empty in code that an earlier one can read.
                 if name not in _LAYOUT_FIELDS and value not in (None, []):
                     fields[name] = value
@@ -56,7 +56,7 @@ def _tokens(tree: ast.AST, keep_docstrings: bool) -> Iterator[str]:
             yield "" if item is None else ascii(item)  # a gap in a list, as in {**a}, is not the constant None
 
 
-def _says_nothing(node: object, parent: ast.AST, keep_docstrings: bool) -> bool:
+def _has_no_effect(node: object, parent: ast.AST, keep_docstrings: bool) -> bool:
     match node:
         case ast.Expr(value=ast.Constant(value=str())):
             return not keep_docstrings

@@ -24,7 +24,7 @@ def with_notes(labels, notes):
     ("notes", "message"),
     [
         ({61: '"vintage look'}, "line 61: a quote opens a cell, and nothing closes it"),
-        ({21: '"', 51: '"'}, "line 21: a quote opens a cell that takes in the rows up to line 51"),
+        ({21: '"', 51: '"'}, "line 21: a quote opens a cell that includes the rows up to line 51"),
         ({21: '"', 22: '"'}, "line 21: .* up to line 22"),
         ({21: '"big', 40: '12" wide'}, "line 21: .* up to line 40"),
     ],
@@ -47,13 +47,13 @@ def test_notes_of_several_lines_stay_legal(own_toy):
 
 def test_rows_sorted_above_the_header_are_refused():
     write("labels.csv", "a.jpg,red,cat,train\nimage,attr,obj,set\nz.jpg,red,cat,val\n")
-    with pytest.raises(UserError, match="line 1: a row stands above the header"):
+    with pytest.raises(UserError, match="line 1: this row is above the header"):
         read_labels(Path("labels.csv"))
 
 
 def test_a_comma_in_a_name_does_not_shift_the_labels():
     write("all.csv", "image,attr,obj,note\na.jpg,red, dark,cat,\nb.jpg,red,cat,\n")
-    with pytest.raises(UserError, match="line 2: 5 cells under 4 columns"):
+    with pytest.raises(UserError, match="line 2: the row has 5 cells, but the header has 4 columns"):
         invoke("data", "split", "all.csv", *SPLIT)
 
 

@@ -51,7 +51,7 @@ def planned(method, toy):
 
 def as_a_new_process():
     if importer._current:
-        importer._current._end_turn()
+        importer._current._deactivate()
     for each in importer._importers.values():
         each._withdraw()
     importer._importers.clear()
@@ -279,7 +279,7 @@ def test_a_large_package_keeps_its_data_at_home_and_stops_if_that_changes(toy, m
     item = planned("mine", toy)
     assert worker(item) == 11 and "data/scale.json" not in item.experiment.model_spec.plugin.snapshot.contents
     write_folder("site/their_lab", scale=20, entry="mine.py")
-    assert "have changed since this row was planned" in worker(item, 1)
+    assert "have changed since this experiment was planned" in worker(item, 1)
 
 
 def test_a_built_in_method_that_was_edited_after_planning_is_not_run(monkeypatch):

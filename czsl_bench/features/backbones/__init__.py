@@ -25,20 +25,25 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def load_backbone(name: str, precision: str = "fp32", normalize: str = "backbone") -> Backbone:
-    """A frozen backbone, in evaluation mode."""
+    """Returns a frozen backbone in evaluation mode."""
     family, _, model = name.partition(":")
     with torch.random.fork_rng(devices=[]):
         return _frozen(_FAMILIES[family](model), precision, normalize)
 
 
 def backbone_of(protocol: Protocol) -> Backbone:
+    """Returns the frozen backbone that a protocol names."""
     return load_backbone(protocol.backbone, protocol.backbone_precision, protocol.normalize)
 
 
 def own_framing(name: str, size: int) -> Framing:
-    """The backbone's own evaluation transform, in proportion for another size than its own."""
+    """Returns the framing of the backbone's own evaluation transform, scaled to `size`."""
     family, _, model = name.partition(":")
-    return {"hf": hf_framing, "timm": timm_framing}.get(family, lambda *_: Framing.imagenet(size))(model, size)
+    if family == "hf":
+        return hf_framing(model, size)
+    if family == "timm":
+        return timm_framing(model, size)
+    return Framing.imagenet(size)
 
 
 def _frozen(backbone: Backbone, precision: str, normalize: str) -> Backbone:
@@ -50,19 +55,22 @@ def _frozen(backbone: Backbone, precision: str, normalize: str) -> Backbone:
 
 
 def image_tower(backbone: Backbone, checkpointing: bool = False) -> ImageTower:
-    return (TransformerTower if backbone.has_text else BackboneTower)(backbone, checkpointing).eval()
+    """Wraps a backbone as the image tower that a method gets."""
+    tower_class = TransformerTower if backbone.has_text else BackboneTower
+    return tower_class(backbone, checkpointing).eval()
 
 
 def load_text_encoder(name: str, device: torch.device, checkpointing: bool = False) -> HfTextEncoder:
-    """The text side of a backbone whose `has_text` is true."""
+    """Returns the text encoder of a backbone whose `has_text` is true."""
     with torch.random.fork_rng(devices=[]):
         name = name.removeprefix("hf:")
         return load_hf_text(name, load_model(name), device, checkpointing)
 
 
 def load_both_sides(protocol: Protocol, device: torch.device, checkpointing: bool) -> tuple[Backbone, HfTextEncoder]:
-    """From one copy of the weights."""
+    """Returns the image backbone and the text encoder, and loads the weights only once."""
     with torch.random.fork_rng(devices=[]):
-        model = load_model(name := protocol.backbone.removeprefix("hf:"))
+        name = protocol.backbone.removeprefix("hf:")
+        model = load_model(name)
         backbone = _frozen(load_hf(name, model), protocol.backbone_precision, protocol.normalize)
         return backbone, load_hf_text(name, model, device, checkpointing)

@@ -28,6 +28,7 @@ _TOKENS_TRIED = 1000
 
 
 def library(wanted_by: str) -> Any:
+    """Imports and returns transformers. Raises UserError, naming `wanted_by`, if it is not installed."""
     try:
         import transformers
     except ImportError:
@@ -84,6 +85,7 @@ def _load(loader: str, name: str, **options: Any) -> Any:
 
 
 def load_config(name: str) -> Any:
+    """Returns a model's configuration. Raises UserError if its family is not supported."""
     config = _load("AutoConfig", name)
     if (family := config.model_type) not in _FAMILIES:
         raise UserError(f"hf:{name} is a '{family}' model. Choose one of these families: {', '.join(_FAMILIES)}.")
@@ -91,6 +93,7 @@ def load_config(name: str) -> Any:
 
 
 def load_model(name: str) -> Any:
+    """Returns a frozen float32 model. Raises UserError if any of its weights are missing."""
     model, report = _load("AutoModel", name, config=load_config(name), dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:  # transformers would leave them random
         raise UserError(f"hf:{name} lacks weights, such as {min(report['missing_keys'])}. Choose a complete model.")
@@ -98,7 +101,7 @@ def load_model(name: str) -> Any:
 
 
 class HfBackbone(Backbone):
-    """Pooled features are in the joint space, where there is one. Maps are the last layer's patch tokens."""
+    """CLIP, SigLIP or DINOv2. Pooled features are in the image-text space, if any. Maps are the last patch tokens."""
 
     def __init__(self, model: Any, mean: Sequence[float], std: Sequence[float], name: str = "") -> None:
         family = model.config.model_type
@@ -109,7 +112,8 @@ class HfBackbone(Backbone):
         self.depth = model.config.vision_config.num_hidden_layers if self.has_text else 0
         self.native_size = model.config.vision_config.image_size if self.has_text else None
         self.text_weights = weights_digest(model.text_model) if self.has_text else ""
-        self._name, self._model_digest = name, _model_digest(model)
+        self._name = name
+        self._model_digest = _model_digest(model)
 
     def extract(self, images: Tensor, stages: bool = False) -> dict[str, Tensor]:
         resized = self.native_size not in (None, images.shape[-1])  # DINOv2 always interpolates its positions
@@ -138,7 +142,7 @@ class HfBackbone(Backbone):
 
 
 def _model_digest(model: Any) -> str:
-    """Covers the configuration, and the weights outside the two towers: the projections and the logit scale."""
+    """Hashes the configuration, and the weights outside the two towers: the projections and the logit scale."""
     config = model.config
     has_text = config.model_type in WITH_TEXT
     sides = [config.vision_config, config.text_config] if has_text else [config]
@@ -152,7 +156,7 @@ def _model_digest(model: Any) -> str:
 
 
 def _tokenizer_digest(name: str) -> str | None:
-    """Covers the vocabulary, and how a sample of its words is split. A model for images alone may lack a tokenizer."""
+    """Hashes the vocabulary, and the tokens of a sample of words. Returns None if the model has no tokenizer."""
     try:
         tokenizer = _load("AutoTokenizer", name)
     except UserError:
@@ -169,31 +173,37 @@ def _tokenizer_digest(name: str) -> str | None:
 
 
 def load_hf(name: str, model: Any = None) -> Backbone:
-    model, processor = model or load_model(name), _load("AutoImageProcessor", name)
+    """Returns the image backbone of a transformers model, which is loaded unless `model` is given."""
+    model = model or load_model(name)
+    processor = _load("AutoImageProcessor", name)
     return HfBackbone(model, processor.image_mean, processor.image_std, name)
 
 
 def hf_framing(name: str, size: int) -> Framing:
+    """Returns the framing of the model's own image processor, scaled to `size`."""
     processor = _load("AutoImageProcessor", name)
-    resized, crop = dict(processor.size), dict(processor.crop_size) if processor.do_center_crop else None
+    resized = dict(processor.size)
+    crop = dict(processor.crop_size) if processor.do_center_crop else None
     short = resized.get("shortest_edge")
     final = crop or resized
     square = final.get("height") and final["height"] == final["width"] and resized.get("height") == resized.get("width")
     if not square or processor.resample not in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
         raise UserError(
-            f"The processor of hf:{name} resizes in a way that is not offered. Set protocol.resize to 'imagenet'."
+            f"The processor of hf:{name} resizes in a way that is not supported. Set protocol.resize to 'imagenet'."
         )
     side = round(size * (short or resized["height"]) / final["height"])
     return Framing(size, max(side, size), Image.Resampling(processor.resample), squash=not short, as_transformers=True)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
+    """Returns the model's tokenizer. Raises UserError unless a prompt's tokens are those of its words in turn."""
     tokenizer = _load("AutoTokenizer", name)
 
     def ids(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    start, end = [tokenizer.bos_token_id] if load_config(name).model_type == "clip" else [], tokenizer.eos_token_id
+    start = [tokenizer.bos_token_id] if load_config(name).model_type == "clip" else []
+    end = tokenizer.eos_token_id
     whole = tokenizer("a photo of red car")["input_ids"]
     for space in ("", " "):  # SigLIP 2's tokens hold the space before a word
         if whole == [*start, *ids("a photo of"), *ids(f"{space}red"), *ids(f"{space}car"), end]:
@@ -202,4 +212,5 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def load_hf_text(name: str, model: Any, device: torch.device, checkpointing: bool) -> HfTextEncoder:
+    """Returns the text encoder of a loaded CLIP or SigLIP model."""
     return HfTextEncoder(model, load_tokenizer(name), device, checkpointing)

@@ -9,6 +9,7 @@ from czsl_bench.errors import UserError
 
 
 def cached_file(repository: str, file: str) -> Path | None:
+    """Returns the path of a file in the Hugging Face cache, or None if it is not there."""
     from huggingface_hub import try_to_load_from_cache
 
     try:

@@ -1,4 +1,4 @@
-"""A backbone's image side, as a method owns it."""
+"""Implements `api.ImageTower`, the image encoder that a method can run and train itself."""
 
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,11 +15,12 @@ from czsl_bench.features.inputs import FEATURES, channels_first
 
 
 class BackboneTower(ImageTower):
-    """Of any backbone."""
+    """The image tower of any backbone."""
 
     def __init__(self, backbone: Backbone, checkpointing: bool) -> None:
         super().__init__()
-        self.backbone, self.checkpointing = backbone, checkpointing
+        self.backbone = backbone
+        self.checkpointing = checkpointing
         if checkpointing:
             backbone.recompute_blocks()
 
@@ -36,7 +37,10 @@ class BackboneTower(ImageTower):
         return {kind: self._widened(channels_first(kind, x)) for kind, x in features.items()}
 
     def _precision(self) -> AbstractContextManager[Any]:
-        """protocol.backbone_precision can lower it. Otherwise it is the step's own."""
+        """Returns a bfloat16 autocast if protocol.backbone_precision asks for it.
+
+        Otherwise the step's precision applies.
+        """
         in_bfloat16 = self.backbone.in_bfloat16
         return torch.autocast(self.backbone.mean.device.type, torch.bfloat16) if in_bfloat16 else nullcontext()
 
@@ -45,11 +49,12 @@ class BackboneTower(ImageTower):
 
 
 class TransformerTower(BackboneTower):
-    """Of CLIP or SigLIP."""
+    """The image tower of CLIP or SigLIP, which can also be run block by block."""
 
     def __init__(self, backbone: Any, checkpointing: bool) -> None:
         super().__init__(backbone, checkpointing)
-        self.width, self.depth = self.network.config.hidden_size, len(self.network.encoder.layers)
+        self.width = self.network.config.hidden_size
+        self.depth = len(self.network.encoder.layers)
         self.class_tokens = backbone.class_tokens
         self.activation = self.network.encoder.layers[0].mlp.activation_fn
 
@@ -84,7 +89,7 @@ class TransformerTower(BackboneTower):
 
 
 def require_frozen_start(tower: ImageTower) -> None:
-    """A bank stands in for the tower up to its `first_block`, so nothing there could train."""
+    """Raises UserError if a parameter before `first_block` is trainable. The bank replaces those layers."""
     banked = ("embeddings.", "pre_layrnorm.", *(f"encoder.layers.{index}." for index in range(tower.first_block)))
     for name, parameter in tower.network.named_parameters():
         if parameter.requires_grad and name.startswith(banked):

@@ -1,4 +1,4 @@
-"""Tells a tower's pretrained weights from what a method has added to it."""
+"""Distinguishes a tower's pretrained weights from those that a method has added to it."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,12 @@ _PLACE = "_place_in_the_backbone"  # an attribute of a module, so that a method'
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Returns a module's parameters and buffers, without those of its children."""
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
 
 
 class Pretrained:
-    """Made before a method gets the towers."""
+    """A list of the towers' pretrained modules. Create it before a method gets the towers."""
 
     def __init__(self, towers: Mapping[str, nn.Module]) -> None:
         self.modules = {module: set(own_tensors(module)) for tower in towers.values() for module in tower.modules()}
@@ -25,7 +26,10 @@ class Pretrained:
                     self._sizes[side][f"{side}.{path}", name] = parameter.numel()
 
     def share_trained(self, method: nn.Module) -> float:
-        """Of a tower's pretrained parameters, in it or in a copy of it. Of two towers, the larger share."""
+        """Returns the fraction of a tower's pretrained parameters that the method trains, also in copies of it.
+
+        With two towers, it returns the larger fraction.
+        """
         trained = {
             (getattr(module, _PLACE, None), name)
             for module in method.modules()

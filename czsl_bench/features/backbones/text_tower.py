@@ -16,15 +16,17 @@ from czsl_bench.system import usable_memory
 
 _TOKENS_AT_ONCE = 1024  # on a CPU
 _SHARE_OF_MEMORY_KEPT = 0.25
-Encode = Callable[[Tensor], Tensor]  # from some of Prompts.rows to their last block's states
+Encode = Callable[[Tensor], Tensor]  # maps a chunk of Prompts.rows to the states after the last block
 
 
 class Tokenizer(NamedTuple):
+    """A model's tokenizer and its special tokens."""
+
     ids: Callable[[str], list[int]]  # without special tokens
     start: list[int]  # one token, or none
     end: int
     padding: int
-    space: str = ""  # what it needs before a word that is not the first
+    space: str = ""  # the text to put before a word that is not the first
 
 
 class _HfTextTower(TextTower):
@@ -35,8 +37,10 @@ class _HfTextTower(TextTower):
 
     def __init__(self, network: Any, tokenizer: Tokenizer, device: torch.device, checkpointing: bool) -> None:
         super().__init__()
-        self.network, config = network, network.config
-        self.width, self.depth = config.hidden_size, len(network.encoder.layers)
+        self.network = network
+        config = network.config
+        self.width = config.hidden_size
+        self.depth = len(network.encoder.layers)
         self.activation = network.encoder.layers[0].mlp.activation_fn
         self.max_length = config.max_position_embeddings
         for name, ids in (("start", tokenizer.start), ("end", [tokenizer.end]), ("padding", [tokenizer.padding])):
@@ -67,14 +71,17 @@ class _HfTextTower(TextTower):
         return torch.cat(encoded)
 
     def _encoder(self, prompts: Prompts, adapt: Adapt | None, last_only: bool) -> tuple[Encode, int]:
-        """Does the work that the prompts share. Also returns how many tokens each has left to run."""
+        """Does the work that the prompts share.
+
+        Returns a function for the rest, and the tokens left for each prompt.
+        """
         raise NotImplementedError
 
     def _require_room(self, prompts: Prompts) -> None:
-        marks = len(self.start) + len(self.end)
-        # The shapes nearly always settle it, and then nothing is read from the device.
-        if marks + prompts.slots() > self.max_length:
-            length = marks + int(prompts.packed()[1].max())
+        special_tokens = len(self.start) + len(self.end)
+        # The shapes nearly always show that the prompts fit, and then we need not read from the device.
+        if special_tokens + prompts.slots() > self.max_length:
+            length = special_tokens + int(prompts.packed()[1].max())
             if length > self.max_length:
                 raise UserError(
                     f"A prompt has {length} tokens; this backbone takes {self.max_length}. Shorten the names, or "
@@ -83,7 +90,7 @@ class _HfTextTower(TextTower):
 
 
 class _Past(NamedTuple):
-    """The leading slots of N prompts, already run."""
+    """The cached results for the first token slots of N prompts."""
 
     counted: Tensor  # [N, L]: which slots hold a token
     states: Tensor  # [N, L, width]
@@ -91,7 +98,7 @@ class _Past(NamedTuple):
 
 
 class CausalTextTower(_HfTextTower):
-    """CLIP's. No token sees a later one, so the prefix runs once, and each name of the first part once."""
+    """CLIP's text tower. Its attention is causal, so the prefix and each name of the first part are run only once."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer, device: torch.device, checkpointing: bool) -> None:
         super().__init__(model.text_model, tokenizer, device, checkpointing)
@@ -109,7 +116,8 @@ class CausalTextTower(_HfTextTower):
         def encode(rows: Tensor) -> Tensor:
             vectors, counted = Prompts(prompts.prefix[:0], prompts.parts[shared:], rows[:, shared:]).padded()
             vectors = torch.cat([vectors, self.end.expand(len(rows), -1, -1)], dim=1)
-            counted, leading = F.pad(counted, (0, 1), value=True), rows[:, 0] * shared
+            counted = F.pad(counted, (0, 1), value=True)
+            leading = rows[:, 0] * shared  # the row of `past` that each prompt continues
             return self._extend(past, leading, vectors, counted, adapt, last_only, final=True).states
 
         return encode, 1 + sum(vectors.shape[1] for vectors, _ in prompts.parts[shared:])
@@ -124,7 +132,7 @@ class CausalTextTower(_HfTextTower):
         last_only: bool = False,
         final: bool = False,
     ) -> _Past:
-        """Runs more slots, each row of them after its own row of `past`. Empty slots take no position."""
+        """Runs more token slots. Row i continues row `rows[i]` of `past`. An empty slot takes no position."""
         new = vectors.shape[1]
         if past is not None:
             counted = torch.cat([past.counted[rows], counted], dim=1)
@@ -143,7 +151,7 @@ class CausalTextTower(_HfTextTower):
 
 
 class PaddedTextTower(_HfTextTower):
-    """SigLIP's. It has no mask and reads its last position, so every prompt is padded as in its training."""
+    """SigLIP's text tower. It has no mask and reads its last position, so prompts are padded as in its training."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer, device: torch.device, checkpointing: bool) -> None:
         super().__init__(model.text_model, tokenizer, device, checkpointing)
@@ -157,9 +165,10 @@ class PaddedTextTower(_HfTextTower):
 
     def _encode(self, prompts: Prompts, adapt: Adapt | None, last_only: bool, rows: Tensor) -> Tensor:
         vectors, lengths = Prompts(prompts.prefix, prompts.parts, rows).packed()
-        places, ends = torch.arange(self.max_length, device=rows.device)[:, None], lengths[:, None, None]
-        ours = F.pad(vectors, (0, 0, 0, self.max_length - prompts.slots()))
-        states = ours.where(places < ends, self.end.where(places == ends, self.padding))
+        places = torch.arange(self.max_length, device=rows.device)[:, None]
+        ends = lengths[:, None, None]
+        padded = F.pad(vectors, (0, 0, 0, self.max_length - prompts.slots()))
+        states = padded.where(places < ends, self.end.where(places == ends, self.padding))
         states = states + self.network.embeddings.position_embedding.weight
         for index, block in enumerate(self.network.encoder.layers):
             states = run_block(block, index, states, adapt, last_only=last_only and index == self.depth - 1)[0]
@@ -170,7 +179,8 @@ class HfTextEncoder(TextEncoder):
     """The api.TextEncoder of CLIP or SigLIP."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer, device: torch.device, checkpointing: bool = False) -> None:
-        self.tokenizer, self.logit_scale = tokenizer, float(model.logit_scale.exp())
+        self.tokenizer = tokenizer
+        self.logit_scale = float(model.logit_scale.exp())
         self.table = model.text_model.embeddings.token_embedding.weight.detach()  # stays on the CPU
         kind = CausalTextTower if model.config.model_type == "clip" else PaddedTextTower
         self.tower = kind(model, tokenizer, device, checkpointing).to(device).eval()

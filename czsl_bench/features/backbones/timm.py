@@ -1,4 +1,4 @@
-"""Any of timm's pretrained models."""
+"""Loads any of timm's pretrained models as a backbone."""
 
 import json
 import math
@@ -25,14 +25,16 @@ _AS_IN_TORCHVISION = r"resnet\d+|resnext\d+_\d+x\d+d|wide_resnet\d+_2"
 
 
 class TimmBackbone(Backbone):
+    """A timm model as a backbone."""
+
     network: Any
 
-    def __init__(self, network: Any, departures: dict[str, Any] | None = None) -> None:
-        """`departures` is for a saved model that timm does not know by name. It becomes part of the digest."""
+    def __init__(self, network: Any, custom_config: dict[str, Any] | None = None) -> None:
+        """`custom_config` is for a saved model that timm does not know by name. It becomes part of the digest."""
         super().__init__(network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
-        self.departures = departures
-        made_as, tag = (network.pretrained_cfg.get(key) or "" for key in ("architecture", "tag"))
-        self.is_vision_language = bool(re.search("_(clip|siglip)", made_as)) and "_ft_" not in tag
+        self.custom_config = custom_config
+        architecture, tag = (network.pretrained_cfg.get(key) or "" for key in ("architecture", "tag"))
+        self.is_vision_language = bool(re.search("_(clip|siglip)", architecture)) and "_ft_" not in tag
         levels = getattr(network, "feature_info", [])
         self.has_stages = hasattr(network, "forward_intermediates") and len(levels) >= 4
         self.stage_options: dict[str, Any] = {"indices": 4}
@@ -57,24 +59,29 @@ class TimmBackbone(Backbone):
         return {**features, "maps": last if channels_last else last.permute(0, 2, 3, 1)}
 
     def digest(self) -> str:
-        return digest(super().digest(), self.departures) if self.departures else super().digest()
+        return digest(super().digest(), self.custom_config) if self.custom_config else super().digest()
 
     def config_digest(self) -> str:
-        """Two architectures can have the same weights. A plain ResNet has no twin, and equals torchvision's."""
+        """Hashes the architecture's name, because two architectures can have the same weights.
+
+        A plain ResNet gets an empty digest, because it is the same network as torchvision's.
+        """
         architecture = self.network.pretrained_cfg.get("architecture") or ""
         return "" if re.fullmatch(_AS_IN_TORCHVISION, architecture) else digest(architecture)
 
     def recompute_blocks(self) -> None:
         try:
             self.network.set_grad_checkpointing()
-        except (AssertionError, AttributeError):  # how timm's models say that they have none
+        except (AssertionError, AttributeError):  # timm raises these if a model does not support it
             raise UserError("This timm model has no gradient checkpointing. Turn that setting off.") from None
 
 
 def load_timm(name: str) -> Backbone:
+    """Returns a pretrained timm model, given its name or the folder that it was saved to."""
     import timm
 
-    source, config = timm_source(name), _pretrained_config(name)
+    source = timm_source(name)
+    config = _pretrained_config(name)
     is_folder = source != name
     options = {} if is_folder else _cached_weights(config)
     try:
@@ -88,10 +95,10 @@ def load_timm(name: str) -> Backbone:
                 "and copy the Hugging Face cache here, or give a folder."
             )
         raise UserError(f"Cannot get the weights of timm:{name} ({str(error).splitlines()[0]}). {fix}") from None
-    return TimmBackbone(network, _departures(name) if is_folder else None)
+    return TimmBackbone(network, _custom_config(name) if is_folder else None)
 
 
-def _departures(folder: str) -> dict[str, Any] | None:
+def _custom_config(folder: str) -> dict[str, Any] | None:
     """Returns what a saved config.json says about the model, or None if timm's own entry says the same."""
     import timm
 
@@ -116,7 +123,9 @@ def timm_source(name: str) -> str:
         return name
     if folder := saved_folder("timm", name):
         return f"local-dir:{folder}"
-    raise UserError(f"timm has no model '{name}', and it is no folder. {suggestion(name, timm.list_pretrained())}")
+    raise UserError(
+        f"timm has no model '{name}', and there is no such folder. {suggestion(name, timm.list_pretrained())}"
+    )
 
 
 def _pretrained_config(name: str) -> Any:
@@ -154,15 +163,19 @@ def _cached_weights(config: Any) -> dict[str, Any]:
 
 
 def timm_framing(name: str, size: int) -> Framing:
+    """Returns the framing of the model's own evaluation transform, scaled to `size`."""
     config = _pretrained_config(name)
     if config.crop_mode == "border":
-        raise UserError(f"timm:{name} pads its images, which is not offered. Set protocol.resize to 'imagenet'.")
+        raise UserError(f"timm:{name} pads its images, which is not supported. Set protocol.resize to 'imagenet'.")
     resample = Image.Resampling[config.interpolation.upper()]
     return Framing(size, max(math.floor(size / config.crop_pct), size), resample, squash=config.crop_mode == "squash")
 
 
 def as_it_was_trained(backbone: str) -> str:
-    """timm builds some CLIP weights, OpenAI's among them, with GELU. They need QuickGELU, which has another name."""
+    """Returns the name of a backbone's QuickGELU version if its weights need that, and otherwise the same name.
+
+    timm builds some CLIP weights, including OpenAI's, with GELU, although they were trained with QuickGELU.
+    """
     family, _, name = backbone.partition(":")
     if family != "timm" or "_clip_" not in name:
         return backbone

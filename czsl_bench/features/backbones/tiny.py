@@ -18,7 +18,7 @@ class _Tiny(nn.Module):
         )
         self.colour = nn.Sequential(nn.Conv2d(3, 16, 1, bias=False), nn.ReLU(), nn.AvgPool2d(16, ceil_mode=True))
         for name, weight in self.named_parameters():
-            # Keyed draws, unlike torch's generator, give the same weights in every version of it.
+            # Keyed draws, unlike torch's generator, give the same weights in every version of torch.
             values = draws.uniform(torch.tensor(draws.key_of("tiny", name)), weight.numel()).view(len(weight), -1)
             values = (values - values.mean(1, keepdim=True)) * (48 / values.shape[1]) ** 0.5
             weight.data = ((values * 1024).round() / 1024).float().view_as(weight)
@@ -31,6 +31,8 @@ class _Tiny(nn.Module):
 
 
 class TinyBackbone(Backbone):
+    """The backbone `tiny`, for examples and tests."""
+
     def extract(self, images: Tensor, stages: bool = False) -> dict[str, Tensor]:
         return convolutional_features(self.network(images))
 

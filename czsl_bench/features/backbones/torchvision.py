@@ -12,6 +12,8 @@ from czsl_bench.features.backbones.base import Backbone, convolutional_features
 
 
 class ResNetBackbone(Backbone):
+    """One of torchvision's ResNets, without its pooling layer and classifier."""
+
     network: nn.Sequential  # the stem, then the four stages
 
     def extract(self, images: Tensor, stages: bool = False) -> dict[str, Tensor]:
@@ -25,17 +27,19 @@ class ResNetBackbone(Backbone):
 
 
 def resnet_backbone(resnet: nn.Module, mean: Sequence[float], std: Sequence[float]) -> Backbone:
+    """Wraps a complete torchvision ResNet as a backbone."""
     return ResNetBackbone(nn.Sequential(*list(resnet.children())[:-2]), mean, std)
 
 
 def load_torchvision(name: str) -> Backbone:
+    """Returns a ResNet with the IMAGENET1K_V1 weights, which are downloaded if necessary."""
     from torchvision import models
 
     resnets = models.list_models(models, include=["resnet*", "resnext*", "wide_resnet*"])
     if name not in resnets:
         raise UserError(
             f"'torchvision:{name}' is not one of torchvision's ResNets. {suggestion(name, resnets)} "
-            "Other families are there as 'timm:NAME'."
+            "For other families, use 'timm:NAME'."
         )
     weights = models.get_model_weights(name)["IMAGENET1K_V1"]
     try:
