@@ -1,4 +1,4 @@
-"""What cards may say."""
+"""The validation of method cards and dataset cards."""
 
 import pytest
 

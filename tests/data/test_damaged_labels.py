@@ -1,4 +1,4 @@
-"""No row vanishes: a file is read whole, or refused with its cause."""
+"""A damaged labels file is either read with all of its rows, or refused with the cause."""
 
 import csv
 import random

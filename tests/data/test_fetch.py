@@ -1,4 +1,4 @@
-"""Against a server of our own on loopback, with archives of the published structure."""
+"""Tests `data fetch` against a local server, with archives that have the published structure."""
 
 import gzip
 import hashlib
@@ -271,7 +271,7 @@ def test_the_images_in_a_zip_inside_the_folder(toy):
     assert fingerprint("vaw-czsl") == fingerprint(toy)
 
 
-def test_a_forgotten_part_is_asked_for():
+def test_a_forgotten_archive_is_asked_for():
     for part in (parts := drive_parts("vaw/")):
         with pytest.raises(UserError, match=r"(images of \d+ missing|No metadata).*several parts"):
             fetch("vaw-czsl", *(other for other in parts if other != part))
@@ -291,7 +291,7 @@ def test_a_nested_folder_is_found(toy):
         fingerprint("split")
 
 
-def test_a_cut_download_is_made_again(server, toy):
+def test_a_truncated_download_is_repeated(server, toy):
     write("data/downloads/cgqa.zip", "PK")
     assert "downloaded again" in fetch("cgqa", all=f"{server}/whole.zip").stderr
     assert fingerprint("cgqa") == fingerprint(toy)

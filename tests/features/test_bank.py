@@ -71,7 +71,7 @@ def test_a_finished_bank_is_neither_read_nor_locked_ahead_of_training(toy, monke
     monkeypatch.setattr(Bank, "missing", lambda *_: pytest.fail("the bank was read"))
     planned = plan("oadis", toy)
     with build_lock(bank.folder, "another task of the array"), ThreadPoolExecutor(1) as pool:
-        for apart in (False, True):  # the second is the way of `run` beside a GPU
+        for apart in (False, True):  # `run` uses True when there is a GPU
             experiments = [planned.experiments[0].experiment]
             pool.submit(fill_banks, planned.workspace, experiments, lambda *_: None, apart=apart).result(30)
 

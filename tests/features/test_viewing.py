@@ -113,7 +113,7 @@ def test_fresh_views_do_not_depend_on_the_workers_or_the_ranks(toy):
     assert [entry["losses"] for entry in one["val_curve"]] == [pytest.approx(e["losses"]) for e in two["val_curve"]]
 
 
-def test_a_transform_file_counts_by_its_code(toy):
+def test_a_transform_file_is_hashed_by_its_code(toy):
     def identity(source, name="mine.py", **more):
         return plan("compcos", toy, {"protocol.augment": str(write(name, source).absolute()), **more}).identities()
 
@@ -167,7 +167,7 @@ def test_imagenets_normalisation_replaces_the_backbones(clip):
     assert backbone.digest() != load_backbone(clip["protocol.backbone"]).digest()
 
 
-def test_weights_that_need_quick_gelu_get_it_and_their_old_rows_are_outdated():
+def test_weights_that_need_quick_gelu_get_it_and_their_old_experiments_are_outdated():
     names = timm.list_pretrained("*clip*")
     need = {
         name for name in names if "QuickGELU" in str(timm.get_pretrained_cfg(name).notes) and "quickgelu" not in name

@@ -1,4 +1,4 @@
-"""What was digested is what runs: a method's folder, its package, and the files that it reads."""
+"""The code that was hashed is the code that runs: a method's folder, its package, and the files that it reads."""
 
 import json
 import linecache
@@ -157,7 +157,7 @@ DECLARED = "\n    class Config(Method.Config):\n        priors: Path = Path('pri
 SUM_OF_PRIORS = "sum(int(file.read_text()) for file in self.config.priors.glob('*.txt'))"
 
 
-def test_a_declared_folder_counts_by_its_content(toy):
+def test_a_declared_folder_is_hashed_by_its_content(toy):
     write("methods/mine.py", reporting(SUM_OF_PRIORS) + DECLARED), write("priors/a.txt", "1")
     assert worker(first := planned("mine", toy)) == 1
     write("priors/b.txt", "2")
@@ -260,7 +260,7 @@ def test_a_local_method_wins_over_a_built_in_one_with_a_note(toy, caplog):
     assert "not the built-in method of that name" in caplog.text
 
 
-def test_a_package_runs_as_it_was_digested_and_its_data_counts(toy, monkeypatch):
+def test_a_package_runs_as_it_was_hashed_and_its_data_is_part_of_the_id(toy, monkeypatch):
     write_folder("site/their_lab", entry="mine.py")
     install(monkeypatch)
     item = planned("mine", toy)
@@ -272,7 +272,7 @@ def test_a_package_runs_as_it_was_digested_and_its_data_counts(toy, monkeypatch)
     assert (changed.pending(), worker(changed)) == ([0, 1], 21)
 
 
-def test_a_large_package_keeps_its_data_at_home_and_stops_if_that_changes(toy, monkeypatch):
+def test_a_large_packages_data_is_not_copied_and_a_change_to_it_stops_the_run(toy, monkeypatch):
     write_folder("site/their_lab", entry="mine.py")
     install(monkeypatch)
     monkeypatch.setattr(snapshot, "MAX_BYTES", 10)
@@ -296,7 +296,7 @@ RESTYLED = '"""What it is."""\r\n' + PLUGIN.replace('"ce"', "'ce'").replace(
 )
 
 
-def test_comments_and_formatting_start_no_new_row(toy):
+def test_comments_and_formatting_create_no_new_experiment(toy):
     write("methods/mine.py", PLUGIN)
     before = plan("mine", toy).identities()
     write("methods/mine.py", RESTYLED.replace("(Method):\n", '(Method):\n    """A sum."""\n\n'))
@@ -357,7 +357,7 @@ def test_a_packages_stored_id_stays(toy, monkeypatch):
     assert planned("mine", toy).pending() == [0, 1]
 
 
-def test_of_two_stored_rows_that_collide_the_one_with_more_seeds_is_continued(toy):
+def test_of_two_stored_experiments_that_collide_the_one_with_more_seeds_is_continued(toy):
     write("methods/mine.py", reporting("1"))
     ids = {}
     for source, seeds in (("a", 1), ("b", 2), ("c", 1)):
@@ -373,7 +373,7 @@ def test_of_two_stored_rows_that_collide_the_one_with_more_seeds_is_continued(to
 
 
 @pytest.mark.parametrize("declared", [True, False])
-def test_a_row_of_format_2_is_held_to_the_files_that_it_read(toy, declared):
+def test_an_experiment_of_format_2_is_checked_against_the_files_that_it_read(toy, declared):
     write("methods/mine.py", reporting("int(open('priors/a.txt').read())") + DECLARED * declared)
     read = {"./priors/a.txt": snapshot.file_digest(write("priors/a.txt", "1"))}
     worker(item := planned("mine", toy))
@@ -394,7 +394,9 @@ def test_a_row_of_format_2_is_held_to_the_files_that_it_read(toy, declared):
     ("number", "version", "name", "done"),
     [(1, 1, "dark grey", True), (2, 1, "dark grey", True), (2, 2, "dark_grey", True), (1, 1, "dark_grey", False)],
 )
-def test_the_prompt_methods_right_rows_are_done_and_their_wrong_ones_are_not(own_toy, number, version, name, done):
+def test_the_prompt_methods_correct_experiments_are_done_and_the_wrong_ones_are_not(
+    own_toy, number, version, name, done
+):
     (clip := Path("clip").absolute()).mkdir()
     tiny_clip(clip).save_pretrained(clip)
     write(own_toy, own_toy.read_text().replace(",dark grey,", f",{name},"))

@@ -22,7 +22,7 @@ READS_PIXELS = "from czsl_bench.api import Needs\n" + PLUGIN + "\n    needs = Ne
     "settings",
     [{}, {"protocol.views": "fresh", "protocol.shots": 2}, {"protocol.views": 0}, {"protocol.augment": "mild"}],
 )
-def test_it_gives_the_views_and_labels_that_a_method_gets(toy, settings):
+def test_the_torch_dataset_gives_the_views_and_labels_that_a_method_gets(toy, settings):
     write("methods/mine.py", READS_PIXELS)
     experiment, _ = banked("mine", toy, settings)
     with Trainer(experiment, 3, Rank(TrialResources())) as trainer:
@@ -64,7 +64,7 @@ def test_an_exported_dataset_verifies_alike_and_trains_to_the_same_results(own_t
         invoke("data", "export", own_toy, "--output", "out/copy")
 
 
-def test_it_is_read_as_the_released_scripts_read_it_and_names_what_it_lacks(own_toy):
+def test_an_export_suits_the_released_scripts_and_warns_of_what_it_lacks(own_toy):
     header, *lines = own_toy.read_text().replace(",dark grey,", ",grey,").splitlines()
     lines = [line + (",blue" if line.endswith(",red,dog,val") else ",") for line in lines]
     write(own_toy, "\n".join([f"{header},also", *lines]))
