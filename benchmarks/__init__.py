@@ -1,1 +1,1 @@
-"""Measurements. docs/speed.md has their figures and method."""
+"""Benchmarks of speed and memory. docs/reference/speed.md has their results and explains how they are measured."""

@@ -1,4 +1,4 @@
-"""python -m benchmarks LABELS.csv [SECTION...], or python -m benchmarks gpu [SECTION...]"""
+"""Runs benchmarks: `python -m benchmarks LABELS.csv [SECTION...]` or `python -m benchmarks gpu [SECTION...]`."""
 
 import argparse
 import contextlib
@@ -12,7 +12,8 @@ from czsl_bench.system import HUGE_PAGES
 
 
 def main():
-    if HUGE_PAGES[0] not in os.environ:  # start again as a trial starts, so that the baselines gain from it too
+    # Restart with the huge pages that a trial has, so that the baselines also benefit.
+    if HUGE_PAGES[0] not in os.environ:
         os.execve(sys.executable, sys.orig_argv, os.environ | dict([HUGE_PAGES]))
     everything = [one_core.epochs, one_core.steps, one_core.metrics, one_core.bank, guards.guards, guards.saved_model]
     everything += [sweeps.five_seeds, sweeps.two_trials, sweeps.scaling, sweeps.overhead, startup.startup]
@@ -20,15 +21,16 @@ def main():
     everything += [large_inputs.first_step, large_inputs.large_embeddings]
     everything += [coverage.coverage, card.card, probe.probe, probe.troika_probe]
     everything += [prompts.csp_step, prompts.troika_step, prompts.troika_memory, prompts.banked_blocks]
-    parser = argparse.ArgumentParser(description="Measures what docs/speed.md and docs/gpu.md report.")
-    parser.add_argument("photos", help="a labels CSV; or 'gpu', for the GPU's sections, which need no data")
-    names = [", ".join(section.__name__ for section in some) for some in (everything, gpu.SECTIONS)]
+    parser = argparse.ArgumentParser(description="Measures what docs/reference/speed.md and gpu.md report.")
+    parser.add_argument("photos", help="a labels CSV; or 'gpu' for the GPU benchmarks, which need no data")
+    names = [", ".join(section.__name__ for section in group) for group in (everything, gpu.SECTIONS)]
     parser.add_argument("sections", nargs="*", help="by default all: {}; after 'gpu': {}".format(*names))
     arguments = parser.parse_args()
     sections = {section.__name__: section for section in (gpu.SECTIONS if arguments.photos == "gpu" else everything)}
     if unknown := set(arguments.sections) - sections.keys():
         parser.error(f"there is no section {unknown.pop()}")
-    chosen, photos = [sections[name] for name in arguments.sections or sections], Path(arguments.photos).absolute()
+    chosen = [sections[name] for name in arguments.sections or sections]
+    photos = Path(arguments.photos).absolute()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         if arguments.photos == "gpu":
             gpu.run(chosen)

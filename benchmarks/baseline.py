@@ -1,6 +1,6 @@
-"""A plain training step that works as released OADis code does. It is ours, not the authors' code.
+"""A plain training step that works like the released OADis code. This is our code, not the authors'.
 
-Every draw decodes an image, augments it and runs the float32 backbone; the head is the literal one.
+For every sample, it decodes an image, augments it and runs the float32 backbone. The losses are those of literal.py.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from czsl_bench.api import Batch, Partner
 
 
 class Draws:
-    """For a training image: itself and any partners, each as its pixels, attribute, object and whether it was found."""
+    """Loads a training image and its partners. Each comes as pixels, attribute, object and whether it was found."""
 
     def __init__(self, experiment, mean, std):
         split = experiment.dataset.split
@@ -36,7 +36,8 @@ class Draws:
                 self.sharing.setdefault((side, pair[side]), []).append(image)
 
     def __getitem__(self, image):
-        pair, drawn = self.labels[image], [(image, True)]
+        pair = self.labels[image]
+        drawn = [(image, True)]
         for side in self.sides:
             choices = [other for other in self.sharing[side, pair[side]] if self.labels[other] != pair]
             drawn.append((random.choice(choices or [image]), bool(choices)))
@@ -47,10 +48,14 @@ class Draws:
 
 
 class Baseline:
+    """Trains an experiment's method without a feature bank or any other optimisation."""
+
     def __init__(self, experiment, network=None, device="cpu"):
-        """`network` takes images to maps. By default it is the photos' backbone."""
-        self.device, self.batch_size = torch.device(device), experiment.settings.train.batch_size
-        self.method, self.losses = experiment.model_spec.build(0, device).method, literal.LOSSES[experiment.run.method]
+        """`network` computes feature maps from images. The default is the backbone that the photo benchmarks use."""
+        self.device = torch.device(device)
+        self.batch_size = experiment.settings.train.batch_size
+        self.method = experiment.model_spec.build(0, device).method
+        self.losses = literal.LOSSES[experiment.run.method]
         if (task := self.method.task).heldout is not None:
             self.method.task = dataclasses.replace(task, heldout=task.heldout.to(device))
         self.optimizer = torch.optim.Adam(self.method.param_groups(experiment.settings.train.lr), weight_decay=5e-5)
@@ -61,8 +66,8 @@ class Baseline:
 
     @torch.no_grad()
     def features(self, pixels):
-        parts = pixels.split(16) if pixels.is_cpu else [pixels]  # on a CPU, that is faster than all at once
-        maps = torch.cat([self.network(some) for some in parts])
+        parts = pixels.split(16) if pixels.is_cpu else [pixels]  # on a CPU, small batches are faster
+        maps = torch.cat([self.network(part) for part in parts])
         return maps if self.method.needs.maps else maps.mean((2, 3))
 
     def step(self, rows, images, loaded):
@@ -76,11 +81,11 @@ class Baseline:
         total.item()
 
     def epoch_seconds(self, workers=0, steps=1):
-        """Some full steps, scaled to the epoch's images. Those before them fill the loader's queues, or are small."""
+        """Times a few full steps after a warm-up that fills the loader's queues, and scales the time to one epoch."""
         count = len(self.draws.paths)
         size = min(self.batch_size, 256, count)
         first = [size] * workers or [8]
-        # Batches follow the timed ones, so that the workers stay as busy as in an epoch.
+        # More batches follow the timed ones, so that the workers stay as busy as in a real epoch.
         order = [random.sample(range(count), each) for each in [*first, *[size] * (steps + 2 * workers)]]
         pinned = self.device.type == "cuda"
         batches = iter(DataLoader(self.draws, batch_sampler=order, num_workers=workers, pin_memory=pinned))

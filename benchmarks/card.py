@@ -1,4 +1,7 @@
-"""What `run --dry-run` makes of each vision-language method on a 24 GB card, which is made up, as is the CLIP."""
+"""Reports the memory that `run --dry-run` estimates for each vision-language method on a 24 GB GPU.
+
+The GPU is simulated, and the CLIP has random weights.
+"""
 
 import re
 import string
@@ -19,7 +22,7 @@ LETTERS = string.ascii_lowercase
 
 
 def write_vit_l_14(folder):
-    """Each letter is a token."""
+    """Saves a random CLIP ViT-L/14 whose tokens are single letters, and returns its backbone name."""
     transformers = hf.library("clip")
     tokens = [*LETTERS, *(f"{letter}</w>" for letter in LETTERS), "<|startoftext|>", "<|endoftext|>"]
     transformers.CLIPTokenizer(vocab={token: row for row, token in enumerate(tokens)}, merges=[]).save_pretrained(
@@ -33,6 +36,8 @@ def write_vit_l_14(folder):
 
 
 def with_names_of_two_tokens(labels):
+    """Renames every attribute and object in a labels file to two letters, and returns the file's path."""
+
     def name(found):
         return "," + "".join(LETTERS[digit] for digit in divmod(int(found[1]), len(LETTERS)))
 

@@ -1,4 +1,4 @@
-"""What the sections share."""
+"""Helpers that the benchmarks share."""
 
 import json
 import subprocess
@@ -16,11 +16,12 @@ from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
 
 BACKBONE = "timm:resnet18.tv_in1k"
-PHOTO_SETTINGS = {"protocol.backbone": BACKBONE, "protocol.words": "random"}  # which words it is costs nothing
+# The choice of word vectors does not affect the time.
+PHOTO_SETTINGS = {"protocol.backbone": BACKBONE, "protocol.words": "random"}
 
 
 def timed(work, repeats=1):
-    """The median wall-clock seconds."""
+    """Runs `work` several times, and returns the median wall-clock seconds."""
     seconds = []
     for _ in range(repeats):
         started = time.perf_counter()
@@ -38,13 +39,14 @@ def report_ratio(work, baseline, ours):
 
 
 def command(*arguments, settings=None):
+    """Runs a czsl-bench command in a new process, and discards its output."""
     line = [sys.executable, "-m", "czsl_bench", *map(str, arguments)]
     line += [part for key, value in (settings or {}).items() for part in ("--set", f"{key}={value}")]
     subprocess.run(line, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
 def sweep(runs, method, dataset, seeds, settings, *options):
-    """The whole command's seconds, and its records with the moments at which they were written."""
+    """Runs `czsl-bench run`, and returns its seconds and its records. The key "at" is when a record was written."""
     arguments = ["run", "--method", method, "--dataset", dataset, "--seeds", seeds, *options]
     seconds = timed(lambda: command(*arguments, settings={**settings, "paths.runs": runs}))
     return seconds, [
@@ -53,9 +55,10 @@ def sweep(runs, method, dataset, seeds, settings, *options):
 
 
 def made_up_vocabulary(attrs, objs, seen, unseen):
+    """Returns a random vocabulary with these numbers of attributes, objects, seen pairs and unseen pairs."""
     generator = np.random.default_rng(0)
     codes = generator.permutation(attrs * objs)
-    pairs = [np.stack(np.divmod(np.sort(some), objs), 1) for some in (codes[:seen], codes[seen : seen + unseen])]
+    pairs = [np.stack(np.divmod(np.sort(subset), objs), 1) for subset in (codes[:seen], codes[seen : seen + unseen])]
     names = [tuple(map(str, range(count))) for count in (attrs, objs)]
     vectors = generator.normal(0, 0.4, (attrs + objs, 300)).astype(np.float32)
     return Vocabulary(
@@ -64,7 +67,7 @@ def made_up_vocabulary(attrs, objs, seen, unseen):
 
 
 def model_spec(method, vocabulary, settings=None):
-    """At the MIT-States preset."""
+    """Returns the spec of a method with its MIT-States preset."""
     entry = registry.methods()[method][0]
     plugin, card = Plugin.read(entry), registry.method_card(entry)
     return ModelSpec(

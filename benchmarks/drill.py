@@ -1,4 +1,4 @@
-"""Kills a two-rank sweep's driver, trial or rank at seeded moments, then compares it with an unbroken sweep.
+"""Kills the driver, a trial or a rank of a sweep at random moments, and compares it with an uninterrupted sweep.
 
 python -m benchmarks.drill
 """
@@ -20,7 +20,7 @@ from czsl_bench.system import usable_cores
 
 VICTIMS = ["SIGKILL", "SIGTERM", "SIGINT", "trial", "rank"]  # the signals go to the driver
 ORDERLY = ["SIGTERM", "SIGINT"]
-# Between them, the two seeds have all the state that a recipe can keep.
+# Together, the two variants use every kind of state that training must save and restore.
 SUITE = """
 methods = "oadis"
 datasets = "shapes"
@@ -42,13 +42,15 @@ momentum = 0.9
 
 
 class Sweep:
+    """One sweep with two ranks, which can be started, killed and started again."""
+
     def __init__(self, folder, runs, epochs, prefix):
-        self.folder, self.runs, self.driver = folder, folder / runs, None
+        self.folder = folder
+        self.runs = folder / runs
+        self.driver = None
         self.command = [*prefix, sys.executable, "-m", "czsl_bench", "run", "--suite", "drill.toml", "--processes", "2"]
-        self.command += [
-            "--cpus-per-trial",
-            str(max(usable_cores() // 2 + 1, 2)),
-        ]  # so that the seeds train one after the other
+        cores = max(usable_cores() // 2 + 1, 2)  # over half of the cores, so that the seeds train one after the other
+        self.command += ["--cpus-per-trial", str(cores)]
         (folder / "drill.toml").write_text(SUITE)
         for setting in (
             f"train.epochs={epochs}",
@@ -65,7 +67,7 @@ class Sweep:
             )
 
     def wait_for_an_epoch(self, finished=0):
-        """Of a seed after so many have finished."""
+        """Waits until `finished` seeds are done, and then until the next checkpoint is written."""
 
         def stamps():
             with suppress(OSError):
@@ -82,16 +84,16 @@ class Sweep:
             assert self.driver.poll() is None and time.monotonic() < deadline, (self.folder / "log").read_text()
             time.sleep(0.02)
 
-    def kill(self, victim, chance):
-        """Returns how long any rank outlived the kill, and how long any process outlived the driver."""
+    def kill(self, victim, generator):
+        """Kills the victim. Returns the seconds until all ranks had ended, and then until all other processes had."""
         family = psutil.Process(self.driver.pid).children(recursive=True)
         workers = [process for process in family if _title(process).startswith("ray::")]
         ranks = [process for process in workers if _alive(process) and process.parent() in workers]
         if not ranks:  # between two seeds
             self.wait_for_an_epoch()
-            return self.kill(victim, chance)
+            return self.kill(victim, generator)
         if not victim.startswith("SIG"):
-            (chance.choice(ranks) if victim == "rank" else ranks[0].parent()).kill()
+            (generator.choice(ranks) if victim == "rank" else ranks[0].parent()).kill()
             return _seconds_until_ended(ranks), 0.0
         (os.killpg if victim == "SIGINT" else os.kill)(self.driver.pid, signal.Signals[victim])  # as Ctrl-C does
         ranks_lived = _seconds_until_ended(ranks)
@@ -103,8 +105,8 @@ class Sweep:
     def finish(self):
         assert self.driver.wait(600) == 0, (self.folder / "log").read_text()
         records = [json.loads(path.read_text()) for path in sorted(self.runs.rglob("result.json"))]
-        figures = [[record[key] for key in ("metrics", "val_curve", "stream", "epoch")] for record in records]
-        return figures, [len(record["resumed"]) for record in records]
+        results = [[record[key] for key in ("metrics", "val_curve", "stream", "epoch")] for record in records]
+        return results, [len(record["resumed"]) for record in records]
 
 
 def _alive(process):
@@ -128,9 +130,14 @@ def _seconds_until_ended(processes):
 
 
 def run(folder, kills, seed, prefix=(), watch=()):
-    """Both sweeps run under the command `prefix`, and the unbroken one under `watch` too."""
-    chance, epochs = random.Random(seed), 2 + 3 * len(kills) // 2
-    unbroken, broken = Sweep(folder, "unbroken", epochs, (*prefix, *watch)), Sweep(folder, "broken", epochs, prefix)
+    """Runs an uninterrupted and an interrupted sweep, and compares their results.
+
+    Both run under the command `prefix`, and the uninterrupted one also runs under `watch`.
+    """
+    generator = random.Random(seed)
+    epochs = 2 + 3 * len(kills) // 2
+    unbroken = Sweep(folder, "unbroken", epochs, (*prefix, *watch))
+    broken = Sweep(folder, "broken", epochs, prefix)
     try:
         unbroken.start()
         expected, _ = unbroken.finish()
@@ -138,11 +145,11 @@ def run(folder, kills, seed, prefix=(), watch=()):
         outlived = []
         for number, victim in enumerate(kills):
             broken.wait_for_an_epoch(finished=2 * number // len(kills))
-            time.sleep(chance.uniform(0, 0.3))
-            outlived.append(broken.kill(victim, chance))
+            time.sleep(generator.uniform(0, 0.3))
+            outlived.append(broken.kill(victim, generator))
             if broken.driver.poll() is not None:
                 broken.start()
-        figures, resumed = broken.finish()
+        results, resumed = broken.finish()
     finally:
         for sweep in (unbroken, broken):
             if sweep.driver:
@@ -150,7 +157,7 @@ def run(folder, kills, seed, prefix=(), watch=()):
     log = (folder / "log").read_text()
     assert "Traceback" not in log and "raylet" not in log, log
     assert log.count("Stopped.") == sum(victim in ORDERLY for victim in kills), log
-    identical = figures == expected and len(figures) == 2
+    identical = results == expected and len(results) == 2
     ranks_lived, others_lived = (round(max(seconds), 2) for seconds in zip(*outlived, strict=True))
     report = {"kills": len(outlived), "resumed": resumed, "identical": identical}
     return report | {"seconds that a rank outlived a kill": ranks_lived, "and any process its driver": others_lived}
@@ -159,5 +166,7 @@ def run(folder, kills, seed, prefix=(), watch=()):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         order = random.Random(0)
-        print(report := run(Path(scratch), [victim for _ in range(4) for victim in order.sample(VICTIMS, 5)], seed=0))
+        victims = [victim for _ in range(4) for victim in order.sample(VICTIMS, 5)]
+        report = run(Path(scratch), victims, seed=0)
+        print(report)
     sys.exit(not report["identical"])

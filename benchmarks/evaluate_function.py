@@ -1,4 +1,7 @@
-"""python -m benchmarks.evaluate_function [speed] [memory]: `czsl_bench.evaluate` on made-up scores, on one thread."""
+"""Measures `czsl_bench.evaluate` on random scores, on one thread.
+
+python -m benchmarks.evaluate_function [speed] [memory]
+"""
 
 import sys
 import time
@@ -22,7 +25,7 @@ def _cpu_seconds(work, repeats=1):
 
 
 def speed():
-    """Against the literal evaluator, at the size of MIT-States' test split."""
+    """Compares the time with that of the literal evaluator, at the size of MIT-States' test split."""
     vocabulary, generator = made_up_vocabulary(115, 245, 1262, 400), np.random.default_rng(0)
     pairs, labels = np.concatenate([vocabulary.seen, vocabulary.unseen]), generator.integers(862, 1662, 12_995)
     scores = generator.normal(size=(len(labels), len(pairs))).astype(np.float32)
@@ -35,7 +38,7 @@ def speed():
 
 
 def memory():
-    """C-GQA's open world: 5,098 test images and 413 x 674 candidates, which would be 5.7 GB as one matrix."""
+    """Measures C-GQA's open world: 5,098 test images and 413 x 674 candidates, which are 5.7 GB as one matrix."""
     generator = torch.manual_seed(0)
     pairs = torch.cartesian_prod(torch.arange(413), torch.arange(674))
     order = torch.randperm(len(pairs), generator=generator)

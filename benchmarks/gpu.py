@@ -1,4 +1,4 @@
-"""The figures of docs/gpu.md, on the first GPU. Without one, the same code runs at a toy size."""
+"""Measures the numbers of docs/reference/gpu.md on the first GPU. Without a GPU, it runs at a toy size."""
 
 import copy
 import functools
@@ -29,17 +29,18 @@ from czsl_bench.training.trainer import Trainer
 
 
 class Bench:
-    """One made-up dataset, in the working folder."""
+    """Writes one synthetic dataset into the working folder, and times work on it."""
 
     def __init__(self, size):
-        self.size, self.real = size, torch.cuda.is_available()
+        self.size = size
+        self.real = torch.cuda.is_available()
         self.device = torch.device("cuda:0" if self.real else "cpu")
         self.cores = usable_cores() if self.real else 1
         self.resources = TrialResources(threads=min(self.cores, 8), gpus=float(self.real))
         self.labels = made_up.write_dataset(size, Path("images"))
 
     def settings(self, method):
-        # The backbone is the default ResNet-18. Two views keep the bank small, and an epoch's work the same.
+        # The backbone is the default ResNet-18. Two views keep the bank small, and do not change the work in an epoch.
         settings = {"protocol.words": "random", "protocol.views": 2, "paths.cache": Path("cache").absolute().as_posix()}
         if not self.real:
             toy = {"protocol.image_size": 32, "train.batch_size": 16}
@@ -47,21 +48,24 @@ class Bench:
         return settings | {"preset": self.size.preset if method == "oadis" else "mit-states"}
 
     def banked(self, method, more=None):
+        """Returns an experiment whose feature banks are filled, and its feature extractor."""
         plan = Plan(make_sweep_spec([method], [self.labels], self.settings(method) | (more or {}), 1))
         experiment = plan.experiments[0].experiment
         fill_banks(plan.workspace, [experiment], lambda *_: None, [self.device])
         return experiment, plan.workspace.extractor(experiment.settings.protocol)
 
     def timed(self, work, repeats=1):
-        def to_its_end():
+        """Returns the median seconds of `work` after one warm-up call, including the wait for the device."""
+
+        def work_and_synchronize():
             work()
             torch.get_device_module(self.device).synchronize()
 
-        to_its_end()
-        return timed(to_its_end, repeats)
+        work_and_synchronize()
+        return timed(work_and_synchronize, repeats)
 
     def epoch_seconds(self, experiment):
-        """Of a warm epoch; and why it was not compiled, if it was meant to be."""
+        """Returns the seconds of a warm epoch, and the reason if the step could not be compiled."""
         with prepared_process(self.resources), Trainer(experiment, 0, Rank(self.resources)) as trainer:
             trainer.train_epoch(0)
             compiled = trainer.optimization.compiled
@@ -69,7 +73,7 @@ class Bench:
 
 
 def _captured(step, device):
-    """The step as one CUDA graph, captured as torch's notes on CUDA graphs say. A CPU has only the step itself."""
+    """Captures the step as a CUDA graph, following torch's notes on CUDA graphs. On a CPU, returns the step."""
     if device.type != "cuda":
         return step
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -84,7 +88,7 @@ def _captured(step, device):
 
 
 def _replay_seconds(bench, experiment):
-    """Forward, backward and Adam on one batch that is already there, as often as an epoch has steps."""
+    """Times forward, backward and Adam on a batch that is already on the device, for one epoch's steps."""
     with prepared_process(bench.resources), Trainer(experiment, 0, Rank(bench.resources)) as trainer:
         model, steps = trainer.model.train(), len(trainer.steps)
         model.method.start_epoch(1)
@@ -104,11 +108,9 @@ def epochs(bench):
     for method in ("compcos", "oadis") if bench.real else ("compcos",):
         plain, _ = bench.banked(method)
         bare = _replay_seconds(bench, plain)
-        compiled, refusal = bench.epoch_seconds(
-            bench.banked(
-                method, {"train.compile": True, "train.compile_backend": "inductor" if bench.real else "aot_eager"}
-            )[0]
-        )
+        backend = "inductor" if bench.real else "aot_eager"
+        to_compile, _ = bench.banked(method, {"train.compile": True, "train.compile_backend": backend})
+        compiled, refusal = bench.epoch_seconds(to_compile)
         eager, _ = bench.epoch_seconds(plain)
         with mock.patch.object(stores, "SHARE_FOR_A_BANK", 0):
             streamed, _ = bench.epoch_seconds(plain)
@@ -124,7 +126,7 @@ def oadis(bench):
     experiment, extractor = bench.banked("oadis")
     network = copy.deepcopy(extractor.backbone.network)
     baseline = Baseline(experiment, network, bench.device).epoch_seconds(bench.cores, 2 * bench.cores)
-    work = f"An OADis epoch at {bench.size.name}, against the baseline with {bench.cores} loading"
+    work = f"An OADis epoch at {bench.size.name}, against the baseline with {bench.cores} loader workers"
     report_ratio(work, baseline, bench.epoch_seconds(experiment)[0])
 
 
@@ -132,7 +134,8 @@ def bank(bench):
     experiment, extractor = bench.banked("compcos")
     everything, count = experiment.dataset.images("train"), 2048 if bench.real else 4
     images = ImageSet("some", everything.paths[:count], everything.keys[:count])
-    viewing = Viewing(Framing.imagenet(size := extractor.image_size), 16)
+    size = extractor.image_size
+    viewing = Viewing(Framing.imagenet(size), 16)
     empty = extractor.bank(Path("timed"), images, viewing)
     backbone = copy.deepcopy(extractor.backbone).to(bench.device)
     pixels = torch.zeros(building.pass_size(bench.device, size), size, size, 3, dtype=torch.uint8, device=bench.device)
@@ -156,7 +159,7 @@ SECTIONS = [bank, oadis, epochs]
 
 
 def run(sections):
-    """In the working folder. The bank's speed does not depend on the dataset, so it is measured once."""
+    """Runs the sections in the working folder. `bank` runs only once, as it does not depend on the dataset."""
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     failed = []
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=first_gpu, TORCH_HOME=str(Path("torch").absolute())):
@@ -164,7 +167,7 @@ def run(sections):
             report("GPU", f"{torch.cuda.get_device_name()}, with {usable_cores()} cores and torch {torch.__version__}")
             sizes = [made_up.MIT_STATES, made_up.VAW_CZSL]
         else:
-            report("No GPU", "the same code runs at a toy size, and its figures mean nothing")
+            report("No GPU", "the same code runs at a toy size, and its results mean nothing")
             sizes = [made_up.TOY]
         made_up.write_resnet(os.environ["TORCH_HOME"])
         for size in sizes:
@@ -174,7 +177,7 @@ def run(sections):
                     for section in wanted:
                         try:
                             section(bench)
-                        except Exception:  # the other figures are still worth their minutes
+                        except Exception:  # the other sections are still worth running
                             traceback.print_exc()
                             failed.append(section.__name__)
     if failed:

@@ -1,4 +1,4 @@
-"""What a warm trial pays for its guards, and for making sure that its figure is that of the saved model."""
+"""Measures what the safety checks cost in a warm trial, including the check of the saved model."""
 
 import tempfile
 import time
@@ -23,7 +23,7 @@ from czsl_bench.training import loader
 from czsl_bench.training.method_state import MethodState
 from czsl_bench.training.seed import train_seed
 
-# The cheaper the rest of a trial, the more the guards weigh: so the tiny backbone, and val after every epoch.
+# These settings are the worst case: the rest of the trial is cheap, and val is evaluated after every epoch.
 _SETTINGS = {"protocol.backbone": "tiny", "protocol.words": "random", "protocol.image_size": 64, "protocol.views": 2}
 _SETTINGS |= {"preset": "shapes", "train.epochs": 3, "paths.cache": "cache"}
 _CASES = [
@@ -35,13 +35,16 @@ _CASES = [
 _GUARDS = [(loader, "_part"), (blockwise, "copies"), (images, "content_key"), (Bank, "hold")]
 
 
-# An upper bound: the seed would build its model once, and copy its best weights, without any check.
+# This gives an upper bound, because even without checks a seed builds its model once and copies its best weights.
 _CHECKS = [(rules, name) for name in ("changed_state", "dependent_scores", "frozen_checksums")]
 _CHECKS += [(checkpoints, "snapshot"), (checkpoints, "load_model"), (ModelSpec, "build"), (MethodState, "changes")]
 
 
 def _seconds(guards, work):
-    """CPU time within the guards, and in all. Whole trials differ by more from noise than from the guards."""
+    """Returns the CPU seconds inside the guards, and in total.
+
+    Comparing trials with and without guards would not work, because the noise is larger than the difference.
+    """
     within = []
 
     def timing(function):

@@ -1,4 +1,4 @@
-"""Start-up and memory with a large feature bank and with large embeddings. The images and features are made up."""
+"""Measures start-up time and memory with a large feature bank and large embeddings, on synthetic data."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ from czsl_bench.system import peak_memory, reset_peak_memory
 _SETTINGS = {"protocol.words": "random", "preset": "mit-states", "paths.cache": "large/cache"}
 _SMALL_PICTURES = made_up.MIT_STATES._replace(picture=(40, 30))
 
-# It reads what OADis reads, and ends after its first step.
+# This method reads the same inputs as OADis, and stops after its first step.
 _FIRST_STEP = """
 import time
 from pathlib import Path
@@ -40,7 +40,8 @@ class FirstStep(OADis):
         raise RuntimeError("The benchmark needs only one step.")
 """
 
-# Its image embeddings have the size of Troika's or MSCI's. Its arithmetic is cheap, so the harness's share is large.
+# This method's image embeddings are as large as Troika's or MSCI's. It computes little, so most of the time is spent in
+# the harness.
 _WIDE = """
 import torch
 
@@ -141,7 +142,10 @@ def _scored(experiment, split):
 
 
 def large_embeddings(_):
-    """Holding all 13,000 embeddings would take 10 or 20 GB, so that way is timed on val's 2,048 images."""
+    """Measures scoring in groups of images against scoring all at once.
+
+    All 13,000 embeddings at once would take 10 or 20 GB, so the comparison uses val's 2,048 images.
+    """
     with _made_up_dataset((1262, 2048, 13_000)) as labels:
         for memories, owner in ((1, "Troika"), (2, "MSCI")):
             settings = _SETTINGS | {"protocol.views": 0, "method.memories": memories}

@@ -1,4 +1,4 @@
-"""Start-up, large inputs, and memory in the open world."""
+"""Measures start-up time, large inputs, and memory in the open world."""
 
 import itertools
 import json
@@ -106,7 +106,8 @@ def _score_open_world(name, limit):
     from czsl_bench.scoring import blockwise
     from czsl_bench.scoring.summarizing import summarize
 
-    vocabulary, done = made_up_vocabulary(413, 674, 5592, 0), 0
+    vocabulary = made_up_vocabulary(413, 674, 5592, 0)
+    done = 0
     model = model_spec(name, vocabulary, {"protocol.world": "open"}).build(0, torch.device("cpu")).eval()
     split = Split(vocabulary.attrs, vocabulary.objs, {"train": vocabulary.seen @ [674, 1]}, Path(), *[np.zeros(0)] * 3)
     score = model.method.score
@@ -120,7 +121,8 @@ def _score_open_world(name, limit):
 
     model.method.score = score_until_the_limit
     with prepared_process(TrialResources()), torch.no_grad(), suppress(TimeoutError):
-        x = torch.rand(blockwise.EMBEDDED_AT_ONCE, 512, *(7, 7) * model.needs.maps)
+        map_shape = (7, 7) if model.needs.maps else ()
+        x = torch.rand(blockwise.EMBEDDED_AT_ONCE, 512, *map_shape)
         images = blockwise._rows(model.method.embed_images(x), torch.arange(5000) % len(x))
         started = time.monotonic()
         summarize(model.method, images, np.arange(5000) * 50, split, split.unseen("open"), [None])
@@ -139,21 +141,21 @@ def open_world(_):
 
 
 def thresholds(_):
-    """CompCos on as many images as C-GQA's val has, in its open world."""
-    (plain, _), (fifty, memory) = _in_turn((0, 0), ("authors", 0))
+    """Measures what 50 thresholds cost CompCos in C-GQA's open world, on as many images as its val split has."""
+    (plain, _), (fifty, memory) = _fastest_runs((0, 0), ("authors", 0))
     report("C-GQA's open world with no threshold, and with 50", f"{plain:.1f} s, {fifty:.1f} s, {fifty / plain:.2f}x")
     report("The same with 50, peak memory", f"{memory / 1e6:.0f} MB")
 
 
 def filtered(_):
-    """The same, where each image has three other true attributes; with the groups' accuracies."""
-    (plain, _), (more, memory) = _in_turn((0, 0), (0, 3))
-    report("C-GQA's open world with the standard figures, and all", f"{plain:.1f} s, {more:.1f} s, {more / plain:.2f}x")
+    """Measures what filtered metrics and group accuracies cost, when each image has three other true attributes."""
+    (plain, _), (more, memory) = _fastest_runs((0, 0), (0, 3))
+    report("C-GQA's open world with the standard metrics, and all", f"{plain:.1f} s, {more:.1f} s, {more / plain:.2f}x")
     report("The same with all, peak memory", f"{memory / 1e6:.0f} MB")
 
 
-def _in_turn(*cases):
-    """The quicker of two runs of each case, as a shared machine's speed drifts by more than they differ."""
+def _fastest_runs(*cases):
+    """Returns the faster of two alternating runs of each case, because a shared machine's speed drifts."""
     rounds = [[_in_a_new_process(_under_thresholds, *case) for case in cases] for _ in range(2)]
     return [min(runs) for runs in zip(*rounds, strict=True)]
 
@@ -168,11 +170,13 @@ def _under_thresholds(count, other_attrs):
     from czsl_bench.runtime.rank import TrialResources
     from czsl_bench.scoring.summarizing import summarize
 
-    vocabulary, settings = made_up_vocabulary(413, 674, 5592, 0), {"protocol.world": "open", "method.thresholds": count}
+    vocabulary = made_up_vocabulary(413, 674, 5592, 0)
+    settings = {"protocol.world": "open", "method.thresholds": count}
     method = model_spec("compcos", vocabulary, settings).build(0, torch.device("cpu")).eval().method
     split = Split(vocabulary.attrs, vocabulary.objs, {"train": vocabulary.seen @ [674, 1]}, Path(), *[np.zeros(0)] * 3)
     with prepared_process(TrialResources()), torch.no_grad():
-        images, started = method.embed_images(torch.randn(7280, 512)), time.process_time()
+        images = method.embed_images(torch.randn(7280, 512))
+        started = time.process_time()
         labels = np.random.default_rng(0).integers(413 * 674, size=7280)
         others = split.decode((labels[:, None] + 674 * 50 * np.arange(1, other_attrs + 1)).ravel() % (413 * 674))
         others = torch.tensor(others).view(7280, -1, 2) if other_attrs else None
@@ -184,7 +188,7 @@ def _under_thresholds(count, other_attrs):
 
 
 def paper(_):
-    """`embed` and `--by attr` for CompCos, on 13,000 small test images with C-GQA's vocabulary."""
+    """Measures `embed` and `--by attr` for CompCos, on 13,000 small test images with C-GQA's vocabulary."""
     from benchmarks import made_up
 
     size = made_up.Size("C-GQA's", "cgqa", 413, 674, 5592, (1252, 923), (5592, 2504, 13_000), (40, 30))
@@ -195,7 +199,8 @@ def paper(_):
     train = ["train", "--method", "compcos", "--dataset", labels, *(f"--set={each}" for each in settings)]
     subprocess.run([sys.executable, "-m", "czsl_bench", *train], check=True, capture_output=True)
     for work, name in ((_embedded, "embed of 13,000 images from their files"), (_by_attribute, "table --by attr")):
-        started, memory = time.perf_counter(), _in_a_new_process(work)
+        started = time.perf_counter()
+        memory = _in_a_new_process(work)
         report(name, f"{time.perf_counter() - started:.1f} s, {memory / 1e6:.0f} MB")
     Path("bench.toml").unlink()
 

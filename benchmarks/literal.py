@@ -1,4 +1,4 @@
-"""Each method's losses as its formulas read, with no fast path, on the weights of our own module.
+"""Each method's losses, written directly from its formulas without optimisations, using our module's weights.
 
 The tests hold the fast forms to these, and the benchmark times them. They are ours, not the authors' code.
 """
@@ -114,7 +114,7 @@ def labelembed_plus(method, batch):
 
 
 def tmn_scores(method, x, pairs):
-    """One score for each row: everything is computed anew for every (image, pair) couple, module by module."""
+    """Returns one score for each (image, pair) row. Everything is computed again for every row, module by module."""
     count, width, gates = method.config.modules, method.config.module_width, method.gates
 
     def norm(layer, module, values):
@@ -184,7 +184,7 @@ _graphs = {}
 
 
 def graphemb_nodes(method):
-    """G for every pair node, seen pairs first, through the whole graph's sparse adjacency."""
+    """Returns G for every pair node, seen pairs first, using the sparse adjacency matrix of the whole graph."""
     task = method.task
     words = len(task.attrs) + len(task.objs)
     if id(task) not in _graphs:
@@ -218,7 +218,7 @@ LOSSES = {
 
 
 def evaluate(scores, pairs, seen, labels):
-    """The standard figures, ranking all candidates again for each k and bias. It assumes that no scores tie."""
+    """Returns the standard metrics, by ranking all candidates again for each k and bias. Scores must not tie."""
     figures = {}
     seen_image, true = seen[labels], scores[torch.arange(len(labels)), labels]
     infinity = 2 * float(scores.max() - scores.min()) + 1

@@ -1,4 +1,4 @@
-"""CSP, Troika, DFSP and CAILA as their formulas read, on the weights of our own modules.
+"""CSP, Troika, DFSP and CAILA, written directly from their formulas, using our modules' weights.
 
 Every prompt runs whole through transformers' own `forward`, and adapters enter by hooks. The tests hold the fast
 forms to these, and the benchmark times them. They are ours, not the authors' code, and they have no dropout.
@@ -41,7 +41,7 @@ def is_clip(method):
 
 
 def text_pass(method, prompts, adapt=None, length=0):
-    """For a list of [tokens, width] prompts: their features, and the last block's states."""
+    """Returns the features and the last block's hidden states of a list of [tokens, width] prompts."""
     tower, tokens = method.text.tower, method.text.tokenizer
     network, first, last = tower.network, len(tokens.start), []
     length = max(length, first + 1 + max(map(len, prompts))) if is_clip(method) else tower.max_length
@@ -62,7 +62,7 @@ def text_pass(method, prompts, adapt=None, length=0):
 
 
 def image_pass(method, pixels, adapt=None):
-    """The pooled feature, and the stream before each block and after the last."""
+    """Returns the pooled feature, and the hidden states before each block and after the last."""
     network, streams = method.image_tower.network, []
     with adapted(network, adapt), ExitStack() as hooks:
         for layer in network.encoder.layers:
@@ -141,7 +141,7 @@ def dfsp_block(block, x, memory=None):
 
 
 def dfsp_cosines(method, pixels, pairs, averaged):
-    """The plain and the fused ones."""
+    """Returns the cosines without fusion and with fusion."""
 
     def text(some):
         t, states = text_pass(method, pair_prompts(method, method.context, some))
@@ -176,7 +176,7 @@ def dfsp_scores(method, pixels, pairs):
 
 
 def caila_features(method, for_attr, for_obj, pairs):
-    """v, v_attr and v_obj, then t, t_attr and t_obj."""
+    """Returns v, v_attr and v_obj, and then t, t_attr and t_obj."""
 
     def down(adapters, block, sublayer, y):
         return adapters.activation(adapters.downs[2 * (block - adapters.first) + sublayer](y))
@@ -204,7 +204,7 @@ def caila_features(method, for_attr, for_obj, pairs):
     v = pool(method, sum(x.chunk(2, dim=1)) / 2 if is_clip(method) else x)
 
     def encoded(sentences, adapters):
-        """A word's trained tokens are those nearest to the backbone's own."""
+        """Returns a word's trained tokens, which are those nearest to the backbone's own tokens."""
         own = [method.text.token_vectors(as_words(words)).to(method.tokens) for words in sentences]
         rows = [torch.cdist(vectors, method.tokens).argmin(1) for vectors in own]
         prefix = method.text.token_vectors("a photo of a", opening=True).to(method.tokens)

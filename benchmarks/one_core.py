@@ -1,4 +1,4 @@
-"""Our fast paths beside their baselines, each on one thread."""
+"""Compares our optimised code with plain baselines, each on one thread."""
 
 import functools
 import tempfile
@@ -32,6 +32,7 @@ def _planned(method, photos, preset):
 
 
 def banked(method, photos, preset):
+    """Returns an experiment on the photos, with its feature banks filled."""
     experiment, workspace = _planned(method, photos, preset)
     fill_banks(workspace, [experiment], lambda *_: None)
     return experiment
@@ -57,7 +58,9 @@ def _step(losses, batch, optimizer):
 def steps(_):
     for name, repeats in (("graphemb", 7), ("attrop", 3), ("symnet", 1), ("tmn", 1)):
         plan = model_spec(name, made_up_vocabulary(115, 245, 1262, 700))
-        model, size, seconds = plan.build(0, torch.device("cpu")), plan.settings.train.batch_size, []
+        model = plan.build(0, torch.device("cpu"))
+        size = plan.settings.train.batch_size
+        seconds = []
         pair = torch.randint(1262, (size,))
         batch = Batch(torch.rand(size, 512), *model.method.seen[pair].T, pair, torch.arange(size))
         plain = (torch.optim.SGD if name == "symnet" else torch.optim.Adam)(model.parameters(), lr=1e-4)
@@ -91,20 +94,22 @@ def metrics(_):
 
 def bank(photos):
     experiment, workspace = _planned("compcos", photos, "mit-states")
-    extractor, images, cores = (
-        workspace.extractor(experiment.settings.protocol),
-        experiment.dataset.images("train"),
-        usable_cores(),
-    )
-    some = ImageSet("some", images.paths[: 24 * cores], images.keys[: 24 * cores])
+    extractor = workspace.extractor(experiment.settings.protocol)
+    images = experiment.dataset.images("train")
+    cores = usable_cores()
+    subset = ImageSet("subset", images.paths[: 24 * cores], images.keys[: 24 * cores])
     torch.set_num_threads(cores)
     pixels = torch.rand(16, 3, 224, 224).contiguous(memory_format=torch.channels_last)
     with torch.inference_mode(), tempfile.TemporaryDirectory() as cache:
         bare = 16 / timed(lambda: extractor.backbone.extract(pixels), 9)
 
         def rate(viewing):
-            empty = extractor.bank(Path(cache), some, viewing)
-            return 16 * len(some.paths) / timed(lambda: extractor.fill(empty, some, viewing, ["maps"], lambda *_: None))
+            empty = extractor.bank(Path(cache), subset, viewing)
+            return (
+                16
+                * len(subset.paths)
+                / timed(lambda: extractor.fill(empty, subset, viewing, ["maps"], lambda *_: None))
+            )
 
         ours, mild = (rate(Viewing(Framing.imagenet(224), 16, augment)) for augment in ("crop", "mild"))
     report("Building the bank with mild augmentation", f"{mild:.1f} views/s, {mild / ours:.2f} of the crop's rate")

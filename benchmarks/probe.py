@@ -1,4 +1,4 @@
-"""What the probe costs. A command computes it once for each experiment."""
+"""Measures the cost of the probe, which a command computes once for each experiment."""
 
 import os
 import tempfile
@@ -18,7 +18,7 @@ from czsl_bench.training.seed import train_seed
 
 
 def _cpu_seconds(work):
-    """Of this process, and of the children that it has waited for."""
+    """Returns the CPU seconds of `work`, in this process and in the children that it has waited for."""
     before = sum(os.times()[:4])
     work()
     return sum(os.times()[:4]) - before
@@ -36,7 +36,8 @@ def probe(photos):
         plan = Plan(make_sweep_spec(["oadis"], [photos], PHOTO_SETTINGS | {"preset": preset}, 5))
         report(f"The probe in a five-seed OADis command, {preset} settings", f"{_probe_seconds(plan):.2f} CPU s")
     plan = Plan(make_sweep_spec(["compcos"], [photos], PHOTO_SETTINGS | {"protocol.views": 1, "train.epochs": 30}, 1))
-    probing, experiment = _probe_seconds(plan), plan.experiments[0].experiment
+    probing = _probe_seconds(plan)
+    experiment = plan.experiments[0].experiment
     fill_banks(plan.workspace, [experiment], lambda *_: None)
     with tempfile.TemporaryDirectory() as folder, prepared_process(TrialResources()):
         seed = _cpu_seconds(lambda: train_seed(Job(experiment, 0, SeedFolder(Path(folder))), TrialResources()))

@@ -1,4 +1,4 @@
-"""CSP's and Troika's steps against their literal forms, and Troika's memory, on towers with random weights."""
+"""Compares CSP's and Troika's steps with their literal forms, and measures Troika's memory, on random towers."""
 
 import time
 from dataclasses import replace
@@ -19,6 +19,7 @@ _NO_DROPOUT = {f"method.{kind}dropout": 0 for kind in ("", "adapter_", "head_", 
 
 
 def sizes(width, depth=12):
+    """Returns the transformers settings of a tower with this width and depth."""
     heads = width // 64
     return {
         "hidden_size": width,
@@ -29,16 +30,20 @@ def sizes(width, depth=12):
 
 
 def built(method, family, text, vision, counts, settings):
-    """The model and its spec. `counts` are those of attributes, objects, training pairs and unseen pairs."""
+    """Returns a model on random towers, and its spec.
+
+    `counts` are the numbers of attributes, objects, training pairs and unseen pairs.
+    """
     torch.manual_seed(0)
-    transformers, is_clip = hf.library(family), family == "clip"
+    transformers = hf.library(family)
+    is_clip = family == "clip"
     text = {**text, "vocab_size": _WORDS + 2, "eos_token_id": _WORDS, "bos_token_id": _WORDS + 1, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
     config.projection_dim = width = text["hidden_size"]
     towers = transformers.AutoModel.from_config(config).requires_grad_(False).eval()
     tokenizer = Tokenizer(
         lambda words: [int.from_bytes(word.encode()) % 1021 for word in words.split()],
-        [_WORDS + 1] * is_clip,
+        [_WORDS + 1] if is_clip else [],
         _WORDS,
         0,
     )
@@ -50,8 +55,9 @@ def built(method, family, text, vision, counts, settings):
 
 
 def compare(work, model, batch, literal, repeats):
-    """One thread's CPU seconds for the losses and their gradients, in turn; the least of each."""
-    trained, found = [parameter for parameter in model.parameters() if parameter.requires_grad], {}
+    """Times the literal step and ours alternately, and reports the lowest CPU time of each and their difference."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    found = {}
     steps = {"literal": lambda: literal(model.method, model.featured(batch)), "ours": lambda: model(batch)}
     seconds = {name: [] for name in steps}
     for name, step in repeats * list(steps.items()):
@@ -88,7 +94,7 @@ def troika_step(_):
 
 @torch.no_grad()
 def troika_memory(_):
-    """On narrow towers, as only its growth is in question."""
+    """Measures how the memory of scoring grows. Narrow towers are enough, because only the growth matters."""
     return_freed_memory()
     settings = {"protocol.image_size": 64, "method.traction_layers": 1}
     model, spec = built("troika", "clip", sizes(128, 2), sizes(128, 2), (128, 128, 1000, 10), settings)
@@ -96,16 +102,19 @@ def troika_memory(_):
     method.start_scoring()
     embedded = method.embed_images(made_up_batch(spec, 64).x["pixels"])
     for images, candidates in ((64, 1024), (1024, 1024), (64, 16384)):
-        some = tuple(torch.cat([part] * (images // 64)) for part in embedded)
+        repeated = tuple(torch.cat([part] * (images // 64)) for part in embedded)
         reset_peak_memory()
         before = peak_memory()
-        for _block in score_blocks(method, some, pairs[:candidates]):
+        for _block in score_blocks(method, repeated, pairs[:candidates]):
             pass
         report(f"Troika scoring {images} images on {candidates} pairs", f"{(peak_memory() - before) / 1e6:.0f} MB more")
 
 
 def banked_blocks(_):
-    """A step from pixels against one from the first changed block's input in float16, on a random CLIP ViT-B/16."""
+    """Compares a step from pixels with a step from the banked float16 input of the first trained block.
+
+    The backbone is a random CLIP ViT-B/16.
+    """
     torch.set_num_threads(1)
     cases = {
         "RAPR's step, with LoRA on the last two blocks": ("rapr", (3, 4, 8, 2), 32, {"method.blocks": 2}),
@@ -119,7 +128,8 @@ def banked_blocks(_):
         seconds, losses = [], []
         for each in (batch, batch._replace(x=banked)):
             started = time.process_time()
-            (loss := sum(model(each).values())).backward()
+            loss = sum(model(each).values())
+            loss.backward()
             seconds.append(time.process_time() - started)
             losses.append(loss.item())
         gap = abs(losses[1] / losses[0] - 1)

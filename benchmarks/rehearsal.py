@@ -2,8 +2,8 @@
 
     python -m benchmarks.rehearsal compositional_split_natural.tar.gz
 
-MIT-States and UT-Zappos have the real names, labels and splits of that archive. VAW-CZSL has made-up ones at the
-published counts. All pixels are noise, so the metrics mean nothing. docs/full-size.md has the measurements.
+MIT-States and UT-Zappos have the real names, labels and splits of that archive. VAW-CZSL has synthetic ones with the
+published counts. All pixels are noise, so the metrics mean nothing. docs/reference/full-size.md has the measurements.
 """
 
 import argparse
@@ -156,7 +156,7 @@ def seed_with_real_maps(dataset):
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Measures what docs/full-size.md reports.")
+    parser = argparse.ArgumentParser(description="Measures what docs/reference/full-size.md reports.")
     parser.add_argument("splits", type=Path, help="the published compositional_split_natural.tar.gz")
     parser.add_argument("--dataset", choices=DATASETS, action="append", help="by default mit-states and vaw-czsl")
     arguments = parser.parse_args()

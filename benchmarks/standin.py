@@ -1,4 +1,4 @@
-"""Writes a stand-in for a dataset: its real pair lists, with images of noise. Its figures mean nothing.
+"""Writes a stand-in for a dataset: its real pair lists, with images of noise. Its metrics mean nothing.
 
 python -m benchmarks.standin LISTS data/vaw-czsl, where LISTS holds train_pairs.txt and heldout_pairs.txt.
 """
@@ -14,15 +14,16 @@ from czsl_bench.data.standard import LISTS, METADATA, read_pairs
 
 
 def write(lists, root, train_images=12_000, test_images=3_000):
-    generator, rows = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    rows = []
     seen, heldout = (list(read_pairs(lists / f"{name}_pairs.txt")) for name in ("train", "heldout"))
     (root / "images").mkdir(parents=True)
     (root / LISTS).mkdir()
-    parts = {"train": seen, "val": seen[0::5] + heldout[0::2], "test": seen[1::5] + heldout[1::2]}
-    for part, pairs in parts.items():
-        (root / LISTS / f"{part}_pairs.txt").write_text("".join(f"{attr}+{obj}\n" for attr, obj in pairs))
-        for row in np.resize(generator.permutation(len(pairs)), train_images if part == "train" else test_images):
-            rows.append({"image": f"{len(rows)}.jpg", "attr": pairs[row][0], "obj": pairs[row][1], "set": part})
+    splits = {"train": seen, "val": seen[0::5] + heldout[0::2], "test": seen[1::5] + heldout[1::2]}
+    for split, pairs in splits.items():
+        (root / LISTS / f"{split}_pairs.txt").write_text("".join(f"{attr}+{obj}\n" for attr, obj in pairs))
+        for row in np.resize(generator.permutation(len(pairs)), train_images if split == "train" else test_images):
+            rows.append({"image": f"{len(rows)}.jpg", "attr": pairs[row][0], "obj": pairs[row][1], "set": split})
             Image.fromarray(generator.integers(256, size=(36, 36, 3), dtype=np.uint8)).save(
                 root / "images" / rows[-1]["image"]
             )

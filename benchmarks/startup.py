@@ -1,4 +1,4 @@
-"""How long a researcher waits for the shortest `train`."""
+"""Measures how long the shortest `train` command takes."""
 
 import itertools
 import subprocess

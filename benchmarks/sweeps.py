@@ -1,4 +1,4 @@
-"""Whole commands, through Ray, on two cores."""
+"""Measures whole commands that use Ray, on two cores."""
 
 from pathlib import Path
 
@@ -14,14 +14,14 @@ from czsl_bench.system import usable_cores
 _TINY = {"protocol.backbone": "tiny", "protocol.words": "random", "paths.cache": "cache", "preset": "shapes"}
 
 
-def _noise(folder, images_of_a_pair):
+def _write_noise_dataset(folder, images_per_pair):
     generator, rows = np.random.default_rng(0), ["image,attr,obj,set"]
     folder.mkdir()
     for attr, obj in np.ndindex(4, 4):
-        for number in range(images_of_a_pair):
-            part = ("val", "test")[attr % 2] if attr == obj else ("val", "test", "train", "train")[number % 4]
+        for number in range(images_per_pair):
+            split = ("val", "test")[attr % 2] if attr == obj else ("val", "test", "train", "train")[number % 4]
             Image.fromarray(generator.integers(256, size=(40, 40, 3), dtype=np.uint8)).save(folder / f"{len(rows)}.jpg")
-            rows.append(f"{len(rows)}.jpg,a{attr},o{obj},{part}")
+            rows.append(f"{len(rows)}.jpg,a{attr},o{obj},{split}")
     (folder / "labels.csv").write_text("\n".join(rows))
     return folder / "labels.csv"
 
@@ -61,7 +61,9 @@ def scaling(_):
     found = []
     for images in (100, 1000):
         settings = {**_TINY, "protocol.image_size": 32, "protocol.views": 4, "train.epochs": 5}
-        seconds, (record,) = sweep(f"runs-{images}", "oadis", _noise(Path(f"noise-{images}"), images), 1, settings)
+        seconds, (record,) = sweep(
+            f"runs-{images}", "oadis", _write_noise_dataset(Path(f"noise-{images}"), images), 1, settings
+        )
         found.append((seconds, record["times"]["train"] + record["times"]["eval"], record["hardware"]["peak_memory"]))
     ratios = np.divide(found[1], found[0])
     report(
@@ -71,7 +73,7 @@ def scaling(_):
 
 
 def overhead(_):
-    data, settings = _noise(Path("few"), 4), {**_TINY, "protocol.image_size": 16, "train.epochs": 1}
+    data, settings = _write_noise_dataset(Path("few"), 4), {**_TINY, "protocol.image_size": 16, "train.epochs": 1}
     for processes, trials in ((1, 20), (2, 6)):
         options = ["--processes", processes, "--cpus-per-trial", usable_cores()]  # so that they run one after another
         _, records = sweep(f"overhead-{trials}", "compcos", data, trials, settings, *options)

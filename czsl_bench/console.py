@@ -1,4 +1,4 @@
-"""Results go to standard output, and messages to standard error."""
+"""Prints results to standard output, and messages to standard error."""
 
 import logging
 import os
@@ -18,6 +18,7 @@ messages = Console(stderr=True)
 
 
 def say(message: str, style: str = "") -> None:
+    """Prints a message to standard error, without its control characters."""
     messages.print(Text("\n".join(map(printable, message.splitlines())), style), soft_wrap=True)
 
 
@@ -28,14 +29,16 @@ class _Handler(logging.Handler):
 
 
 def show_messages() -> None:
+    """Sends the package's log messages to standard error."""
     logger = logging.getLogger("czsl_bench")
-    logger.handlers, logger.propagate = [_Handler()], False
+    logger.handlers = [_Handler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
 
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """For code that is not ours, whether it prints from Python, from C or from a subprocess."""
+    """Redirects standard output to standard error, whether it comes from Python, from C or from a subprocess."""
     flush_output()
     results = os.dup(1)
     os.dup2(2, 1)
@@ -49,7 +52,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """On standard output."""
+    """Prints a table to standard output."""
     table = Table(
         *(Column(heading, overflow="fold") for heading in headings),
         box=box.SIMPLE_HEAD,

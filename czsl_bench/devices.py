@@ -1,4 +1,4 @@
-"""What the path from files to scores asks of a device. A CPU takes the plainest course, and the same sizes anywhere."""
+"""Chooses block sizes from a device's memory. A CPU uses the simplest code and the same sizes on every machine."""
 
 import math
 from collections import deque
@@ -9,34 +9,36 @@ from typing import NamedTuple, TypeVar
 import torch
 
 Item = TypeVar("Item")
-_BYTES_FOR_PLAIN_SIZES = 2_000_000_000
+_BYTES_AT_SCALE_ONE = 2_000_000_000
 _LARGEST_SCALE = 6
 _META_BYTES = 16_000_000_000
-_stood_for: list[int] = []
+_simulated_gpu_memory: list[int] = []
 
 
 class Memory(NamedTuple):
+    """A device's free and total memory, in bytes."""
+
     free: int
     total: int
 
 
 def memory(device: torch.device) -> Memory | None:
-    """None for a CPU. Every choice between a CPU's course and a GPU's is made from this."""
+    """Returns a device's memory, or None for a CPU. All choices between CPU and GPU code paths use this."""
     if device.type == "cuda":
         return Memory(*torch.cuda.mem_get_info(device))
     if device.type == "meta":
         return Memory(_META_BYTES, _META_BYTES)
-    return Memory(_stood_for[-1], _stood_for[-1]) if _stood_for else None
+    return Memory(_simulated_gpu_memory[-1], _simulated_gpu_memory[-1]) if _simulated_gpu_memory else None
 
 
 @contextmanager
 def standing_for(gpu_memory: int) -> Iterator[None]:
-    """The CPU takes the course, and the sizes, of a GPU with so many bytes."""
-    _stood_for.append(gpu_memory)
+    """Makes the CPU use the code paths and block sizes of a GPU with `gpu_memory` bytes."""
+    _simulated_gpu_memory.append(gpu_memory)
     try:
         yield
     finally:
-        _stood_for.pop()
+        _simulated_gpu_memory.pop()
 
 
 @contextmanager
@@ -53,16 +55,22 @@ def prebuilt_kernels_only() -> Iterator[None]:
 
 
 def scale(device: torch.device) -> int:
-    """By how much each side of a block of work may grow: 1 on a CPU, 2 with 8 GB, 6 with 80 GB.
+    """Returns the factor by which each side of a block may grow: 1 on a CPU, 2 with 8 GB, and 6 with 80 GB.
 
-    It goes by the whole memory, not by what is free, so that a seed's rounding does not depend on its neighbours.
+    It uses the total memory, not the free memory, so that a seed's rounding does not depend on other jobs on the GPU.
     """
     found = memory(device)
-    return min(max(math.isqrt(found.total // _BYTES_FOR_PLAIN_SIZES), 1), _LARGEST_SCALE) if found else 1
+    if found is None:
+        return 1
+    factor = math.isqrt(found.total // _BYTES_AT_SCALE_ONE)
+    return min(max(factor, 1), _LARGEST_SCALE)
 
 
 def within_memory(work: Callable[[int], Item], size: int, least: int) -> tuple[Item, int]:
-    """Halves `size` until the work fits in the device. Returns its result, and the size that it took."""
+    """Calls `work(size)`, and halves `size` down to `least` until it fits in memory.
+
+    Returns the result and the size that was used.
+    """
     while size > least:
         try:
             return work(size), size
@@ -72,7 +80,7 @@ def within_memory(work: Callable[[int], Item], size: int, least: int) -> tuple[I
 
 
 def ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
-    """Makes each item `count` places before it is used, so that any work which that starts is under way."""
+    """Yields the items, but requests each one `count` items early, so that its background work can start."""
     made: deque[Item] = deque()
     for item in items:
         made.append(item)

@@ -1,4 +1,4 @@
-"""Errors that the user can cure, and the wording that they share."""
+"""Errors that the user can fix, and helpers for the text of their messages."""
 
 import difflib
 import errno
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake in the input. Its message gives the cause and the cure, so no traceback is shown."""
+    """A mistake in the input. The message gives the cause and the fix, so no traceback is shown."""
 
 
 class Unsupported(UserError):
@@ -19,13 +19,14 @@ class Unsupported(UserError):
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
+    """Returns the known name that is most similar to `word`, or None if no name is similar."""
     by_lower_case = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that points from a misspelt word to the known ones."""
+    """Returns a sentence that suggests a correction for a misspelt word, or lists the known names."""
     names = sorted(known)
     if match := closest(word, names):
         return f"Did you mean '{match}'?"
@@ -33,28 +34,33 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def some(items: Iterable[object], limit: int = 8) -> str:
-    """The first few items, and how many more there are."""
+    """Lists the first `limit` items, and says how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
 
 
 def printable(text: str) -> str:
-    """No control character in a name may reach a terminal or end a table's row."""
+    """Replaces control characters with spaces, so that a name cannot control a terminal or break a table."""
     return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") else letter for letter in text)
 
 
 def count(number: int, noun: str) -> str:
+    """Returns a number with its noun, such as "1 seed" or "3 seeds"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def size(byte_count: float) -> str:
-    unit, name = (1e9, "GB") if byte_count >= 1e9 else (1e6, "MB") if byte_count >= 1e6 else (1e3, "kB")
-    return f"{byte_count / unit:,.1f} {name}"
+    """Formats a number of bytes in kB, MB or GB."""
+    if byte_count >= 1e9:
+        return f"{byte_count / 1e9:,.1f} GB"
+    if byte_count >= 1e6:
+        return f"{byte_count / 1e6:,.1f} MB"
+    return f"{byte_count / 1e3:,.1f} kB"
 
 
 def explain_os_error(error: OSError) -> str | None:
-    """Cause and cure, for the faults of a disk that are no program's bug."""
+    """Returns the cause and the fix of a common file error, or None if the error may be a bug."""
     where = error.filename or "a file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return (

@@ -1,4 +1,4 @@
-"""Reading text, writing atomically, locking, and naming things by their content."""
+"""Helpers to read text files, write files atomically, take locks, and hash content."""
 
 import hashlib
 import json
@@ -22,6 +22,7 @@ _SECONDS_OF_SILENT_WAITING = 0.5
 
 
 def read_text(path: Path) -> str:
+    """Reads a UTF-8 file, with or without a byte order mark. Raises UserError if that fails."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -31,17 +32,18 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Reads a TOML file. Raises UserError if it cannot be read or parsed."""
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UserError(
-            f"{path} is not valid TOML: {error}. Text needs quotes, and a path with backslashes needs single ones."
+            f"{path} is not valid TOML: {error}. Text needs quotes, and a path with backslashes needs single quotes."
         ) from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that becomes `path` only once it is whole and on the disk."""
+    """Yields a temporary path to write to. That file replaces `path` only when it is complete and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
@@ -57,15 +59,17 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Writes a file so that a reader never sees it half written."""
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def require_disk(folder: Path, needed: int, what: str, cure: str) -> None:
+def require_disk(folder: Path, needed: int, what: str, fix: str) -> None:
+    """Raises UserError if the disk of `folder` has fewer than `needed` free bytes."""
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
     if needed > free:
-        raise UserError(f"{what} needs {size(needed)}, but the disk of {folder} has {size(free)} free. {cure}")
+        raise UserError(f"{what} needs {size(needed)}, but the disk of {folder} has {size(free)} free. {fix}")
 
 
 def nearest_folder(path: Path) -> Path:
@@ -90,6 +94,7 @@ def require_locks(
 
 
 def how_to_get_locks(setting: str) -> str:
+    """Returns advice for a file system without locks."""
     return (
         f"Move {setting} to another file system, or ask your administrator to enable locks (on Lustre, the mount "
         "option `flock`; on NFS, the lock daemon)."
@@ -97,9 +102,9 @@ def how_to_get_locks(setting: str) -> str:
 
 
 class Lock:
-    """A lock between commands, which the system frees when its holder dies. Any wait for it is announced.
+    """A lock between commands. The operating system releases it if its holder dies.
 
-    `activity` completes the sentence "Waiting for another command, which is ...".
+    A command that has to wait prints "Waiting for another command, which is {activity}."
     """
 
     def __init__(self, path: Path, activity: str) -> None:
@@ -108,7 +113,7 @@ class Lock:
         self._lock = FileLock(path)
 
     def acquire(self, timeout: float = -1) -> AcquireReturnProxy:
-        """Waits without a limit by default. Otherwise it raises filelock's Timeout after so many seconds."""
+        """Takes the lock. It waits without a limit by default, or raises Timeout after `timeout` seconds."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         require_locks(self.path.parent)
         if timeout >= 0:
@@ -130,7 +135,7 @@ class Lock:
 
 
 def digest(*parts: Any) -> str:
-    """A short name for some content: bytes, or anything that JSON can hold."""
+    """Returns a short hash of the arguments, which are bytes or values that JSON can hold."""
     hasher = hashlib.sha256()
     for part in parts:
         data = part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode()
@@ -139,5 +144,5 @@ def digest(*parts: Any) -> str:
 
 
 def content_key(content: bytes) -> int:
-    """An image's stable id, which fits an int64."""
+    """Returns an image's id: a hash of its file's content that fits in an int64."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "big", signed=True)

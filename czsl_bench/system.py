@@ -1,4 +1,4 @@
-"""Everything that depends on the operating system. No other module asks which system this is."""
+"""Everything that depends on the operating system. No other module checks which system this is."""
 
 import ctypes
 import errno
@@ -41,7 +41,8 @@ elif IS_MACOS:
 else:
     SYSTEM_FOLDERS = ["/dev", "/etc", "/proc", "/sys", "/usr/include", "/usr/lib", "/usr/local/cuda", "/usr/share"]
 CRASH_SIGNALS = [each for each in signal.Signals if each.name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")]
-# Each step faults its large tensors in anew, which huge pages make cheap. glibc reads this as a process starts.
+# Each step allocates its large tensors again, and huge pages make those page faults cheap. glibc reads this variable
+# when a process starts.
 HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
 LOOPBACK_INTERFACE = "lo"
 # Lustre without its flock option gives the first error, and NFS without a lock daemon the second.
@@ -55,7 +56,7 @@ _seeking = threading.Lock()
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's control groups, v1 and v2, and all above them: Slurm limits the job, two or three levels up."""
+    """Yields this process's control groups (v1 and v2) and their ancestors, where Slurm sets the job's limits."""
     if not (_PROC_SELF / "cgroup").exists():
         return
     own = {}  # v2 names no controller
@@ -63,7 +64,9 @@ def _cgroups(controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         own.update(dict.fromkeys(controllers.split(","), Path(path)))
     for line in (_PROC_SELF / "mountinfo").read_text().splitlines():
-        (_, _, _, root, mount, *_), (kind, *_, options) = (half.split() for half in line.split(" - ", 1))
+        mount_fields, file_system_fields = line.split(" - ", 1)
+        root, mount = mount_fields.split()[3:5]
+        kind, *_, options = file_system_fields.split()
         if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
             group = own.get("" if kind == "cgroup2" else controller, Path(root))
             below = group.relative_to(root) if group.is_relative_to(root) else Path()
@@ -71,7 +74,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _limit(group: Path, *names: str) -> list[int]:
-    """The numbers in those of the files that exist, or none if there is no limit."""
+    """Returns the numbers in those of the named files that exist, or an empty list if there is no limit."""
     words = []
     for name in names:
         with suppress(OSError):
@@ -80,20 +83,25 @@ def _limit(group: Path, *names: str) -> list[int]:
 
 
 def usable_cores() -> int:
+    """Returns the number of cores that this process may use, given its affinity and its control groups."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = (_limit(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _cgroups("cpu"))
     return min([cores, *(math.ceil(quota / period) for quota, period in filter(None, quotas))])
 
 
 def usable_memory() -> int:
-    """What is left for other processes, beside this one."""
-    names, own = ("memory.max", "memory.high", "memory.limit_in_bytes"), psutil.Process().memory_info().rss
+    """Returns the bytes of memory that are left for other processes, within the limits of the control groups."""
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    own = psutil.Process().memory_info().rss
     limits = [limit for group in _cgroups("memory") for name in names for limit in _limit(group, name)]
     return min([psutil.virtual_memory().available, *(max(limit - own, 0) for limit in limits)])
 
 
 def end_group_with(lifeline: int) -> None:
-    """Starts a process group, which Linux kills when the pipe's other end closes. It needs no thread or GIL."""
+    """Starts a process group that Linux kills when the other end of the pipe `lifeline` closes.
+
+    This needs no thread, so it also works while the GIL is held.
+    """
     os.setpgid(0, 0)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
@@ -105,6 +113,7 @@ def end_group_with(lifeline: int) -> None:
 
 
 def kill_descendants(pid: int) -> None:
+    """Kills all processes that `pid` has started, directly or indirectly."""
     with suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
@@ -119,12 +128,13 @@ def crash_name(exit_code: int) -> str | None:
 
 
 def signal_name(number: int) -> str:
+    """Returns a signal's name and description, for a message."""
     name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
     return f"{name} ({signal.strsignal(number)})"
 
 
 def peak_memory() -> int:
-    """This process's peak resident bytes, since it started or since `reset_peak_memory`."""
+    """Returns this process's peak resident memory in bytes, since it started or since `reset_peak_memory`."""
     status = Path("/proc/self/status")
     if status.exists():  # on Linux, getrusage would count the process that started this one too
         return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
@@ -134,6 +144,7 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> None:
+    """Resets the value of `peak_memory`. This works only on Linux."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -212,20 +223,27 @@ def _call_glibc(name: str, *arguments: int | None) -> None:
 
 
 def flush_output() -> None:
-    """Python's buffers, and those of C's printf."""
+    """Flushes Python's output buffers, and those of C's printf."""
     for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__)):
         stream.flush()
     _call_glibc("fflush", None)
 
 
 def keep_freed_memory() -> None:
-    """By default large tensors go back to the system at once, and the next step faults every page in again."""
-    _call_glibc("malloc_trim", 0)  # but not what this process's last trial freed
+    """Makes glibc keep freed memory for reuse.
+
+    By default, it returns large tensors to the system at once, and the next step has a page fault for every page.
+    """
+    _call_glibc("malloc_trim", 0)  # first, release what the previous trial in this process has freed
     _call_glibc("mallopt", _MMAP_THRESHOLD, 32 << 20)
     _call_glibc("mallopt", _TRIM_THRESHOLD, 256 << 20)
     _call_glibc("mallopt", _TOP_PAD, 16 << 20)
 
 
 def return_freed_memory() -> None:
-    """For a text tower, which frees tensors between those kept for backward: the holes would add half to its memory."""
+    """Makes glibc return large freed blocks to the system.
+
+    A text tower frees tensors that lie between those kept for the backward pass. These gaps would add 50% to its
+    memory.
+    """
     _call_glibc("mallopt", _MMAP_THRESHOLD, 1 << 20)

@@ -1,1 +1,1 @@
-"""`check`: whether a method keeps the contract."""
+"""The `check` command, which tests whether a method follows the rules of the harness."""

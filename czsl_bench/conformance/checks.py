@@ -1,4 +1,4 @@
-"""`check`: tries a method on a small made-up task, and says what to fix."""
+"""Runs a method on a small synthetic task, and reports what must be fixed."""
 
 import functools
 import tempfile
@@ -34,13 +34,15 @@ from czsl_bench.scoring.blockwise import Block, option_scores
 from czsl_bench.scoring.rounding import uses_half_precision
 from czsl_bench.training.optimizers import make_optimizers, parameters_of
 
-ENDS_IN_ORDER = "does not hang, crash or exit"
-_ADAPTS = "adapts at test time, alike twice"
+ENDS_NORMALLY = "does not hang, crash or exit"
+_ADAPTS = "test-time adaptation gives the same scores twice"
 _LONG_RUN = 300  # steps
 _SMALL_PRESET = "shapes"
 
 
 class CheckResult(NamedTuple):
+    """The result of one check. `fault` is None if the method has passed."""
+
     name: str
     fault: str | None
     skipped: bool = False
@@ -48,7 +50,10 @@ class CheckResult(NamedTuple):
 
 
 class _Warning(str):
-    """What a check returns when the method passes, but the user should know something."""
+    """A check returns this if the method passes, but the user should know something."""
+
+
+# Each check below returns a message that describes the fault, or None if the method passes.
 
 
 def _shapes(task: ToyTask) -> str | None:
@@ -66,14 +71,14 @@ def _shapes(task: ToyTask) -> str | None:
         block = Block(slice(None), slice(None), task.all_pairs, plain, (images, pairs))
         for scores in [plain, *(option_scores(method, block, option) for option in method.options())]:
             if scores.shape != counts:
-                return f"Scores must be [images, pairs], here {list(counts)}, not {list(scores.shape)}."
+                return f"The scores must have the shape [images, pairs], here {list(counts)}, not {list(scores.shape)}."
             if not scores.isfinite().all():
                 return "A score is NaN or infinite. To rule a pair out, give it a low finite score."
     return None
 
 
 def _finite_losses(task: ToyTask) -> str | None:
-    for size in (None, 2):  # an epoch's last batch can be that small
+    for size in (None, 2):  # the last batch of an epoch can have only two images
         model = task.build()
         list(steps(task, model, SHORT_RUN, size))
         if broken := [name for name, parameter in model.method.named_parameters() if not parameter.isfinite().all()]:
@@ -99,24 +104,29 @@ def _gradients(task: ToyTask) -> str | None:
 
 
 def _overfits(task: ToyTask) -> str | None:
-    model, losses, beaten = task.build(), [], 0.0
+    model = task.build()
+    losses = []
+    beaten = 0.0  # the fraction of wrong pairs that score lower than the true pair
     for loss in steps(task, model, _LONG_RUN):
         losses.append(loss)
         if len(losses) % 10 == 0:
             scores = task.scores(model, pairs=task.seen)
-            beaten = float((scores < scores.gather(1, task.pair[:, None])).sum() / (scores.numel() - len(scores)))
+            true_scores = scores.gather(1, task.pair[:, None])
+            wrong_pairs = scores.numel() - len(scores)
+            beaten = float((scores < true_scores).sum() / wrong_pairs)
             if beaten >= 0.8 and loss < max(losses):
                 return None
     return (
         f"After {_LONG_RUN} steps on one batch the loss went from {losses[0]:.3g} to {losses[-1]:.3g}, and the true "
-        f"pair beats only {beaten:.0%} of the others. Check the signs (a higher score is likelier), that batch.pair is "
-        "taken as a row of task.seen, and that forward trains what score uses."
+        f"pair beats only {beaten:.0%} of the others. Check the signs: a higher score means a more likely pair. "
+        "Also check that batch.pair is used as an index into task.seen, and that forward trains the parameters "
+        "that score uses."
     )
 
 
 def _close(first: Tensor, second: Tensor, in_half_precision: bool) -> bool:
-    of_range, of_size = (0.03, 0.03) if in_half_precision else (1e-3, 1e-5)
-    allowed = of_range * (first.max() - first.min()) + of_size * first.abs().max()
+    range_tolerance, size_tolerance = (0.03, 0.03) if in_half_precision else (1e-3, 1e-5)
+    allowed = range_tolerance * (first.max() - first.min()) + size_tolerance * first.abs().max()
     return bool((first - second).abs().max() <= allowed)
 
 
@@ -127,7 +137,7 @@ def _scoring_changes(task: ToyTask, model: Model) -> str | None:
     return rules.changed_state(model, before)
 
 
-def _leaves_state(task: ToyTask) -> str | None:
+def _keeps_state(task: ToyTask) -> str | None:
     model = task.build()
     frozen = rules.frozen_checksums(model)
     list(steps(task, model, SHORT_RUN))
@@ -137,10 +147,14 @@ def _leaves_state(task: ToyTask) -> str | None:
 def _independent(task: ToyTask) -> str | None:
     model = trained(task)
     if _scoring_changes(task, model):
-        return None  # the check before has named the cause
-    whole, images, pairs = task.scores(model), torch.arange(len(task.pair)), task.all_pairs
+        return None  # the previous check has already reported the cause
+    whole = task.scores(model)
+    images = torch.arange(len(task.pair))
+    pairs = task.all_pairs
     if not torch.equal(whole, task.scores(model)):
-        return "Two calls give different scores. Apply dropout and other draws only while self.training is true."
+        return (
+            "Two calls give different scores. Use dropout and other random operations only while self.training is true."
+        )
     close = functools.partial(_close, whole, in_half_precision=uses_half_precision(lambda: task.scores(model)))
     if not close(torch.cat([task.scores(model, part) for part in images.tensor_split([1, 8])])):
         return "An image's scores depend on the other images of its batch. Use no batch statistics at test time."
@@ -154,15 +168,16 @@ def _independent(task: ToyTask) -> str | None:
 
 
 def _round_trip(task: ToyTask) -> str | None:
-    model, other = trained(task), task.build(seed=1)
-    model.train().method.start_epoch(task.model_spec.settings.train.epochs - 1)  # any epoch may be the chosen one
+    model = trained(task)
+    other = task.build(seed=1)
+    model.train().method.start_epoch(task.model_spec.settings.train.epochs - 1)  # any epoch can be selected
     with tempfile.TemporaryDirectory() as folder:
         checkpoints.save_model(Path(folder, "model"), model.state_dict(), task.model_spec.vocabulary)
         other.load_state_dict(checkpoints.load_model(Path(folder, "model"))[0])
     if not torch.equal(task.scores(model), task.scores(other)):
         return (
             "A loaded checkpoint scores differently. "
-            "Keep every number that is drawn or changes in a parameter or a buffer."
+            "Keep every number that is random, or that changes, in a parameter or a buffer."
         )
     return None
 
@@ -170,7 +185,8 @@ def _round_trip(task: ToyTask) -> str | None:
 def _repeats(task: ToyTask) -> str | None:
     if not torch.equal(task.scores(trained(task)), task.scores(trained(task))):
         return (
-            "Two runs of one seed differ. Draw with batch.uniform or torch's own generator, and keep no global state."
+            "Two runs of one seed differ. Get random numbers from batch.uniform or from torch's default "
+            "generator, and keep no global state."
         )
     return None
 
@@ -182,26 +198,29 @@ def _adapts(task: ToyTask) -> str | None:
         return torch.cat([adapting.score_adapting(model, task.take(b), (len(b), len(task.all_pairs))) for b in batches])
 
     if not torch.equal(scores(trained(task)), scores(trained(task))):
-        return "Two fresh copies adapt differently. Keep no state in the class or the module."
+        return "Two new copies of the method adapt differently. Keep no state in the class or in the module."
     return None
 
 
-_CHECKS: dict[str, tuple[Callable[[ToyTask], str | None], bool]] = {  # and whether it needs something to train
+# By name: the check, and whether it applies only to methods that take training steps.
+_CHECKS: dict[str, tuple[Callable[[ToyTask], str | None], bool]] = {
     "shapes": (_shapes, False),
     "finite losses": (_finite_losses, True),
     "every parameter gets a gradient": (_gradients, True),
     "overfits one batch": (_overfits, True),
-    "scoring changes no state, and training nothing frozen": (_leaves_state, False),
+    "scoring changes no state, and training no frozen weight": (_keeps_state, False),
     "scores do not depend on batch, block or order": (_independent, False),
-    "a checkpoint's round trip": (_round_trip, False),
-    "the same figures twice": (_repeats, False),
+    "a checkpoint restores the scores": (_round_trip, False),
+    "one seed gives the same scores twice": (_repeats, False),
     _ADAPTS: (_adapts, False),
 }
 
 
 def toy_settings(entry: registry.Entry, plugin: Plugin, config: UserSettings, preset: str = _SMALL_PRESET) -> Settings:
+    """Returns the method's settings for the toy task, from a preset and the user's settings."""
     method = plugin.load()
-    card, given = starting_card(entry, method), config.user_values(entry.name, preset)
+    card = starting_card(entry, method)
+    given = config.user_values(entry.name, preset)
     settings = config.resolve(entry.name, card, method.Config, preset, DatasetCard(), registry.datasets())
     return with_own_settings(settings, given, plugin, card, FEATURE_DIM, SEEN_PAIRS)
 
@@ -211,16 +230,16 @@ def _in_both_worlds(plugin: Plugin, settings: Settings, dataset: Dataset | None 
 
 
 @contextmanager
-def _as_in_a_trial(plugin: Plugin, settings: Settings, dataset: Dataset | None) -> Iterator[list[ToyTask]]:
-    """New tasks and a prepared process, so that nothing that a method does reaches the next check."""
+def _fresh_tasks(plugin: Plugin, settings: Settings, dataset: Dataset | None) -> Iterator[list[ToyTask]]:
+    """Yields new tasks in a prepared process, so that one check cannot affect the next."""
     with prepared_process(TrialResources()):
         tasks = _in_both_worlds(plugin, settings, dataset)
         import_for_training(plugin)
         yield tasks
 
 
-def _with_cure(findings: Collection[str], cure: str) -> str | None:
-    return "\n".join([*findings, textwrap.fill(cure, 94)]) if findings else None
+def _with_fix(findings: Collection[str], fix: str) -> str | None:
+    return "\n".join([*findings, textwrap.fill(fix, 94)]) if findings else None
 
 
 def _side_effects(
@@ -230,23 +249,23 @@ def _side_effects(
         # The later checks report errors.
         with (
             suppress(Exception, SystemExit),
-            _as_in_a_trial(plugin, settings, dataset) as tasks,
+            _fresh_tasks(plugin, settings, dataset) as tasks,
             effects.watching(plugin.load()),
         ):
             for task in tasks:
                 use(task)
     copy = "Write `x = x * 2` for `x *= 2`, or clone the tensor first."
     leave = (
-        "All methods must run under the same settings, and each seed with its own draws. "
-        "Use train.precision or a `with` block, and a torch.Generator for a seed of your own."
+        "All methods must run under the same global settings, and each seed must have its own random numbers. "
+        "Use train.precision or a `with` block. If you need a fixed seed, use your own torch.Generator."
     )
     return [
-        CheckResult("leaves the tensors that it is handed alone", _with_cure(effects.edits, copy)),
-        CheckResult("leaves torch's global settings alone", _with_cure(effects.settings, leave)),
+        CheckResult("does not modify its input tensors", _with_fix(effects.edits, copy)),
+        CheckResult("does not change torch's global settings", _with_fix(effects.settings, leave)),
     ]
 
 
-def _in_turn(name: str, tasks: list[ToyTask]) -> CheckResult:
+def _run_check(name: str, tasks: list[ToyTask]) -> CheckResult:
     run, needs_training = _CHECKS[name]
     if needs_training and not tasks[0].build().takes_steps:
         return CheckResult(name, None, skipped=True)
@@ -261,7 +280,10 @@ def _in_turn(name: str, tasks: list[ToyTask]) -> CheckResult:
 
 
 def check(entry: registry.Entry, config: UserSettings, dataset: Dataset | None = None) -> Iterator[CheckResult]:
-    """In both worlds, and in this process. An error ends it, as every later check would only repeat that."""
+    """Runs all checks in this process, in the closed and the open world, and yields their results.
+
+    An exception ends the checks, because every later check would only repeat it.
+    """
     plugin = Plugin.read(entry)
     effects = SideEffects()
     effects.note_settings(list(import_method(plugin)), "Its import")
@@ -270,14 +292,14 @@ def check(entry: registry.Entry, config: UserSettings, dataset: Dataset | None =
     yield from _side_effects(plugin, settings, dataset, effects)
     for name in [name for name in _CHECKS if adapts or name != _ADAPTS]:
         try:
-            with _as_in_a_trial(plugin, settings, dataset) as tasks:
-                result = _in_turn(name, tasks)
+            with _fresh_tasks(plugin, settings, dataset) as tasks:
+                result = _run_check(name, tasks)
         except SystemExit as error:
-            yield CheckResult(ENDS_IN_ORDER, f"{plugin.explain(error)}\nRaise an error in place of exiting.")
+            yield CheckResult(ENDS_NORMALLY, f"{plugin.explain(error)}\nRaise an error instead of exiting.")
             return
         except Exception as error:
             by_name = isinstance(error, KeyError) and not dataset
-            hint = "\nThe task's names are made up. For a dataset's own, give --dataset." if by_name else ""
+            hint = "\nThe task's names are made up. To use a dataset's names, give --dataset." if by_name else ""
             yield CheckResult(name, plugin.explain(error) + hint)
             return
         yield result

@@ -1,4 +1,4 @@
-"""Compares a hook's arguments, and torch's global settings, before and after each call."""
+"""Detects whether a hook modifies its arguments or torch's global settings."""
 
 import functools
 import inspect
@@ -18,18 +18,21 @@ _HOOKS = [name for name, value in vars(Method).items() if inspect.isfunction(val
 
 
 class SideEffects:
+    """Collects the side effects of a method's hooks, as messages without duplicates."""
+
     def __init__(self) -> None:
         self.edits: dict[str, None] = {}
         self.settings: dict[str, None] = {}
-        self._in_a_hook = False  # what a method hands to its own hooks is its own affair
+        self._in_a_hook = False  # calls from one hook to another are not checked
 
     def note_settings(self, changed: list[str], where: str) -> None:
-        """One switch can move others, which come after it."""
+        """Records that `where` has changed these settings. The first can be the cause of the later ones."""
         if changed:
             self.settings[f"{where} changes {', '.join(changed)}."] = None
 
     @contextmanager
     def watching(self, method: type[Method]) -> Iterator[None]:
+        """Watches every hook that the method overrides, while the block runs."""
         with ExitStack() as patches:
             for name in _HOOKS:
                 hook = inspect.getattr_static(method, name)
@@ -44,7 +47,8 @@ class SideEffects:
                 return hook(*arguments, **keywords)
             given = inspect.signature(hook).bind(*arguments, **keywords).arguments
             tensors = [(key, leaf) for key in given for leaf in tree_leaves(given[key]) if isinstance(leaf, Tensor)]
-            before, settings = [(leaf._version, leaf.detach().clone()) for _, leaf in tensors], _settings()
+            before = [(leaf._version, leaf.detach().clone()) for _, leaf in tensors]
+            settings = _settings()
             self._in_a_hook = True
             try:
                 return hook(*arguments, **keywords)
@@ -52,7 +56,7 @@ class SideEffects:
                 self._in_a_hook = False
                 self.note_settings([key for key, value in _settings().items() if settings.get(key) != value], name)
                 for (key, leaf), (version, values) in zip(tensors, before, strict=True):
-                    # An edit through .data or NumPy leaves the version as it was.
+                    # An edit through .data or NumPy does not change the version, so compare the values too.
                     if leaf._version != version or not torch.allclose(leaf, values, rtol=0, atol=0, equal_nan=True):
                         self.edits[f"{name} edits `{key}`."] = None
 

@@ -1,10 +1,10 @@
-"""Runs the checks in a child process, so that `check` outlives a method that hangs, crashes or exits."""
+"""Runs the checks in a child process, so that `check` can report a method that hangs, crashes or exits."""
 
 import functools
 from collections.abc import Callable
 
 from czsl_bench.config.precedence import UserSettings
-from czsl_bench.conformance.checks import ENDS_IN_ORDER, CheckResult, check
+from czsl_bench.conformance.checks import ENDS_NORMALLY, CheckResult, check
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.errors import UserError
 from czsl_bench.launch.isolation.child import Child
@@ -21,7 +21,10 @@ def check_supervised(
     show: Callable[[CheckResult], None],
     dataset: Dataset | None = None,
 ) -> None:
-    """`stall_timeout` is the seconds that may pass without a finished training step or check."""
+    """Runs the checks and calls `show` with each result.
+
+    A method counts as hanging if no training step or check finishes for `stall_timeout` seconds.
+    """
 
     def receive(message: CheckResult | str) -> None:
         if isinstance(message, str):
@@ -32,9 +35,9 @@ def check_supervised(
     try:
         fault = Supervisor(Plugin.read(entry).explain, stall_timeout, on_message=receive).run(work)
     except ProcessLost as lost:
-        fault = f"Its process was lost: {lost}. Look for os.kill, or a lack of memory."
+        fault = f"The method's process was lost: {lost}. Look for os.kill, or a lack of memory."
     if fault:
-        show(CheckResult(ENDS_IN_ORDER, fault))
+        show(CheckResult(ENDS_NORMALLY, fault))
 
 
 def _check_in_child(entry: Entry, config: UserSettings, dataset: Dataset | None, child: Child) -> None:

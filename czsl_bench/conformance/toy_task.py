@@ -1,4 +1,4 @@
-"""A small made-up task, on which a method trains in seconds."""
+"""A small synthetic task, on which a method trains in seconds."""
 
 import copy
 import math
@@ -26,18 +26,23 @@ from czsl_bench.records.layout import Origin
 from czsl_bench.training.sampler import Sampler
 from czsl_bench.training.starting import study
 
-# All different, so that a mix-up of two sizes cannot pass.
-ATTRS, OBJS, WORD_WIDTH, FEATURE_DIM, COPIES = 5, 6, 20, 32, 2
+# These sizes all differ, so that a method that confuses two of them fails.
+ATTRS = 5
+OBJS = 6
+WORD_WIDTH = 20
+FEATURE_DIM = 32
+COPIES = 2  # the number of images of each seen pair
 SEEN_PAIRS = 18
 IMAGE_SIZE = 32
-_RATE = 3e-3
+_LEARNING_RATE = 3e-3
 SHORT_RUN = 4  # steps
 
 
 class _ToyText(TextEncoder):
-    """A text side that needs no download."""
+    """A small random text encoder, which needs no download."""
 
-    logit_scale, longest = 20.0, 75
+    logit_scale = 20.0
+    longest = 75
 
     def __init__(self) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -62,7 +67,7 @@ class _Examples(NamedTuple):
     id: Tensor
 
 
-def _made_up(generator: np.random.Generator) -> _Examples:
+def _synthetic_examples(generator: np.random.Generator) -> _Examples:
     all_pairs = torch.cartesian_prod(torch.arange(ATTRS), torch.arange(OBJS))
     attr, obj = all_pairs.T
     # As in real splits, one object has a single training attribute, so some images lack a partner.
@@ -80,23 +85,18 @@ def _made_up(generator: np.random.Generator) -> _Examples:
     return _Examples(vocabulary, all_pairs, torch.arange(len(seen)).repeat(COPIES), torch.arange(len(seen) * COPIES))
 
 
-def _named_as(dataset: Dataset, generator: np.random.Generator) -> _Examples:
-    """With all of its names and pairs, and the ids of a few of its training images."""
+def _examples_from_dataset(dataset: Dataset, generator: np.random.Generator) -> _Examples:
+    """Returns examples with all names and pairs of a dataset, and with the ids of a few of its training images."""
     split = dataset.split
     vectors = generator.normal(0, 0.4, (len(split.attrs) + len(split.objs), WORD_WIDTH)).astype(np.float32)
-    whole, pair = (
-        Vocabulary.of(split, vectors, FEATURE_DIM),
-        np.searchsorted(split.seen, split.labels[split.rows("train")]),
-    )
+    whole = Vocabulary.of(split, vectors, FEATURE_DIM)
+    pair = np.searchsorted(split.seen, split.labels[split.rows("train")])
     chosen = np.unique(pair)
-    chosen = chosen[
-        np.argsort(whole.seen[chosen, 1], kind="stable")[:SEEN_PAIRS]
-    ]  # few objects, so that they have partners
-    rows = (
-        np.concatenate([np.resize(np.flatnonzero(pair == each), COPIES) for each in chosen])
-        .reshape(-1, COPIES)
-        .T.ravel()
-    )
+    # Choose pairs with only a few different objects, so that the images have partners.
+    by_object = np.argsort(whole.seen[chosen, 1], kind="stable")
+    chosen = chosen[by_object[:SEEN_PAIRS]]
+    rows_by_pair = [np.resize(np.flatnonzero(pair == each), COPIES) for each in chosen]
+    rows = np.stack(rows_by_pair, axis=1).ravel()
     vocabulary = replace(whole, seen_counts=np.bincount(pair[rows], minlength=len(whole.seen)))
     candidates = torch.tensor(np.concatenate([whole.seen[chosen], whole.unseen[:SEEN_PAIRS]]))
     return _Examples(vocabulary, candidates, torch.tensor(pair[rows]), torch.tensor(dataset.images("train").keys[rows]))
@@ -104,21 +104,34 @@ def _named_as(dataset: Dataset, generator: np.random.Generator) -> _Examples:
 
 class _ToyTrainingSet:
     def __init__(self, task: "ToyTask", model: Model) -> None:
-        (self.attr, self.obj), self.pair, self.id = task.seen[task.pair].T, task.pair.clone(), task.id.clone()
-        self._task, self._model = task, model
+        self.attr, self.obj = task.seen[task.pair].T
+        self.pair = task.pair.clone()
+        self.id = task.id.clone()
+        self._task = task
+        self._model = model
 
     def batches(self, rows: Tensor | None = None, own_views: bool = False) -> Iterator[Batch]:
-        for some in torch.arange(len(self.pair))[slice(None) if rows is None else rows].split(16):
-            batch = Batch(self._task.take(some), self.attr[some], self.obj[some], self.pair[some], some)
+        for images in torch.arange(len(self.pair))[slice(None) if rows is None else rows].split(16):
+            batch = Batch(self._task.take(images), self.attr[images], self.obj[images], self.pair[images], images)
             yield self._model.featured(batch)
 
 
 class ToyTask:
+    """A few images with synthetic features, for one method in one world.
+
+    With `dataset`, the task uses that dataset's names, pairs and image ids.
+    """
+
     def __init__(
         self, plugin: Plugin, settings: Settings, world: Literal["closed", "open"], dataset: Dataset | None = None
     ) -> None:
         self._dataset = dataset
-        toy_values = {"protocol.world": world, "protocol.finetune": False, "train.optimizer": "adam", "train.lr": _RATE}
+        toy_values = {
+            "protocol.world": world,
+            "protocol.finetune": False,
+            "train.optimizer": "adam",
+            "train.lr": _LEARNING_RATE,
+        }
         toy_values |= {"train.weight_decay": 0.0, "train.momentum": 0.0, "train.init_from": ""}
         toy_values["train.epochs"] = settings.train.epochs or SHORT_RUN
         method = plugin.load()
@@ -129,22 +142,25 @@ class ToyTask:
         self.model_spec = resolve(plugin, self._make_inputs, settings.model_dump() | toy_values).model_spec
 
     def _make_inputs(self, plugin: Plugin, settings: Settings, needs: Needs) -> Inputs:
-        """Makes up the labels and the features of a few images."""
-        generator, side = np.random.default_rng(0), settings.protocol.image_size
-        examples = _named_as(self._dataset, generator) if self._dataset else _made_up(generator)
+        """Generates the labels and the features of a few images."""
+        generator = np.random.default_rng(0)
+        side = settings.protocol.image_size
+        examples = _examples_from_dataset(self._dataset, generator) if self._dataset else _synthetic_examples(generator)
         vocabulary, self.all_pairs, self.pair, self.id = examples
-        self.seen, attrs = torch.tensor(vocabulary.seen), len(vocabulary.attrs)
+        self.seen = torch.tensor(vocabulary.seen)
+        attrs = len(vocabulary.attrs)
         attr, obj = self.seen[self.pair].T
-        signs = torch.tensor(generator.normal(size=(len(vocabulary.vectors), FEATURE_DIM)), dtype=torch.float32)
+        prototypes = torch.tensor(generator.normal(size=(len(vocabulary.vectors), FEATURE_DIM)), dtype=torch.float32)
         noise = torch.tensor(generator.normal(0, 0.3, (len(attr), 3, 3, FEATURE_DIM)), dtype=torch.float32)
-        maps = ((signs[attr] + signs[attrs + obj])[:, None, None] + noise).relu()
+        maps = ((prototypes[attr] + prototypes[attrs + obj])[:, None, None] + noise).relu()
         stages = {
             name: maps.repeat_interleave(2, 1).repeat_interleave(2, 2)[..., 4 * later :]
             for later, name in enumerate(reversed(STAGES), 1)
         }
         features = {"pooled": maps.mean((1, 2)), "maps": maps, **stages}
         features["tokens"] = torch.cat([features["pooled"][:, None], maps.flatten(1, 2)], dim=1)
-        tile, tiles = (64 * maps[..., :12]).clamp(max=255).byte().view(-1, 6, 6, 3), math.ceil(side / 6)
+        tile = (64 * maps[..., :12]).clamp(max=255).byte().view(-1, 6, 6, 3)
+        tiles = math.ceil(side / 6)
         pixels = tile.repeat(1, tiles, tiles, 1)[:, :side, :side]
         if self.stand_in and needs.image_tower:
             features = self.stand_in.backbone(pixels, {"pooled", *feature_kinds(needs)})
@@ -163,17 +179,21 @@ class ToyTask:
         return ToyTask(plugin, settings, settings.protocol.world, self._dataset)
 
     def take(self, images: Tensor | slice = slice(None)) -> dict[str, Tensor]:
+        """Returns the method's inputs for these images, by name."""
         return {name: x[images] for name, x in self.inputs.items()}
 
     def build(self, seed: int = 0) -> Model:
+        """Returns a new model on the CPU."""
         backbone, text, _ = copy.deepcopy(self.stand_in) or (None, _ToyText(), None)
         return self.model_spec.build(seed, torch.device("cpu"), text, backbone)
 
     def study(self, model: Model, epoch: int) -> None:
+        """Calls the method's hooks that read the whole training set, if it has any."""
         if model.studies:
             study(model, _ToyTrainingSet(self, model), epoch)
 
     def batch(self, epoch: int, size: int | None = None) -> Batch:
+        """Returns the first `size` images of an epoch as one batch. By default, the batch has all images."""
         plan = self.sampler.epoch(epoch)
         main, *others = (samples.take(slice(size)) for samples in plan.roles)
         attr, obj = self.seen[self.pair].T
@@ -191,6 +211,8 @@ class ToyTask:
 
     @torch.no_grad()
     def scores(self, model: Model, images: Tensor | slice = slice(None), pairs: Tensor | None = None) -> Tensor:
-        method, pairs = model.eval().method, self.all_pairs if pairs is None else pairs
+        """Returns the model's [B, P] scores in eval mode. The default is all images and all candidate pairs."""
+        method = model.eval().method
+        pairs = self.all_pairs if pairs is None else pairs
         method.start_scoring()
         return method.score(method.embed_images(model.features(self.take(images))), method.embed_pairs(pairs))

@@ -1,4 +1,4 @@
-"""Trains a method on the made-up task, through the step that `run` uses."""
+"""Trains a method on the toy task, with the same training step that `run` uses."""
 
 import math
 from collections.abc import Iterator
@@ -11,16 +11,19 @@ from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.step import Optimization, train_step
 from czsl_bench.training.step.shards import step_shards
 
-_PLAIN = {"micro_batch": 0, "compile": False, "ema": 0.0, "precision": "fp32"}
+_SIMPLE_TRAINING = {"micro_batch": 0, "compile": False, "ema": 0.0, "precision": "fp32"}
 
 
 def steps(task: ToyTask, model: Model, count: int, size: int | None = None) -> Iterator[float]:
-    """Yields each step's loss. A step is an epoch of its own, so that what a method changes by epoch is tried too."""
+    """Takes `count` steps on batches of `size` images, and yields the loss of each step.
+
+    Each step counts as an epoch, so that behaviour that depends on the epoch is tested too.
+    """
     if not model.takes_steps:
         task.study(model, 0)
         return
     size = size or len(task.pair)
-    train = task.model_spec.settings.train.model_copy(update={**_PLAIN, "batch_size": size})
+    train = task.model_spec.settings.train.model_copy(update={**_SIMPLE_TRAINING, "batch_size": size})
     optimization = Optimization(model, train, Rank(TrialResources()))
     (shards,) = step_shards(size, train, 0, 1)
     for step in range(count):
@@ -45,6 +48,7 @@ def steps(task: ToyTask, model: Model, count: int, size: int | None = None) -> I
 
 
 def trained(task: ToyTask) -> Model:
+    """Returns a new model that has been trained for a few steps."""
     model = task.build()
     list(steps(task, model, SHORT_RUN))
     return model

@@ -23,9 +23,9 @@ def unused_parameters(task: ToyTask) -> tuple[list[str], list[str]]:
 
 
 def switches_that_use(task: ToyTask, unused: Collection[str]) -> dict[str, str]:
-    """Returns, by parameter, a change of one setting with which that parameter gets a gradient."""
+    """Returns, for each unused parameter, a change of one setting that gives the parameter a gradient."""
     found: dict[str, str] = {}
-    for key, value in _other_positions(task):
+    for key, value in _other_switch_values(task):
         with suppress(Exception):  # the method need not allow every value
             for name in set(unused_parameters(task.with_setting(key, value))[1]).intersection(unused):
                 found.setdefault(name, f"{key} = {json.dumps(value)}")
@@ -34,11 +34,12 @@ def switches_that_use(task: ToyTask, unused: Collection[str]) -> dict[str, str]:
     return found
 
 
-def _other_positions(task: ToyTask) -> Iterator[tuple[str, object]]:
-    """A switch is a boolean, a Literal, or a number that is 0, such as the weight of a loss."""
+def _other_switch_values(task: ToyTask) -> Iterator[tuple[str, object]]:
+    """Yields the other values of each switch: a boolean, a Literal, or a number that is 0, such as a loss weight."""
     config = task.model_spec.method_config
     for name, field in type(config).model_fields.items():
-        key, value = f"method.{field.alias or name}", getattr(config, name)
+        key = f"method.{field.alias or name}"
+        value = getattr(config, name)
         if get_origin(field.annotation) is Literal:
             yield from ((key, other) for other in get_args(field.annotation) if other != value)
         elif isinstance(value, bool):

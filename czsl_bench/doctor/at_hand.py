@@ -1,4 +1,4 @@
-"""The datasets, word vectors and weights that need no download."""
+"""Reports which datasets, word vectors and pretrained weights are already on this machine."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +15,7 @@ from czsl_bench.plugins import registry
 
 
 def data_findings(paths: Paths) -> Iterator[Finding]:
+    """Yields a finding for each dataset, each file of word vectors and each cache of weights."""
     for name in registry.datasets():
         yield _dataset(name, paths)
     for name, file in PUBLISHED.items():
@@ -33,7 +34,7 @@ def _dataset(name: str, paths: Paths) -> Finding:
         return Finding(subject, "its card cannot be used", str(error))
     try:
         return Finding(
-            subject, "drawn at its first use" if card.generator else f"at {locations.locate(name, paths).path}"
+            subject, "generated at its first use" if card.generator else f"at {locations.locate(name, paths).path}"
         )
     except UserError as error:
         return Finding(subject, "missing", f"czsl-bench data fetch {name}" if card.archives else str(error))
@@ -42,9 +43,9 @@ def _dataset(name: str, paths: Paths) -> Finding:
 def _weights() -> Iterator[Finding]:
     folder = Path(torch.hub.get_dir(), "checkpoints")
     names = sorted({file.name.partition("-")[0] for file in folder.glob("*.pth")})
-    cure = None if "resnet18" in names else f"A run downloads resnet18. With no network, copy it into {folder}."
-    yield Finding("torchvision weights", some(names) or "none", cure)
+    fix = None if "resnet18" in names else f"A run downloads resnet18. Without a network, copy it into {folder}."
+    yield Finding("torchvision weights", some(names) or "none", fix)
     hub = Path(constants.HF_HUB_CACHE)
     repositories = sorted(path.name.removeprefix("models--").replace("--", "/") for path in hub.glob("models--*"))
-    cure = None if repositories else f"A run downloads an hf: or timm: backbone. With no network, copy it into {hub}."
-    yield Finding("Hugging Face weights", some(repositories) or "none", cure)
+    fix = None if repositories else f"A run downloads an hf: or timm: backbone. Without a network, copy it into {hub}."
+    yield Finding("Hugging Face weights", some(repositories) or "none", fix)

@@ -1,4 +1,4 @@
-"""The build of torch, the GPUs, the cores, the memory, the disk and its locks."""
+"""Reports the build of torch, the GPUs, the cores, the memory, the disk space and the support for file locks."""
 
 import platform
 import shutil
@@ -16,11 +16,13 @@ from czsl_bench.launch.gpus import survey
 from czsl_bench.system import supports_locks, usable_cores, usable_memory
 from czsl_bench.version import __version__
 
-_LITTLE_MEMORY = 3_000_000_000  # Ray and one trial
-_LITTLE_DISK = 5_000_000_000  # ResNet-18's pooled features of every published dataset fit; its maps do not
+_LITTLE_MEMORY = 3_000_000_000  # enough for Ray and one trial
+# Enough for ResNet-18's pooled features of all published datasets, but not for its feature maps.
+_LITTLE_DISK = 5_000_000_000
 
 
 def machine_findings(paths: Paths) -> Iterator[Finding]:
+    """Yields the findings about this machine's software and hardware."""
     yield Finding("czsl-bench", f"{__version__}, on Python {platform.python_version()} and {platform.platform()}")
     if not system.IS_LINUX:
         advice = "`tune`, --processes and --address need Linux. On Windows, use WSL2 for them."
@@ -42,12 +44,12 @@ def machine_findings(paths: Paths) -> Iterator[Finding]:
         yield Finding(f"GPU {index}", f"{gpu.name}, {size(gpu.memory)}; {mode}")
     yield Finding("cores", f"{count(usable_cores(), 'core')} usable")
     memory = usable_memory()
-    cure = "Close other programs, or ask for a larger job." if memory < _LITTLE_MEMORY else None
-    yield Finding("memory", f"{size(memory)} usable", cure)
+    fix = "Close other programs, or ask for a larger job." if memory < _LITTLE_MEMORY else None
+    yield Finding("memory", f"{size(memory)} usable", fix)
     cache = paths.cache.absolute()
     free = shutil.disk_usage(nearest_folder(cache)).free
-    cure = "Set paths.cache to a larger disk, or see `czsl-bench cache`." if free < _LITTLE_DISK else None
-    yield Finding("cache disk", f"{size(free)} free for {cache}", cure)
+    fix = "Set paths.cache to a larger disk, or see `czsl-bench cache`." if free < _LITTLE_DISK else None
+    yield Finding("cache disk", f"{size(free)} free for {cache}", fix)
     yield _locks(paths.runs, "paths.runs")
     yield _locks(paths.cache, "paths.cache")
 
@@ -56,5 +58,5 @@ def _locks(folder: Path, setting: str) -> Finding:
     subject = f"locks in {setting}"
     if supports_locks(nearest_folder(folder)):
         return Finding(subject, f"they work in {folder.absolute()}")
-    found = f"the file system of {folder.absolute()} has none, so nothing can be trained"
+    found = f"the file system of {folder.absolute()} does not support locks, so nothing can be trained"
     return Finding(subject, found, how_to_get_locks(setting), fault=True)

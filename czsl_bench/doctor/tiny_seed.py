@@ -1,4 +1,4 @@
-"""Trains one tiny seed on the CPU and on each GPU at once, and compares their losses."""
+"""Trains one tiny seed on the CPU and on each GPU at the same time, and compares their losses."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ from czsl_bench.sweeps.suites import make_sweep_spec
 
 _SUITE = Path(__file__).with_suffix(".toml")
 _TOLERANCE = 2e-3
-_SECONDS_OF_SILENCE = 60
+_STALL_SECONDS = 60
 _REPORT = "Report this, with the output of `czsl-bench doctor --json`."
 
 
@@ -35,8 +35,10 @@ class _Outcome(NamedTuple):
 
 
 def seed_findings() -> Iterator[Finding]:
-    devices, outcomes = ["CPU", *(f"GPU {index}" for index in range(len(gpus.survey().gpus)))], dict[int, _Outcome]()
-    supervisor = Supervisor(repr, _SECONDS_OF_SILENCE, Path(os.devnull), outcomes.update)
+    """Yields a finding for each device: whether the seed trained, and whether its losses match those on the CPU."""
+    devices = ["CPU", *(f"GPU {index}" for index in range(len(gpus.survey().gpus)))]
+    outcomes: dict[int, _Outcome] = {}
+    supervisor = Supervisor(repr, _STALL_SECONDS, Path(os.devnull), outcomes.update)
     with tempfile.TemporaryDirectory(prefix="czsl-doctor-") as scratch:
         try:
             ending = supervisor.run(functools.partial(_train, Path(scratch)), len(devices))
@@ -49,23 +51,27 @@ def seed_findings() -> Iterator[Finding]:
 
 def _compared(subject: str, outcome: _Outcome, on_cpu: _Outcome | None) -> Finding:
     if outcome.error:
-        return Finding(
-            subject, f"failed: {outcome.error}", f"See whether another job holds it. If not: {_REPORT}", True
-        )
+        fix = f"Check whether another job is using the device. If not: {_REPORT}"
+        return Finding(subject, f"failed: {outcome.error}", fix, fault=True)
     found = f"trained in {outcome.seconds:.0f} s"
     if not (on_cpu and on_cpu.losses):
         return Finding(subject, found)
     gap = max(abs(ours / theirs - 1) for ours, theirs in zip(outcome.losses, on_cpu.losses, strict=True))
     if gap <= _TOLERANCE:
-        return Finding(subject, f"{found}; its losses are the CPU's, within {gap:.0e}")
-    return Finding(subject, f"{found}, but its losses are {gap:.1%} from the CPU's", _REPORT, True)
+        return Finding(subject, f"{found}; its losses match the CPU's within {gap:.0e}")
+    return Finding(subject, f"{found}, but its losses differ by {gap:.1%} from the CPU's", _REPORT, fault=True)
 
 
 def _train(scratch: Path, child: Child) -> None:
-    """The first child has the CPU. Each works in an empty folder, so that no file of the user's plays a part."""
-    (folder := scratch / str(child.index)).mkdir()
+    """Trains on the CPU in child 0, and on a GPU in the others.
+
+    Each child works in an empty folder, so that the user's files have no effect.
+    """
+    folder = scratch / str(child.index)
+    folder.mkdir()
     os.chdir(folder)
-    started, on_gpu = time.perf_counter(), child.index > 0
+    started = time.perf_counter()
+    on_gpu = child.index > 0
     try:
         with gpus.hidden(not on_gpu):
             if on_gpu:

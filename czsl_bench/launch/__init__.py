@@ -1,1 +1,1 @@
-"""Where a seed runs: ranks, Ray, and the resources that they take."""
+"""Starts the processes that train a seed, with or without Ray, and decides their resources."""

@@ -1,4 +1,4 @@
-"""Computes a probe in a child process, so that it cannot disturb the command, or be seen by a debugger."""
+"""Computes a probe in a child process, so that it cannot disturb the command or stop in a debugger."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ _SECONDS_FOR_AN_OPERATION = 60
 
 
 def probe_in_child(experiment: ExperimentSpec, timeout: float, start_method: str | None = None) -> Probe | str | None:
-    """Returns the probe, or the method's error in words. Returns None if the process was ended from outside."""
+    """Returns the probe, or the method's error message. Returns None if the process was killed from outside."""
     probes: list[Probe] = []
 
     def receive(probe: Probe | None) -> None:
@@ -37,7 +37,7 @@ def probe_in_child(experiment: ExperimentSpec, timeout: float, start_method: str
 
 
 def probe_in_new_python(experiment: ExperimentSpec, timeout: float) -> Probe | str | None:
-    """As `probe_in_child`, but the process shares nothing with this one, and goes through sets in another order."""
+    """Works like `probe_in_child`, but in a new interpreter with another hash seed, so sets have another order."""
     with restoring_globals():
         os.environ["PYTHONHASHSEED"] = "1" if os.environ.get("PYTHONHASHSEED") == "0" else "0"
         return probe_in_child(experiment, timeout, start_method="spawn")

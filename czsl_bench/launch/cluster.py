@@ -1,4 +1,4 @@
-"""Starts a private Ray on this machine, or joins a cluster, and leaves it again."""
+"""Starts a private Ray instance on this machine, or joins a cluster, and disconnects afterwards."""
 
 import logging
 import os
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AIR_NEW_OUTPUT": "0",
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # they write files of their own named result.json
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # with it, an interrupted sweep returns as if all were well
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # they would write their own files named result.json
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # with this handler, an interrupted sweep returns as if it had succeeded
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
 }
@@ -37,21 +37,25 @@ _SECONDS_TO_ANSWER = 60
 
 @contextmanager
 def connected(address: str | None, local: Node) -> Iterator[None]:
-    """Ray reads some of its environment on import, so a process can do this for one kind of address only."""
+    """Connects to the Ray cluster at `address`, or starts a local one if `address` is None.
+
+    Ray reads some environment variables on import, so one process cannot use both a local and a remote cluster.
+    """
     os.environ.update(_QUIET)
-    os.environ.setdefault("PYTHONHASHSEED", "0")  # a method that goes through a set of names builds alike everywhere
+    # A method that iterates over a set of names is then built the same way in every process.
+    os.environ.setdefault("PYTHONHASHSEED", "0")
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # puts every listener on loopback
         os.environ["RAY_AUTH_MODE"] = "token"
-        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # else Ray writes one into the user's home
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # otherwise Ray writes a token into the user's home
         os.environ.setdefault(*HUGE_PAGES)
         for name, value in slow_start.VARIABLES.items():
             os.environ.setdefault(name, value)
-        os.environ.setdefault("RAY_worker_niceness", "0")  # added to ours. Ray's 15 starves a trial on a busy machine
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Ray's default of 15 starves a trial on a busy machine
     import ray
     from ray._private import worker
 
-    # Whatever log_to_driver says, this prints each lost worker to standard output, where our results go.
+    # This function prints each lost worker to standard output, where our results go, even if log_to_driver is False.
     worker.print_to_stdstream = lambda *_, **__: None
     on_termination = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
@@ -64,7 +68,7 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
         else:
             stack.callback(ray.shutdown)
             _join(address)
-        signal.signal(signal.SIGTERM, on_termination)  # Ray has put in its own
+        signal.signal(signal.SIGTERM, on_termination)  # Ray has installed its own handler
         import ray.tune
 
         for name in ("ray", "ray.tune", "ray.train", "ray.air"):
@@ -75,8 +79,8 @@ def connected(address: str | None, local: Node) -> Iterator[None]:
 def _start(local: Node, scratch: str) -> None:
     from ray._private import node, ray_constants
 
-    # The API server asks cloud metadata addresses what machine this is, even with the dashboard and usage
-    # statistics off. Nothing that we use needs it.
+    # The API server contacts cloud metadata addresses to identify the machine, even if the dashboard and usage
+    # statistics are off. We do not need that server.
     if ray_constants.ENABLE_RAY_CLUSTER or not hasattr(node.Node, "start_api_server"):
         raise RuntimeError("This Ray cannot be kept off the network: it was imported too early, or is another release.")
     node.Node.start_api_server = lambda *_, **__: None
@@ -104,7 +108,8 @@ def _init(local: Node, scratch: str, choose_port: bool) -> None:
     start_processes = node.Node.start_ray_processes
 
     def start(new_node: Any) -> None:
-        # The raylet would wait for the dashboard's helper too, and end after 15 seconds. Ray's -1 means "not offered".
+        # Otherwise the raylet waits for the dashboard agent, and exits after 15 seconds. For Ray, the port -1 means
+        # that a service is not offered.
         for name in (
             raylet.METRICS_AGENT_PORT_NAME,
             raylet.METRICS_EXPORT_PORT_NAME,
@@ -158,28 +163,36 @@ def _node(described: dict[str, Any]) -> Node:
     return Node(*(described["Resources"].get(kind, 0) for kind in ("CPU", "GPU", "memory")))
 
 
-def _ask(node: dict[str, Any], question: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process that ends with it: a worker that had used CUDA could not fork a trial."""
+def _run_on_node(node: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs `function` on a node, in a worker that then exits. A worker that has used CUDA could not fork a trial."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-    return ray.remote(num_cpus=0, max_calls=1)(question).options(scheduling_strategy=there).remote(*arguments)
+    return ray.remote(num_cpus=0, max_calls=1)(function).options(scheduling_strategy=there).remote(*arguments)
 
 
 def nodes() -> list[Node]:
+    """Returns the resources of the cluster's live nodes."""
     return [_node(node) for node in _alive()]
 
 
 def surveyed_nodes() -> list[Node]:
-    """Ray counts a node's GPUs, but knows neither their memory nor whether torch can use them."""
+    """Returns the live nodes with details of their GPUs.
+
+    Ray counts a node's GPUs, but it knows neither their memory nor whether torch can use them.
+    """
     import ray
 
     found = []
-    for described, answer in [(each, _node(each).gpus and _ask(each, _survey)) for each in _alive()]:
-        node, survey = _node(described), gpus.Survey()
-        with suppress(ray.exceptions.RayError):  # its trials then take whole GPUs
-            survey = ray.get(answer, timeout=_SECONDS_TO_ANSWER) if answer else survey
+    # Ask all nodes before waiting for the first answer.
+    requests = [(each, _run_on_node(each, _survey) if _node(each).gpus else None) for each in _alive()]
+    for described, answer in requests:
+        node = _node(described)
+        survey = gpus.Survey()
+        if answer:
+            with suppress(ray.exceptions.RayError):  # without an answer, trials on this node take whole GPUs
+                survey = ray.get(answer, timeout=_SECONDS_TO_ANSWER)
         if survey.fault:
             log.warning(f"The GPUs of {described['NodeManagerAddress']} cannot be used. {survey.fault} {survey.cure}")
         found.append(replace(node.having(survey.gpus), gpus=0 if survey.fault else node.gpus))
@@ -191,10 +204,10 @@ def _survey() -> gpus.Survey:
 
 
 def check_shared(folders: Mapping[str, Path], images: Sequence[Path]) -> None:
-    """Every node that can train must have our version, write to these folders as we see them, and read the images."""
+    """Raises UserError unless every node that can train has our version, shares the folders and can read the images."""
     import ray
 
-    def look(markers: dict[str, str], files: list[str], version: str) -> str | None:
+    def inspect_node(markers: dict[str, str], files: list[str], version: str) -> str | None:
         from importlib import metadata
 
         if [found.version for found in metadata.distributions(name="czsl-bench")][:1] != [version]:
@@ -214,7 +227,7 @@ def check_shared(folders: Mapping[str, Path], images: Sequence[Path]) -> None:
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
         arguments = ({key: str(path) for key, path in markers.items()}, [str(path) for path in images], __version__)
-        answers = {_ask(node, look, *arguments): node for node in _alive() if _node(node).cores}
+        answers = {_run_on_node(node, inspect_node, *arguments): node for node in _alive() if _node(node).cores}
         for answer, node in answers.items():
             try:
                 fault = ray.get(answer, timeout=_SECONDS_TO_ANSWER)

@@ -1,4 +1,4 @@
-"""What `accelerate launch` or `torchrun` has asked of this process."""
+"""Reads the options that `accelerate launch` or `torchrun` has passed to this process."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.system import usable_cores
 
 _MOST_THREADS_FOR_A_GPU = 8
-_LONGEST_WAIT = timedelta(days=1)  # ranks wait while another command builds their bank
+_LONGEST_WAIT = timedelta(days=1)  # ranks may have to wait while another command builds their feature bank
 _SHARDING = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "sharding"}
 
 
@@ -27,7 +27,7 @@ def _is_on(name: str) -> bool:
 
 
 def _launcher_set(*names: str) -> bool:
-    """As against the user's shell, from which the launcher inherits what a job script has exported."""
+    """Returns whether the launcher set one of these variables, rather than inheriting it from the user's shell."""
     inherited: dict[str, str] = {}
     with suppress(psutil.Error):
         inherited = psutil.Process(os.getppid()).environ()
@@ -36,14 +36,17 @@ def _launcher_set(*names: str) -> bool:
 
 @dataclass(frozen=True)
 class ExternalLaunch:
+    """This process's place among the ranks that a launcher has started. The default is a single process."""
+
     index: int = 0
     processes: int = 1
     on_this_node: int = 1
     cpu: bool = False
-    settings: dict[str, Any] = field(default_factory=dict)  # the launcher's options that are settings of ours
+    settings: dict[str, Any] = field(default_factory=dict)  # the launcher's options, translated into our settings
 
     @classmethod
     def of_this_process(cls) -> "ExternalLaunch":
+        """Reads the launcher's environment variables. Raises UserError for options that are not supported."""
         given = os.environ
         for key, name in _SHARDING.items():
             if _is_on(f"ACCELERATE_USE_{key}"):
@@ -60,23 +63,28 @@ class ExternalLaunch:
             settings["train.precision"] = precision
         if given.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
             settings["train.compile"] = True
-        ranks = ("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_WORLD_SIZE", 1)
-        index, processes, on_this_node = (
-            int(given.get(name, alone)) if "LOCAL_RANK" in given else alone for name, alone in ranks
-        )
+        ranks = given if "LOCAL_RANK" in given else dict[str, str]()
+        index = int(ranks.get("RANK", 0))
+        processes = int(ranks.get("WORLD_SIZE", 1))
+        on_this_node = int(ranks.get("LOCAL_WORLD_SIZE", 1))
         if processes > 1:
             require_linux("Training a seed in several processes")
         return cls(index, processes, on_this_node, _is_on("ACCELERATE_USE_CPU"), settings)
 
     @property
     def cores(self) -> int:
+        """The number of cores for each rank on this node."""
         return max(usable_cores() // self.on_this_node, 1)
 
     def resources(self, threads: int | None, cpu: bool) -> TrialResources:
-        """As `run` gives them: on CPUs a rank has one thread, so that its rounding is the same on any machine."""
+        """Returns the same resources as `run` would.
+
+        By default, a rank on a CPU has one thread, so that its rounding is the same on every machine.
+        """
         if cpu or self.cpu or not usable():
             return TrialResources(self.processes, threads or 1)
-        if self.on_this_node > (gpus := len(usable())):
+        gpus = len(usable())
+        if self.on_this_node > gpus:
             raise UserError(
                 f"{self.on_this_node} processes were started here, for {gpus} GPUs. Start fewer, or give --cpu."
             )
@@ -84,7 +92,11 @@ class ExternalLaunch:
 
     @contextmanager
     def joined(self, resources: TrialResources) -> Iterator[None]:
-        """Joins the launcher's other ranks. Its options act through `settings` alone, so that the record has them."""
+        """Joins the launcher's other ranks.
+
+        The launcher's variables are hidden meanwhile, so that its options act only through `settings`, which are
+        recorded.
+        """
         options = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("ACCELERATE_")}
         try:
             if self.processes > 1:

@@ -1,4 +1,4 @@
-"""Which of this machine's GPUs torch can use, found without starting CUDA in this process."""
+"""Finds out which of this machine's GPUs torch can use, without starting CUDA in this process."""
 
 import functools
 import logging
@@ -26,29 +26,33 @@ _SECONDS_TO_ANSWER = 60
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU. Its memory is in bytes."""
+
     name: str
     memory: int
-    exclusive: bool = False  # its compute mode admits one process at a time
+    exclusive: bool = False  # whether its compute mode allows only one process at a time
 
 
 @dataclass(frozen=True)
 class Survey:
+    """The usable GPUs of a machine, or the reason why its GPUs cannot be used."""
+
     gpus: tuple[Gpu, ...] = ()
     driver: str | None = None
-    fault: str | None = None  # why GPUs that are there cannot be used
+    fault: str | None = None  # why the GPUs cannot be used, although there are some
     cure: str | None = None
 
 
 @functools.cache
 def survey() -> Survey:
-    """A child looks, as a process that has started CUDA can fork no other that uses it."""
+    """Inspects the GPUs in a child process, because after CUDA has started, forked processes cannot use it."""
     if system.START_METHOD != "fork":
-        return _look_here()
+        return _inspect_in_this_process()
     answers: list[Survey] = []
 
     def answer(child: Child) -> None:
         if not torch.cuda._is_in_bad_fork():
-            child.send(_look())
+            child.send(_inspect())
 
     try:
         fault = Supervisor(repr, _SECONDS_TO_ANSWER, Path(os.devnull), answers.append).run(answer)
@@ -56,12 +60,12 @@ def survey() -> Survey:
         fault = str(lost)
     if fault:
         return _without_cuda(fault)
-    return answers[0] if answers else _look()  # this process has started CUDA already
+    return answers[0] if answers else _inspect()  # this process has started CUDA already
 
 
-def _look_here() -> Survey:
+def _inspect_in_this_process() -> Survey:
     try:
-        return _look()
+        return _inspect()
     except RuntimeError as error:
         return _without_cuda(repr(error))
 
@@ -72,7 +76,7 @@ def _without_cuda(fault: str) -> Survey:
 
 @functools.cache
 def usable() -> tuple[Gpu, ...]:
-    """Says once why, if the work falls to the CPU."""
+    """Returns the usable GPUs. If there are GPUs but none can be used, it warns once and gives the reason."""
     found = survey()
     if found.fault:
         log.warning(f"The CPU does the work. {found.fault} {found.cure}")
@@ -80,12 +84,13 @@ def usable() -> tuple[Gpu, ...]:
 
 
 def first_device() -> torch.device:
+    """Returns the first usable GPU, or the CPU if there is none."""
     return torch.device("cuda", 0) if usable() else torch.device("cpu")
 
 
 @contextmanager
 def hidden(hide: bool = True) -> Iterator[None]:
-    """For work on the CPU. Even a step of Adam there would otherwise make a CUDA context."""
+    """Hides the GPUs during work on the CPU, where even a step of Adam would otherwise create a CUDA context."""
     before = os.environ.get(_VISIBLE)
     if hide:
         os.environ[_VISIBLE] = system.NO_GPUS
@@ -106,16 +111,18 @@ def configure_nccl() -> None:
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
-def _look() -> Survey:
+def _inspect() -> Survey:
     listed = _listed_by_the_driver()
     driver = listed[0][1] if listed else None
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         counted, available = torch.cuda.device_count(), torch.cuda.is_available()
         if not available:
             unseen = driver and not torch.version.cuda and os.environ.get(_VISIBLE) not in ("", "-1")
-            reason = str(said[-1].message) if said else ""
-            return Survey((), driver, *_why_unavailable(driver, reason)) if counted or unseen else Survey((), driver)
+            reason = str(caught[-1].message) if caught else ""
+            if counted or unseen:
+                return Survey((), driver, *_why_unavailable(driver, reason))
+            return Survey((), driver)
         found = [torch.cuda.get_device_properties(index) for index in range(counted)]
     for gpu in found:
         if not _has_kernels_for(gpu.major, gpu.minor):
@@ -126,7 +133,7 @@ def _look() -> Survey:
 
 
 def _listed_by_the_driver() -> list[list[str]]:
-    """Each GPU's uuid, driver and compute mode, of which torch gives only the first."""
+    """Returns each GPU's uuid, driver version and compute mode. torch provides only the uuid."""
     command = ["nvidia-smi", "--query-gpu=uuid,driver_version,compute_mode", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout
@@ -135,7 +142,7 @@ def _listed_by_the_driver() -> list[list[str]]:
 
 
 def _why_unavailable(driver: str | None, reason: str) -> tuple[str, str]:
-    """The fault, and its cure."""
+    """Returns the reason why CUDA is not available, and the fix."""
     branch = int(driver.partition(".")[0]) if driver else None
     fitting = [cuda for cuda, least in _LEAST_DRIVERS.items() if branch is None or branch >= least]
     built = int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
@@ -155,7 +162,10 @@ def _why_unavailable(driver: str | None, reason: str) -> tuple[str, str]:
 
 
 def _has_kernels_for(major: int, minor: int) -> bool:
-    """Compiled kernels run on later GPUs of their own major version, and PTX on all later ones."""
+    """Returns whether this build of torch can run on a GPU with this compute capability.
+
+    Compiled kernels also run on later GPUs of the same major version, and PTX runs on all later GPUs.
+    """
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     return not built or any(
         (int(their_major), int(their_minor)) <= (major, minor) and (kind == "compute" or int(their_major) == major)

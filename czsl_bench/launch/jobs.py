@@ -1,4 +1,4 @@
-"""One seed as a job: its lock, its ranks, and its failure."""
+"""Runs one seed as a job: takes its lock, starts its ranks, and records a failure."""
 
 import functools
 from collections.abc import Iterator
@@ -24,14 +24,17 @@ from czsl_bench.training.seed import train_seed
 
 
 def require_lockable(paths: Paths) -> None:
-    """Refuses a command at its start, before it has built a bank or started a trial."""
+    """Raises UserError if the run or cache folder has no file locks. Call it before any work starts."""
     require_locks(paths.runs, "paths.runs")
     require_locks(paths.cache, "paths.cache")
 
 
 @contextmanager
 def claimed(folder: SeedFolder, wait: bool) -> Iterator[bool]:
-    """Holds a seed's lock, and says whether the seed is still to be trained. Raises Timeout if it is not to wait."""
+    """Holds a seed's lock, and yields whether the seed still has to be trained.
+
+    If `wait` is False and another command holds the lock, it raises Timeout.
+    """
     with folder.lock().acquire(timeout=-1 if wait else 0):
         if folder.result.exists():
             yield False
@@ -44,8 +47,12 @@ def claimed(folder: SeedFolder, wait: bool) -> Iterator[bool]:
 
 
 def run_seed(job: Job, resources: TrialResources, launch: Launcher = launch) -> dict[str, Any]:
-    """Returns what the driver must be told. Only a lost rank raises, so that nothing else is tried again."""
-    folder, explain = job.folder, functools.partial(_explain, job.experiment.model_spec.plugin)
+    """Runs a seed and returns its outcome for the driver.
+
+    Errors are part of the outcome. Only a lost rank raises an exception, so that only this case is tried again.
+    """
+    folder = job.folder
+    explain = functools.partial(_explain, job.experiment.model_spec.plugin)
     try:
         with claimed(folder, job.wait) as unfinished:
             if not unfinished:
@@ -73,10 +80,13 @@ def _work(job: Job, resources: TrialResources) -> None:
 
 
 def _explain(plugin: Plugin, error: BaseException) -> str:
-    return (isinstance(error, OSError) and explain_os_error(error)) or plugin.explain(error)
+    if isinstance(error, OSError) and (message := explain_os_error(error)):
+        return message
+    return plugin.explain(error)
 
 
 def set_aside_if_damaged(folder: SeedFolder) -> str | None:
+    """Renames the seed's checkpoint if it cannot be loaded, and then returns a warning."""
     try:
         if folder.checkpoint.exists():
             checkpoints.load(folder.checkpoint)

@@ -1,4 +1,4 @@
-"""Sets a process up to train, and puts it back afterwards."""
+"""Prepares a process for training, and restores its state afterwards."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from czsl_bench.launch.isolation.global_state import FOR_TRAINING, restoring_glo
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.system import keep_freed_memory
 
-# What a launcher above us, such as Slurm's or MPI's, may have set, and Accelerate would obey.
+# An outer launcher, such as Slurm or MPI, may have set these variables, and Accelerate would obey them.
 _INHERITED = (
     "ACCELERATE_",
     "LOCAL_RANK",
@@ -33,7 +33,7 @@ _TF32_OVERRIDES = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"
 def prepared_process(
     resources: TrialResources, keep_launcher: bool = False, is_callers: bool = False
 ) -> Iterator[None]:
-    """Sets the threads, the environment and torch's settings as a seed has them.
+    """Sets the threads, the environment and torch's global settings that every seed trains with.
 
     Args:
         keep_launcher: Whether Accelerate obeys the launcher that started this process.
@@ -64,7 +64,10 @@ def require_linux(what: str) -> None:
 
 
 def refuse_launcher(command: str) -> None:
-    """Slurm and its container hooks may set RANK and the like, so only the launchers' own variables count."""
+    """Raises UserError if `command` was started by `accelerate launch` or `torchrun`.
+
+    Slurm and its container hooks may also set RANK, so only variables that are specific to these launchers are checked.
+    """
     for variable, launcher in (("ACCELERATE_DYNAMO_MODE", "accelerate launch"), ("TORCHELASTIC_RUN_ID", "torchrun")):
         if variable in os.environ:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Starts one seed's processes, and joins them to each other."""
+"""Starts the processes of one seed, and connects them in a process group."""
 
 import functools
 import multiprocessing
@@ -19,7 +19,7 @@ from czsl_bench.system import CLEAN_START_METHOD, LOOPBACK_INTERFACE
 
 Work = Callable[[TrialResources], None]
 Launcher = Callable[[Work, Explain, TrialResources], str | None]
-# What every seed would import. None of it touches CUDA, which a forked child could then not use.
+# Every seed imports these modules. They do not start CUDA, which a forked child could then not use.
 PRELOADED = ["czsl_bench.launch.jobs", "torch._dynamo"]
 
 
@@ -30,7 +30,7 @@ def clean_start_method() -> str:
 
 
 def launch(work: Work, explain: Explain, resources: TrialResources) -> str | None:
-    """Runs `work` on every rank; a single one is this process. Returns the first error, as `explain` words it."""
+    """Runs `work` on every rank, and returns the first error message or None. A single rank runs in this process."""
     if resources.processes > 1:
         require_linux("Training a seed in several processes")
         return launch_under(Supervisor(explain, start_method=clean_start_method()), work, resources)
@@ -43,14 +43,14 @@ def launch(work: Work, explain: Explain, resources: TrialResources) -> str | Non
 
 
 def launch_under(supervisor: Supervisor, work: Work, resources: TrialResources) -> str | None:
-    """As `launch`, but even a single rank is a child of its own."""
+    """Works like `launch`, but even a single rank runs in a supervised child process."""
     with tempfile.TemporaryDirectory(prefix="czsl-ranks-") as scratch:
         main = functools.partial(_rank_main, work, resources, Path(scratch), dict(os.environ))
         return supervisor.run(main, resources.processes)
 
 
 def _rank_main(work: Work, resources: TrialResources, scratch: Path, environment: dict[str, str], child: Child) -> None:
-    for name in os.environ.keys() - environment.keys():  # a fork server has the variables of its own start
+    for name in os.environ.keys() - environment.keys():  # a fork server keeps the variables from when it started
         del os.environ[name]
     os.environ.update(environment)
     with prepared_process(resources):
@@ -68,7 +68,7 @@ def _join(index: int, resources: TrialResources, scratch: Path) -> None:
     if resources.uses_gpu:
         configure_nccl()
         torch.cuda.set_device(index)
-    # A file, because torch's TCP store listens on every interface.
+    # Use a file store, because torch's TCP store listens on every network interface.
     store = distributed.FileStore(str(scratch / "store"), resources.processes)
     backend = "nccl" if resources.uses_gpu else "gloo"
     distributed.init_process_group(backend, store=store, rank=index, world_size=resources.processes)

@@ -1,4 +1,4 @@
-"""Ends what a killed driver leaves behind. Ray's agents would otherwise linger for a minute."""
+"""Ends the processes that a killed driver leaves behind. Ray's agents would otherwise run on for a minute."""
 
 import os
 import select
@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-_SECONDS_BETWEEN_LOOKS = 0.3
+_POLL_SECONDS = 0.3
 
 
 @contextmanager
 def watching(scratch: str) -> Iterator[None]:
-    """When the block or this process ends, however it ends, its descendants and `scratch` go too."""
+    """Kills this process's descendants and deletes `scratch` when the block ends, even if this process is killed."""
     command = [sys.executable, "-m", __name__, str(os.getpid()), scratch]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
@@ -23,8 +23,8 @@ def watching(scratch: str) -> Iterator[None]:
 
 
 def _reap(driver: psutil.Process, scratch: str) -> None:
-    family: set[psutil.Process] = set()  # psutil tells a process from a later one with its id
-    while not select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+    family: set[psutil.Process] = set()  # psutil distinguishes a process from a later one with the same id
+    while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
         with suppress(psutil.Error):
             family = {process for process in family if process.is_running()} | set(driver.children(recursive=True))
     for process in family - {psutil.Process()}:

@@ -1,4 +1,4 @@
-"""One trial of a search. It trains with the sampled settings, and reports val alone."""
+"""Runs one trial of a hyperparameter search. It trains with the sampled settings, and reports only val."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,14 +14,15 @@ from czsl_bench.training.trainer import Callback, Trainer
 
 
 class Stopped(BaseException):
-    """The scheduler has ended the trial. That is no fault of the method."""
+    """The scheduler has stopped the trial early. This is not an error of the method."""
 
 
 class TuneReportCallback(Callback):
-    """Gives the scheduler the best val AUC so far, whenever val has been evaluated."""
+    """Reports the best val AUC so far to the scheduler after each evaluation."""
 
     def __init__(self, report: Callable[[dict[str, Any]], None], folder: Path) -> None:
-        self.report, self.folder = report, folder.name
+        self.report = report
+        self.folder = folder.name
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         if "val_auc" in (entry := trainer.history.epochs[-1]):
@@ -29,7 +30,7 @@ class TuneReportCallback(Callback):
 
 
 def run_search_trial(job: Job, resources: TrialResources, report: Callable[[dict[str, Any]], None]) -> None:
-    """The job's folder gets the trackers' files, and never a record."""
+    """Trains one trial and calls `report` with its results. It writes the trackers' files, but no record."""
     plugin = job.experiment.model_spec.plugin
 
     def work(resources: TrialResources) -> None:
@@ -39,7 +40,7 @@ def run_search_trial(job: Job, resources: TrialResources, report: Callable[[dict
         with (
             Trainer(experiment, job.seed, rank, parent=job.parent) as trainer,
             tracking(experiment, job.seed, job.folder.path, job.trackers) as tracker,
-            suppress(Stopped),  # which a tracker must not take for a failure
+            suppress(Stopped),  # an early stop must not look like a failure to the tracker
         ):
             trainer.fit([tracker, TuneReportCallback(report, job.folder.path)])
 

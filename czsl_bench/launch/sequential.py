@@ -13,12 +13,15 @@ from czsl_bench.system import HUGE_PAGES
 
 
 def run_seeds(
-    jobs: Sequence[tuple[Job, ResourceRequest]], look: Callable[[], None], ended: Callable[[int, Outcome], None]
+    jobs: Sequence[tuple[Job, ResourceRequest]], on_tick: Callable[[], None], ended: Callable[[int, Outcome], None]
 ) -> None:
-    """Runs each job as a Ray worker would. `look` is called often while they run, and `ended` with each job's index."""
+    """Runs each job as a Ray worker would.
+
+    `on_tick` is called regularly while the jobs run, and `ended` is called with each job's index and outcome.
+    """
     with restoring_globals():
-        os.environ.setdefault("PYTHONHASHSEED", "0")  # as under Ray, for a method that goes through a set of names
+        os.environ.setdefault("PYTHONHASHSEED", "0")  # as under Ray, for a method that iterates over a set of names
         os.environ.setdefault(*HUGE_PAGES)
         for index, (job, request) in enumerate(jobs):
             resources = TrialResources(request.processes, request.cores // request.processes, request.gpus)
-            ended(index, supervised_seed(job, resources, request.timeout, clean_start_method(), look))
+            ended(index, supervised_seed(job, resources, request.timeout, clean_start_method(), on_tick))

@@ -1,34 +1,34 @@
-"""Ends a command in good order on a signal or a user's mistake."""
+"""Ends a command cleanly after a signal or a mistake in the user's input."""
 
 import signal
 from collections.abc import Callable
 
 from czsl_bench.errors import UserError, explain_os_error
 
-_ENDINGS = signal.SIGINT, signal.SIGTERM
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 class Interrupted(BaseException):
-    """Not a KeyboardInterrupt, which libraries catch and go on from."""
+    """Is raised on SIGINT or SIGTERM. It is not a KeyboardInterrupt, because some libraries catch and ignore that."""
 
 
 def guarded(work: Callable[[], object], tell: Callable[[str], None]) -> int:
-    """Turns signals and users' mistakes into a message and an exit status."""
+    """Runs `work` and returns the exit status. A signal or a user's mistake is reported through `tell`."""
     received: list[int] = []
 
     def stop(number: int, _: object) -> None:
         received.append(number)
-        for ending in _ENDINGS:
-            signal.signal(ending, signal.SIG_DFL)  # a second one ends us at once
+        for stop_signal in _STOP_SIGNALS:
+            signal.signal(stop_signal, signal.SIG_DFL)  # a second signal ends the process at once
         raise Interrupted
 
-    for ending in _ENDINGS:
-        signal.signal(ending, stop)
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, stop)
     try:
         work()
     except (Interrupted, Exception) as error:
-        if received:  # whatever the error: Ray's compiled code turns ours into a SystemError
-            tell("Stopped. The same command goes on from here.")
+        if received:  # the error can have any type, as Ray's compiled code turns Interrupted into a SystemError
+            tell("Stopped. Run the same command again to continue.")
             return 128 + received[0]
         if isinstance(error, UserError):
             tell(f"Error: {error}")

@@ -28,7 +28,7 @@ class ProcessEnded(RuntimeError):
 
 
 def start_and_wait(node: Any, start_processes: Callable[[Any], None], choose_port: bool) -> None:
-    """Stands in for Ray's `Node.start_ray_processes`, and returns only when the node has registered."""
+    """Replaces Ray's `Node.start_ray_processes`, and returns only when the node has registered."""
     if choose_port:
         with socket.create_server(("127.0.0.1", 0)) as server:
             node._ray_params.runtime_env_agent_port = server.getsockname()[1]
@@ -41,7 +41,8 @@ def start_and_wait(node: Any, start_processes: Callable[[Any], None], choose_por
 
 
 def _wait_for(node: Any) -> None:
-    started, announced = time.monotonic(), False
+    started = time.monotonic()
+    announced = False
     while not node.get_gcs_client().get_all_node_info():
         waited = time.monotonic() - started
         if ended := node.dead_processes():

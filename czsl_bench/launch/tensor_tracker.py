@@ -1,4 +1,4 @@
-"""Counts the bytes of the tensors that some work holds at once, without doing the arithmetic of the large ones."""
+"""Measures the peak memory of a computation's tensors, and skips the arithmetic on large ones."""
 
 import mmap
 import weakref
@@ -17,7 +17,7 @@ _LARGE = 1 << 18  # elements
 
 
 def untouched_zeros(like: Tensor) -> Tensor:
-    """They take no memory until they are written to."""
+    """Returns zeros with the layout of `like`, which take no memory until they are written to."""
     size = like.untyped_storage().nbytes()
     if not size:
         return torch.empty(like.shape, dtype=like.dtype)
@@ -26,38 +26,46 @@ def untouched_zeros(like: Tensor) -> Tensor:
 
 
 class TensorTracker(TorchDispatchMode):
-    """Sees every tensor that an operation takes or gives, so it finds a tower's weights wherever they are kept.
+    """Counts the inputs and outputs of every operation, so it finds a tower's weights wherever they are stored.
 
-    An operation on large floating-point tensors gives zeros. Labels, indices and masks keep their real values.
+    An operation on large floating-point tensors returns zeros. Labels, indices and masks keep their real values.
     """
 
     def __init__(self, ceiling: int) -> None:
-        """It raises MemoryError when what it really computes passes `ceiling` bytes."""
+        """The tracker raises MemoryError if the tensors that it really computes exceed `ceiling` bytes."""
         super().__init__()
-        self.ceiling, self.known = ceiling, set[int]()
-        self.held = 0  # bytes that were there before
-        self.computed = self.skipped = self.peak = 0  # bytes made here and still alive, and their most
+        self.ceiling = ceiling
+        self.known: set[int] = set()  # the ids of the storages that are counted
+        self.held = 0  # the bytes of tensors that were not created under the tracker
+        self.computed = 0  # the bytes of live results that were really computed
+        self.skipped = 0  # the bytes of live results that were replaced by zeros
+        self.peak = 0  # the highest value of computed + skipped
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation imports it
+        return False  # otherwise the first operation imports dynamo, which is slow
 
     def peak_of(self, work: Callable[[], object]) -> int:
+        """Runs `work`, and returns the peak bytes of the tensors that were created under the tracker."""
         self.peak = self.computed + self.skipped
         with self:
             work()
         return self.peak
 
     def hold(self, values: Any) -> None:
+        """Counts the tensors in `values` as held, unless they are counted already."""
         self._count(values, "held")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         heartbeat.beat()
-        self.hold((args, kwargs := kwargs or {}))
-        if (result := _without_arithmetic(func, args, kwargs)) is not None:
+        kwargs = kwargs or {}
+        self.hold((args, kwargs))
+        result = _without_arithmetic(func, args, kwargs)
+        if result is not None:
             self._count(result, "skipped")
         else:
-            self._count(result := func(*args, **kwargs), "computed")
+            result = func(*args, **kwargs)
+            self._count(result, "computed")
         self.peak = max(self.peak, self.computed + self.skipped)
         if self.computed > self.ceiling:
             raise MemoryError
@@ -65,7 +73,7 @@ class TensorTracker(TorchDispatchMode):
 
     def _count(self, values: Any, total: str) -> None:
         def change(key: int, size: int) -> None:
-            self.known ^= {key}
+            self.known ^= {key}  # adds the key when the storage is first seen, and removes it when the storage is freed
             setattr(self, total, getattr(self, total) + size)
 
         for tensor in tree_leaves(values):
@@ -77,7 +85,7 @@ class TensorTracker(TorchDispatchMode):
 
 
 def _without_arithmetic(func: Any, args: Any, kwargs: Any) -> Any:
-    """A result of the right form, or None if the operation must really run."""
+    """Returns a result of the right shape and type, or None if the operation must really run."""
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
     only_shapes = func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default
     if only_shapes or any(tensor.layout != torch.strided for tensor in tensors):
@@ -86,7 +94,7 @@ def _without_arithmetic(func: Any, args: Any, kwargs: Any) -> Any:
         return None
     if func._schema.is_mutable:
         return args[0] if func._schema.name.endswith("_") and len(func._schema.returns) == 1 else None
-    with suppress(RuntimeError):  # its result's shape depends on the values
+    with suppress(RuntimeError):  # this fails if the result's shape depends on the values
         meta_args, meta_kwargs = tree_map(_on_meta, (args, kwargs))
         return tree_map_only(Tensor, untouched_zeros, func(*meta_args, **meta_kwargs))
     return None

@@ -1,4 +1,4 @@
-"""Ray Tune runs the trials. With cluster.py, this is all that imports Ray."""
+"""Runs trials with Ray Tune. Only this module and cluster.py import Ray."""
 
 import os
 import tempfile
@@ -19,12 +19,13 @@ from czsl_bench.launch.resources import ResourceRequest
 from czsl_bench.launch.worker import RETRIES, Outcome
 from czsl_bench.runtime.rank import TrialResources
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_POLL_SECONDS = 0.2
 _SECONDS_WITHOUT_A_NODE = 60
 _SECONDS_TO_END = 3
 
 
-def _settle(request: ResourceRequest, folder: str) -> TrialResources:
+def _enter_trial(request: ResourceRequest, folder: str) -> TrialResources:
+    """Moves the worker into the driver's working folder, and returns the trial's resources."""
     with suppress(OSError):  # another node may not have it
         os.chdir(folder)
     gpu_ids = tuple(str(gpu) for gpu in ray.get_gpu_ids())
@@ -45,45 +46,48 @@ def _fetch(reference: Any) -> tuple[Job, ResourceRequest]:
 
 def _seed_trial(config: dict[str, int], references: list[Any], folder: str) -> Outcome:
     job, request = _fetch(references[config["job"]])
-    return {"outcome": worker.supervised_seed(job, _settle(request, folder), request.timeout)}
+    return {"outcome": worker.supervised_seed(job, _enter_trial(request, folder), request.timeout)}
 
 
 def _search_trial(config: dict[str, int], references: list[Any], folder: str) -> None:
     def report(outcome: Outcome) -> bool:
         try:
             tune.report(outcome)
-        except SystemExit:  # how Tune ends a trial that ASHA has stopped
+        except SystemExit:  # this is how Tune ends a trial that ASHA has stopped
             return False
         return True
 
     job, request = _fetch(references[config["job"]])
-    if not worker.supervised_search(job, _settle(request, folder), request.timeout, report):
+    if not worker.supervised_search(job, _enter_trial(request, folder), request.timeout, report):
         raise SystemExit(0)
 
 
 class _TrialMonitor(tune.Callback):
     def __init__(
-        self, requests: set[ResourceRequest], look: Callable[[], None], ended: Callable[[Any, str | None], None]
+        self, requests: set[ResourceRequest], on_tick: Callable[[], None], ended: Callable[[Any, str | None], None]
     ) -> None:
-        self.requests, self.look, self.ended = requests, look, ended
-        self.last_look = self.last_fit = time.monotonic()
+        self.requests = requests
+        self.on_tick = on_tick
+        self.ended = ended
+        self.last_tick = self.last_fit = time.monotonic()
         self.trials: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tune.Callback, ()  # Tune pickles its callbacks for a restore that we never ask of it
+        return tune.Callback, ()  # Tune pickles its callbacks to restore a run, which we never do
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         self.trials = trials
-        if (now := time.monotonic()) - self.last_look < _SECONDS_BETWEEN_LOOKS:
+        now = time.monotonic()
+        if now - self.last_tick < _POLL_SECONDS:
             return
-        self.last_look = now
-        self.look()
+        self.last_tick = now
+        self.on_tick()
         if now - self.last_fit > _SECONDS_WITHOUT_A_NODE / 10:
             nodes = cluster.nodes()
             if all(any(request.fits(node) for node in nodes) for request in self.requests):
                 self.last_fit = now
             elif now - self.last_fit > _SECONDS_WITHOUT_A_NODE:
-                raise UserError("No node that can hold a trial is left. Add one, and run the same command to go on.")
+                raise UserError("No node that can hold a trial is left. Add one, and run the same command to continue.")
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.ended(trial, None)
@@ -94,7 +98,7 @@ class _TrialMonitor(tune.Callback):
         self.ended(trial, worker.lost("its worker died" if died else str(error).strip().splitlines()[-1]))
 
     def end_trials(self) -> None:
-        """Left to Ray's shutdown, they would train on for seconds. A worker's children end with it."""
+        """Kills the workers, and with them their children. During Ray's shutdown they would train on for seconds."""
         actors = [actor for trial in self.trials if (actor := trial.temporary_state.ray_actor)]
         for actor in actors:
             ray.kill(actor)
@@ -109,7 +113,7 @@ def _resources(request: ResourceRequest) -> Any:
 
 
 def _fit(trainable: Any, space: Mapping[str, Any], monitor: _TrialMonitor, **options: Any) -> None:
-    # Tune's own files are of no use afterwards: checkpoints and records are ours, under paths.runs.
+    # Tune's own files are not needed afterwards, because our checkpoints and records are under paths.runs.
     with tempfile.TemporaryDirectory(prefix="czsl-tune-", ignore_cleanup_errors=True) as storage:
         run_config = tune.RunConfig(
             name="trials",
@@ -129,7 +133,7 @@ def _fit(trainable: Any, space: Mapping[str, Any], monitor: _TrialMonitor, **opt
 def _run_trials(
     trial: Callable[..., Any],
     jobs: Sequence[tuple[Job, ResourceRequest]],
-    look: Callable[[], None],
+    on_tick: Callable[[], None],
     ended: Callable[[Any, str | None], None],
     **options: Any,
 ) -> None:
@@ -137,27 +141,33 @@ def _run_trials(
     trainable = tune.with_parameters(trial, references=_share(jobs), folder=os.getcwd())
     trainable = tune.with_resources(trainable, lambda config: _resources(requests[config["job"]]))
     space = {"job": tune.grid_search(list(range(len(jobs))))}
-    _fit(trainable, space, _TrialMonitor(set(requests), look, ended), **options)
+    _fit(trainable, space, _TrialMonitor(set(requests), on_tick, ended), **options)
 
 
 def run_seeds(
-    jobs: Sequence[tuple[Job, ResourceRequest]], look: Callable[[], None], ended: Callable[[int, Outcome], None]
+    jobs: Sequence[tuple[Job, ResourceRequest]], on_tick: Callable[[], None], ended: Callable[[int, Outcome], None]
 ) -> None:
-    """Runs one trial for each job. `look` is called often while they run, and `ended` with each job's index."""
+    """Runs one trial for each job.
+
+    `on_tick` is called regularly while the jobs run, and `ended` is called with each job's index and outcome.
+    """
 
     def trial_ended(trial: Any, lost: str | None) -> None:
         ended(trial.config["job"], {"error": lost, "lost": True} if lost else trial.last_result.get("outcome", {}))
 
-    _run_trials(_seed_trial, jobs, look, trial_ended)
+    _run_trials(_seed_trial, jobs, on_tick, trial_ended)
 
 
 def run_search(jobs: Sequence[Job], request: ResourceRequest, ended: Callable[[Job, Outcome], None]) -> None:
     """Runs a search's trials under ASHA, which stops the weak ones early. `ended` gets each job and its last report."""
-    epochs, again = jobs[0].experiment.settings.train.epochs, list[Job]()
+    epochs = jobs[0].experiment.settings.train.epochs
+    again: list[Job] = []  # the trials that ran out of memory on a shared GPU
 
     def trial_ended(trial: Any, lost: str | None) -> None:
-        job, report = jobs[trial.config["job"]], {"error": lost} if lost else trial.last_result
-        if not (error := report.get("error")):
+        job = jobs[trial.config["job"]]
+        report = {"error": lost} if lost else trial.last_result
+        error = report.get("error")
+        if not error:
             ended(job, report)
         elif request.alone and worker.ran_out_of_gpu_memory(error):
             again.append(job)

@@ -1,4 +1,4 @@
-"""What a Ray worker does with a trial. It runs no method's code itself, so each child starts from a clean process."""
+"""Runs a trial inside a Ray worker. The worker itself runs no method's code, so each child starts clean."""
 
 import functools
 import importlib
@@ -25,18 +25,20 @@ _OUT_OF_GPU_MEMORY = re.compile(r"^torch\.\S*OutOfMemoryError|CUDA (error: )?out
 
 
 def pointer(log: Path) -> str:
+    """Returns a sentence that points to a trial's log file."""
     return f"All that it printed is in {log}"
 
 
 def lost(cause: str) -> str:
+    """Returns the error message for a trial whose process was lost in every attempt."""
     return (
-        f"It was lost {RETRIES + 1} times, perhaps for lack of memory; the last time, {cause}. "
-        "Run the same command to go on, with a smaller train.batch_size if it happens again."
+        f"The process was lost {RETRIES + 1} times, perhaps for lack of memory; the last time, {cause}. "
+        "Run the same command to continue, with a smaller train.batch_size if it happens again."
     )
 
 
 def ran_out_of_gpu_memory(error: str) -> bool:
-    """By the words, as CUDA's libraries and a new context raise plain RuntimeErrors."""
+    """Checks the text of an error, because CUDA's libraries and a new context raise plain RuntimeErrors."""
     return bool(_OUT_OF_GPU_MEMORY.search(error))
 
 
@@ -46,7 +48,7 @@ def _prepare_to_fork() -> None:
         importlib.import_module(module)
 
 
-def _persisting(attempt: Callable[[], str | None]) -> str | None:
+def _with_retries(attempt: Callable[[], str | None]) -> str | None:
     for _ in range(RETRIES + 1):
         try:
             return attempt()
@@ -68,7 +70,7 @@ def supervised_seed(
     def launch(work: Work, explain: Explain, resources: TrialResources) -> str | None:
         log = job.folder.path / LOG
         supervisor = Supervisor(explain, timeout, log, start_method=start_method, warnings=warnings, on_tick=on_tick)
-        return _persisting(functools.partial(launch_under, supervisor, work, resources))
+        return _with_retries(functools.partial(launch_under, supervisor, work, resources))
 
     if start_method == "fork":
         _prepare_to_fork()
@@ -77,28 +79,32 @@ def supervised_seed(
 
 
 def supervised_search(job: Job, resources: TrialResources, timeout: float, report: Callable[[Outcome], bool]) -> bool:
-    """`report` says whether the trial may go on. Returns its last answer."""
-    going_on, plugin = True, job.experiment.model_spec.plugin
+    """Runs a search's trial in a child process.
 
-    def relay(figures: Outcome) -> bool:
-        nonlocal going_on
-        going_on = going_on and report(figures)
-        return going_on
+    `report` returns whether the trial may continue, and this function returns its last answer.
+    """
+    may_continue = True
+    plugin = job.experiment.model_spec.plugin
+
+    def relay(metrics: Outcome) -> bool:
+        nonlocal may_continue
+        may_continue = may_continue and report(metrics)
+        return may_continue
 
     _prepare_to_fork()
     job.folder.path.mkdir(parents=True, exist_ok=True)
     supervisor = Supervisor(plugin.explain, timeout, job.folder.path / LOG, relay)
     work = functools.partial(_search_in_child, job, resources)
-    if error := _persisting(functools.partial(supervisor.run, work)):
+    if error := _with_retries(functools.partial(supervisor.run, work)):
         relay({"epoch": 0, "val_auc": -1.0, "error": error})
-    return going_on
+    return may_continue
 
 
 def _search_in_child(job: Job, resources: TrialResources, child: Child) -> None:
-    def report(figures: Outcome) -> None:
-        if error := figures.get("error"):
+    def report(metrics: Outcome) -> None:
+        if error := metrics.get("error"):
             print(error, file=sys.stderr)
-        if not child.send(figures):
+        if not child.send(metrics):
             raise Stopped
 
     run_search_trial(job, resources, report)

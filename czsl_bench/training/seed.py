@@ -1,4 +1,4 @@
-"""Trains one seed, from its start or its checkpoint to its record."""
+"""Trains one seed, from the beginning or from its checkpoint, and writes its record."""
 
 import functools
 import logging
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def train_seed(job: Job, resources: TrialResources) -> None:
-    """Runs on every rank. The caller holds the seed's lock."""
+    """Trains a seed. Every rank calls this, and the caller must hold the seed's lock."""
     rank = Rank(resources, job.experiment.settings.train.precision)
     reset_peak_memory()  # this process may have trained before
     if rank.device.type == "cuda":
@@ -50,9 +50,15 @@ def train_seed(job: Job, resources: TrialResources) -> None:
 def train_on_rank(
     job: Job, rank: Rank, take_model: Callable[[], Model] | None = None, watchers: Sequence[Callback] = ()
 ) -> None:
-    """`take_model` hands over a model that is already built. The caller must keep no reference to it."""
+    """Trains and evaluates a seed on one rank.
+
+    Rank 0 then writes the record. `take_model` returns a model that is already built. The caller must keep no reference
+    to that model, so that its memory can be freed. `watchers` are additional callbacks for rank 0.
+    """
     started = time.perf_counter()
-    experiment, seed, folder = job.experiment.with_savings(job.savings), job.seed, job.folder
+    experiment = job.experiment.with_savings(job.savings)
+    seed = job.seed
+    folder = job.folder
     experiment.model_spec.require_side_files()
     parent = read_run(Record, job.parent.result) if job.parent else None
     trackers = job.trackers if rank.index == 0 else ()
@@ -66,21 +72,22 @@ def train_on_rank(
         history = trainer.history
         if history.restarted and rank.index == 0:
             log.warning(f"{job.title} starts again from its first epoch, because {history.restarted}.")
-        earlier = history.seconds["train"] + history.seconds["eval"]
-        # After this, every rank has read the checkpoint, and the first may replace it.
+        earlier_seconds = history.seconds["train"] + history.seconds["eval"]
+        # After this gather, every rank has read the checkpoint, so rank 0 may replace it.
         if len(set(rank.gather(len(history.epochs)))) > 1:
             raise UserError(f"Not all nodes see {folder.checkpoint}. Put paths.runs on storage that they share.")
         every = experiment.settings.train.checkpoint_every
         callbacks = [CheckpointCallback(folder.checkpoint, every), ProgressCallback(folder.write_progress), tracker]
         with _keeping_weights(trainer, folder):
             trainer.fit([*callbacks, *watchers] if rank.index == 0 else [])
-            evaluating, notes = time.perf_counter(), _notes(trainer)
-            val = _val_of_saved(trainer, folder)
+            evaluation_started = time.perf_counter()
+            notes = _notes(trainer)
+            val = _save_and_evaluate_val(trainer, folder)
             marks = {"backbone_trained": trainer.model.backbone_trained, "weighted": history.weighted}
             parameters = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
-            del trainer.model  # a method that adapts is built anew for each split
+            del trainer.model  # a method with test-time adaptation is built again for each split
             summaries, chosen = final_figures(trainer.evaluator, val)
-        history.seconds["eval"] += time.perf_counter() - evaluating
+        history.seconds["eval"] += time.perf_counter() - evaluation_started
         experiment.model_spec.require_side_files()
         for reads in rank.gather(experiment.model_spec.undeclared_reads()):
             history.reads |= reads
@@ -89,8 +96,9 @@ def train_on_rank(
         if trackers:
             tracker.log_chosen(metrics(summaries["val"]), history.best_epoch, trainer.total_epochs)
     if rank.index == 0:
-        vocabulary, header = experiment.model_spec.vocabulary, experiment.header(seed).marked(**marks)
-        seconds = {**history.seconds, "total": earlier + time.perf_counter() - started}
+        vocabulary = experiment.model_spec.vocabulary
+        header = experiment.header(seed).marked(**marks)
+        seconds = {**history.seconds, "total": earlier_seconds + time.perf_counter() - started}
         write_result(
             folder,
             header.inheriting(parent.marks) if parent else header,
@@ -108,16 +116,20 @@ def train_on_rank(
             reads=dict(sorted(history.reads.items())),
             parameters=parameters,
             **environment_info(rank, seconds),
-            inference=inference_costs(trainer.evaluator) if seed == 0 else {},  # after the peak memory was read
+            # Measured last, so that the peak memory does not include it.
+            inference=inference_costs(trainer.evaluator) if seed == 0 else {},
             notes=notes,
         )
         folder.checkpoint.unlink(missing_ok=True)
 
 
-def _val_of_saved(trainer: Trainer, folder: SeedFolder) -> dict[float | None, Summary] | None:
-    """A method that was not trained is as it was built, so it need not be built again."""
+def _save_and_evaluate_val(trainer: Trainer, folder: SeedFolder) -> dict[float | None, Summary] | None:
+    """Saves the model, and returns the val metrics of the saved weights.
+
+    It returns None for a method without training, which has not changed and so need not be built again.
+    """
     weights = trainer.best_weights if trainer.total_epochs else trainer.model.state_dict()
-    if trainer.rank.index == 0:  # other nodes may not see the file, and have the same weights
+    if trainer.rank.index == 0:  # other nodes may not see the file, but they have the same weights
         checkpoints.save_model(folder.model, weights, trainer.experiment.model_spec.vocabulary)
         weights = checkpoints.load_model(folder.model)[0]
     return trainer.val_of_saved(weights) if trainer.total_epochs else None
@@ -125,6 +137,7 @@ def _val_of_saved(trainer: Trainer, folder: SeedFolder) -> dict[float | None, Su
 
 @contextmanager
 def _keeping_weights(trainer: Trainer, folder: SeedFolder) -> Iterator[None]:
+    """Saves the trained weights if the method breaks a rule inside the block."""
     try:
         yield
     except BrokenRule as fault:
@@ -134,8 +147,8 @@ def _keeping_weights(trainer: Trainer, folder: SeedFolder) -> Iterator[None]:
             save_finished(trainer, folder.checkpoint)
         elif trainer.rank.index == 0:
             checkpoints.save_model(folder.model, trainer.model.state_dict(), trainer.experiment.model_spec.vocabulary)
-        trainer.rank.gather(None)  # the first rank to end takes the others with it
-        raise BrokenRule(f"{fault}\nWhat it has trained is kept in the seed's {folder.model.name}.") from None
+        trainer.rank.gather(None)  # wait for the save, because the first rank that ends stops all others
+        raise BrokenRule(f"{fault}\nThe trained weights are kept in the seed's {folder.model.name}.") from None
 
 
 def _notes(trainer: Trainer) -> list[str]:
@@ -160,7 +173,7 @@ def _versions() -> dict[str, str]:
 
 
 def environment_info(rank: Rank, seconds: dict[str, float]) -> dict[str, Any]:
-    """The versions, hardware and times of a record."""
+    """Returns the library versions, the hardware and the times for a record."""
     transformers = {"transformers": version("transformers")} if "transformers" in sys.modules else {}
     return {
         "versions": _versions() | transformers,

@@ -47,10 +47,10 @@ from support import PLUGIN, check_faults, train, wait_for, write
         (
             "nn.Parameter(torch.randn(len(task.objs), 16) / 10)",
             "torch.randn(len(task.objs), 16)",
-            "a checkpoint's round trip",
+            "a checkpoint restores the scores",
             "buffer",
         ),
-        ("16) / 10", "16) * __import__('random').SystemRandom().random()", "the same figures twice", "batch.uniform"),
+        ("16) / 10", "16) * __import__('random').SystemRandom().random()", "one seed gives the same scores twice", "batch.uniform"),
     ],
 )
 def test_check_finds_each_kind_of_fault(old, new, check, advice):
@@ -58,7 +58,7 @@ def test_check_finds_each_kind_of_fault(old, new, check, advice):
     assert advice in check_faults("mine")[check]
 
 
-EDITS, GLOBALS = "leaves the tensors that it is handed alone", "leaves torch's global settings alone"
+EDITS, GLOBALS = "does not modify its input tensors", "does not change torch's global settings"
 HOOKS = """
     def start_epoch(self, epoch):
         return None
@@ -135,7 +135,7 @@ def run_check(*arguments):
         ("forward", "__import__('ctypes').string_at(0)", "string_at(0)"),
         ("its import", "__import__('os')._exit(0)", "exit status 0"),
         ("its import", "__import__('os').kill(__import__('os').getpid(), 9)", "SIGKILL"),
-        ("start_epoch", "raise SystemExit(0)", "in place of exiting"),
+        ("start_epoch", "raise SystemExit(0)", "instead of exiting"),
     ],
 )
 def test_check_outlives_a_method_that_ends_its_process(hook, line, cause):

@@ -34,7 +34,7 @@ def outcome_of(experiment, folder):
 def test_doctor_compares_the_gpu_with_the_cpu():
     """It comes first, as it forks, which a process with a GPU cannot do after a backward pass."""
     found = {finding["subject"]: finding["found"] for finding in json.loads(invoke("doctor", "--json").stdout)}
-    assert found["GPU 0"].startswith(f"{device.NAME}, 24") and "its losses are the CPU's" in found["a seed on GPU 0"]
+    assert found["GPU 0"].startswith(f"{device.NAME}, 24") and "its losses match the CPU's" in found["a seed on GPU 0"]
 
 
 @pytest.mark.parametrize(("precision", "world", "epochs"), [("fp16", "closed", 1), ("bf16", "open", 2)])

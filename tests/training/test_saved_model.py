@@ -45,7 +45,7 @@ def test_a_number_of_a_later_epoch_does_not_reach_the_record(toy):
     assert record["epoch"] < 6 and record["val_curve"][-1]["val_auc"] < 10 < record["metrics"]["val"]["auc@1"]
     assert record["metrics"]["val"]["auc@1"] == record["val_curve"][record["epoch"] - 1]["val_auc"]
     assert exported() == pytest.approx(record["metrics"]["test"])
-    assert "changes in a parameter or a buffer" in check_faults("mine")["a checkpoint's round trip"]
+    assert "changes in a parameter or a buffer" in check_faults("mine")["a checkpoint restores the scores"]
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -87,7 +87,7 @@ def test_a_broken_rule_fails_at_the_first_evaluation(toy, init, methods, cause):
 def test_check_names_the_buffer_that_scoring_changes():
     plugin("self.register_buffer('memory', torch.zeros(16))", REMEMBERS)
     faults = check_faults("mine")
-    assert "Scoring changed memory" in faults["scoring changes no state, and training nothing frozen"]
+    assert "Scoring changed memory" in faults["scoring changes no state, and training no frozen weight"]
     assert not any("dropout" in fault for fault in faults.values())
 
 
@@ -133,7 +133,7 @@ def test_a_frozen_tower_that_moves_is_named_and_a_copy_is_saved(toy, monkeypatch
     assert "Training changed image_tower.backbone.network.form.0.weight" in failure["error"]
     write("bench.toml", 'protocol.backbone = "tiny"')
     monkeypatch.setattr(checks, "_LONG_RUN", 10)  # it would never overfit
-    assert "which is frozen" in check_faults("mine")["scoring changes no state, and training nothing frozen"]
+    assert "which is frozen" in check_faults("mine")["scoring changes no state, and training no frozen weight"]
     plugin(student + "self.teacher = copy.deepcopy(self.image_tower)", TEACHER.format(teacher="teacher"), TOWER)
     ((_, record),) = train("mine", toy)
     assert exported() == pytest.approx(record["metrics"]["test"]) and record["marks"]["backbone_trained"] == 1

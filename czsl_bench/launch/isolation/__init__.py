@@ -1,1 +1,1 @@
-"""Keeps a method's code from disturbing the harness or another method."""
+"""Prevents a method's code from disturbing the harness or another method."""

@@ -1,4 +1,4 @@
-"""The supervised process: its signals, its streams, and its reports."""
+"""The code of a supervised child process: its signal handlers, its output and its messages to the supervisor."""
 
 import bdb
 import ctypes
@@ -27,19 +27,21 @@ NO_BREAKPOINT = "A breakpoint cannot stop here, as there is no terminal. Debug o
 
 @dataclass(frozen=True)
 class Child:
-    """A child's own view of itself."""
+    """Gives a child process its index and its connection to the supervisor."""
 
     index: int
     connection: Connection
 
     def send(self, message: Any) -> Any:
-        """Returns what the supervisor's `on_message` does."""
+        """Sends a message to the supervisor, and returns the result of its `on_message`."""
         self.connection.send(("message", message))
         return self.connection.recv()
 
 
 @dataclass(frozen=True)
 class Job:
+    """The work of a child process, and how the child reports its output and errors."""
+
     work: Callable[[Child], None]
     explain: Explain
     log: Path | None
@@ -49,12 +51,15 @@ class Job:
 def child_main(
     job: Job, child: Child, beats: ctypes.c_uint64, stacks: Path, lifeline: Connection, parents_end: Connection
 ) -> NoReturn:
-    """`stacks` is the file that gets the stacks of all threads, after a crash or when the supervisor asks."""
-    gc.freeze()  # the parent's objects are not ours to finalise, and a look at them would copy their pages
+    """Runs a job in the child process.
+
+    The stacks of all threads are written to the file `stacks` after a crash, or when the supervisor asks.
+    """
+    gc.freeze()  # the child must not finalise the parent's objects, and scanning them would copy their pages
     parents_end.close()
     stack_file = os.open(stacks, os.O_WRONLY | os.O_APPEND)
-    _take_signals(stack_file)
-    if job.uses_signals:  # they reach even a child that never gives up the GIL
+    _reset_signals(stack_file)
+    if job.uses_signals:  # signals reach even a child that never releases the GIL
         end_group_with(lifeline.fileno())
         faulthandler.register(signal.SIGUSR1, stack_file)
     else:
@@ -62,9 +67,9 @@ def child_main(
         threading.Thread(target=serve_supervisor, args=(lifeline, stack_file), daemon=True).start()
     heartbeat.count_in(beats)
     heartbeat.beat()
-    _take_streams(child)
+    _redirect_streams(child)
     child.connection.send(attempt(job, child))
-    while True:  # to leave now would break the partners' connections, and hide who failed first
+    while True:  # exiting now would break the other ranks' connections, and hide which rank failed first
         time.sleep(60)
 
 
@@ -79,6 +84,7 @@ def serve_supervisor(lifeline: Connection, stack_file: int) -> NoReturn:
 
 
 def attempt(job: Job, child: Child) -> tuple[str, str | None]:
+    """Runs the job with its output redirected. Returns ("done", None), or "error" and a message."""
     try:
         if job.log:
             with job.log.open("ab") as file:
@@ -96,15 +102,15 @@ def attempt(job: Job, child: Child) -> tuple[str, str | None]:
     return "done", None
 
 
-def _take_signals(stack_file: int) -> None:
-    """A forked child would otherwise run its parent's handlers, such as Ray's."""
+def _reset_signals(stack_file: int) -> None:
+    """Resets the signal handlers. A forked child would otherwise run those of its parent, such as Ray's."""
     faulthandler.disable()
     for number in (*CRASH_SIGNALS, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     faulthandler.enable(stack_file)
 
 
-def _take_streams(child: Child) -> None:
+def _redirect_streams(child: Child) -> None:
     def refuse(*_: object, **__: object) -> None:
         raise RuntimeError(NO_BREAKPOINT)
 
@@ -117,5 +123,6 @@ def _take_streams(child: Child) -> None:
     sys.breakpointhook = sys.__breakpointhook__
     bdb.Bdb.set_trace = refuse  # type: ignore[method-assign]
     logger = logging.getLogger("czsl_bench")
-    logger.handlers, logger.propagate = [logging.StreamHandler(), Forward(logging.WARNING)], False
+    logger.handlers = [logging.StreamHandler(), Forward(logging.WARNING)]
+    logger.propagate = False
     logger.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""The settings of a whole process that can move a figure, and that any code can change."""
+"""Reads, sets and restores the process-wide settings that can change a result."""
 
 import functools
 import os
@@ -12,12 +12,12 @@ import torch
 _Access = tuple[Callable[[], Any], Callable[[Any], object]]
 THREADS = "torch.set_num_threads"
 FOR_TRAINING = {
-    "torch.set_flush_denormal": True,  # weight decay drives dead weights there, where CPUs are slow
-    "torch.use_deterministic_algorithms": (True, True),  # with a warning only, where there is none
+    "torch.set_flush_denormal": True,  # weight decay makes unused weights denormal, and CPUs are slow on such numbers
+    "torch.use_deterministic_algorithms": (True, True),  # an operation without a deterministic kernel only warns
     "torch.utils.deterministic.fill_uninitialized_memory": False,
-    "torch.set_float32_matmul_precision": "highest",  # a variable can make torch start with TF32
+    "torch.set_float32_matmul_precision": "highest",  # an environment variable can make torch start with TF32
     "torch.backends.cudnn.allow_tf32": False,
-    "torch.backends.cuda.enable_cudnn_sdp": False,  # its backward pass cannot be made to repeat
+    "torch.backends.cuda.enable_cudnn_sdp": False,  # its backward pass is not deterministic
 }
 _HALF_OF_THE_SMALLEST_NORMAL = sys.float_info.min, 0.5
 
@@ -45,7 +45,7 @@ def _set_default_device(device: torch.device) -> None:
         vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context")
 
 
-# In the order in which they are set: torch's older switches for precision also move its newer ones.
+# The getter and setter of each setting. The order matters, as torch's older precision flags also change its newer ones.
 _SETTINGS: dict[str, _Access] = {
     "torch.set_default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "torch.set_default_device": (torch.get_default_device, _set_default_device),
@@ -91,17 +91,18 @@ _SETTINGS: dict[str, _Access] = {
 
 
 def _read(name: str) -> Any:
-    with suppress(RuntimeError):  # an older switch for precision has no value once a newer one contradicts it
+    with suppress(RuntimeError):  # an older precision flag cannot be read once a newer one contradicts it
         return _SETTINGS[name][0]()
     return None
 
 
 def global_settings() -> dict[str, Any]:
-    """Each by the name that a method would set it with."""
+    """Returns the current global settings, by the name that a method would use to set each."""
     return {name: value for name in _SETTINGS if (value := _read(name)) is not None}
 
 
 def set_globals(values: Mapping[str, Any]) -> None:
+    """Sets the global settings that `values` names."""
     for name, (_, change) in _SETTINGS.items():
         if name in values and _read(name) != values[name]:
             change(values[name])
@@ -109,8 +110,10 @@ def set_globals(values: Mapping[str, Any]) -> None:
 
 @contextmanager
 def restoring_globals() -> Iterator[None]:
-    """Puts torch's settings, the environment and the working folder back."""
-    settings, environment, folder = global_settings(), dict(os.environ), os.getcwd()
+    """Restores torch's settings, the environment variables and the working folder when the block ends."""
+    settings = global_settings()
+    environment = dict(os.environ)
+    folder = os.getcwd()
     try:
         yield
     finally:

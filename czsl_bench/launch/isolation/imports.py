@@ -1,4 +1,4 @@
-"""Imports a method so that what it does on import reaches its own training, and nothing else."""
+"""Imports a method so that the side effects of its import apply only to its own training."""
 
 import functools
 import os
@@ -29,14 +29,18 @@ class _Effects:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-_effects = defaultdict[tuple[Path, str], _Effects](_Effects)  # kept, as a module runs only at its first import
+_effects = defaultdict[tuple[Path, str], _Effects](_Effects)  # cached, because a module runs only at its first import
 
 
 def import_method(plugin: Plugin) -> dict[str, Any]:
-    """Returns the global settings that the import changed. They are put back, and its prints go to standard error."""
+    """Imports a method, and returns the global settings that the import changed.
+
+    The settings are then restored. Whatever the import prints goes to standard error.
+    """
     with restoring_globals(), stdout_to_stderr():
         set_globals(FOR_TRAINING)
-        settings, environment = global_settings().items(), dict(os.environ).items()
+        settings = global_settings().items()
+        environment = dict(os.environ).items()
         plugin.load()
         effects = _effects[plugin.path, plugin.source]
         effects.settings.update(global_settings().items() - settings)
@@ -45,13 +49,16 @@ def import_method(plugin: Plugin) -> dict[str, Any]:
 
 
 def import_for_training(plugin: Plugin) -> None:
-    """Inside `prepared_process`. The figures are then the same wherever the method was first imported."""
+    """Imports a method and applies the side effects of its import.
+
+    Call it inside `prepared_process`. The results then do not depend on where the method was first imported.
+    """
     set_globals({name: value for name, value in import_method(plugin).items() if name != THREADS})
     os.environ.update(_effects[plugin.path, plugin.source].environment)
 
 
 def probe_import(plugin: Plugin, timeout: float) -> None:
-    """Refuses a method whose import would end this process or never return. A child tries it first."""
+    """Tries the import in a child process first. Raises UserError if it ends the process or hangs."""
     try:
         fault = Supervisor(plugin.explain, timeout, Path(os.devnull)).run(functools.partial(_try_import, plugin))
     except ProcessLost as lost:
@@ -65,11 +72,12 @@ def _try_import(plugin: Plugin, _: Child) -> None:
     try:
         plugin.load()
     except UserError as error:
-        if NO_BREAKPOINT in str(error):  # any other error is left to the real import, as a fork may be its cause
+        if NO_BREAKPOINT in str(error):  # the fork may have caused any other error, so the real import reports those
             raise UserError(str(error).partition("\n")[2]) from None
 
 
 def import_probed(plugin: Plugin, timeout: float) -> None:
+    """Imports a method. One that is not built in is first tried in a child process."""
     if not plugin.built_in:
         probe_import(plugin, timeout)
     import_method(plugin)
