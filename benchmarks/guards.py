@@ -32,7 +32,7 @@ _CASES = [
     ("attrop", "open world", {"protocol.world": "open"}),
     ("compcos", "fresh views", {"protocol.views": "fresh", "train.epochs": 1}),
 ]
-_GUARDS = [(loader, "_part"), (blockwise, "copies"), (images, "content_key"), (Bank, "hold")]
+_GUARDS = [(loader, "_copy_of"), (blockwise, "copies"), (images, "content_key"), (Bank, "hold")]
 
 
 # This gives an upper bound, because even without checks a seed builds its model once and copies its best weights.

@@ -1,6 +1,6 @@
 """Each method's losses, written directly from its formulas without optimisations, using our module's weights.
 
-The tests hold the fast forms to these, and the benchmark times them. They are ours, not the authors' code.
+The tests compare the optimised code with these, and the benchmarks time them. This is not the authors' code.
 """
 
 import torch

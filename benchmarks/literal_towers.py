@@ -1,7 +1,7 @@
 """CSP, Troika, DFSP and CAILA, written directly from their formulas, using our modules' weights.
 
-Every prompt runs whole through transformers' own `forward`, and adapters enter by hooks. The tests hold the fast
-forms to these, and the benchmark times them. They are ours, not the authors' code, and they have no dropout.
+Every prompt runs through transformers' own `forward` at full length, and hooks insert the adapters. There is no
+dropout. The tests compare the optimised code with these, and the benchmarks time them. This is not the authors' code.
 """
 
 from contextlib import ExitStack, contextmanager

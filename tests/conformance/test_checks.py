@@ -50,7 +50,12 @@ from support import PLUGIN, check_faults, train, wait_for, write
             "a checkpoint restores the scores",
             "buffer",
         ),
-        ("16) / 10", "16) * __import__('random').SystemRandom().random()", "one seed gives the same scores twice", "batch.uniform"),
+        (
+            "16) / 10",
+            "16) * __import__('random').SystemRandom().random()",
+            "one seed gives the same scores twice",
+            "batch.uniform",
+        ),
     ],
 )
 def test_check_finds_each_kind_of_fault(old, new, check, advice):

@@ -55,7 +55,7 @@ def test_skipping_the_arithmetic_leaves_the_peak_as_it_is(toy, clip, monkeypatch
     assert peaks[1] == pytest.approx(peaks[0], rel=0.02)
 
 
-def test_checkpointing_is_taken_before_a_refusal_and_keeps_the_row(toy, clip):
+def test_checkpointing_is_taken_before_a_refusal_and_keeps_the_experiment(toy, clip):
     planned = plan("troika", toy, clip).experiments[0]
     identity = planned.experiment.run.identity()
     planned.fit_into(Room(1e12))

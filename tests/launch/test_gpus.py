@@ -66,7 +66,7 @@ def machine(monkeypatch, tmp_path):
         ({"capability": (10, 0)}, "no kernels", "Install one that has"),
     ],
 )
-def test_a_gpu_that_torch_cannot_use_has_a_cause_and_a_cure(machine, described, fault, cure):
+def test_a_gpu_that_torch_cannot_use_has_a_cause_and_a_fix(machine, described, fault, cure):
     machine(**described)
     assert fault in gpus.survey().fault and cure in gpus.survey().cure
     assert Node.local().gpus == 0
@@ -146,7 +146,7 @@ def test_an_operation_that_cannot_repeat_is_named_in_the_record(toy):
     assert record["notes"] == ["torch has no deterministic kernel for put_, so this seed may not repeat exactly."]
 
 
-def test_doctor_gives_each_finding_its_cure(machine):
+def test_doctor_gives_each_finding_its_fix(machine):
     machine(driver="550.54", works=False)
     write("data/glove/glove.6B.300d.txt", "")
     write("bench.toml", "train.lr = 1e30")  # which the tiny seed must not take

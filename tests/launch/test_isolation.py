@@ -62,7 +62,7 @@ def gone(pid):
         return True
 
 
-def test_figures_do_not_depend_on_what_ran_before(toy):
+def test_results_do_not_depend_on_what_ran_before(toy):
     ((_, alone),) = train("compcos", toy, {"paths.runs": "alone"})
     meddling = "torch.set_default_dtype(torch.float64); torch.set_grad_enabled(False); F.cross_entropy = None"
     for runs in ("first", "again"):
@@ -110,7 +110,7 @@ def test_a_global_setting_is_seen_and_put_back(statement):
     [
         ("os._exit(0)", "ended its own process, with exit status 0"),
         ("ctypes.string_at(0)", r"bad.py\", line \d+, in <module>.*crashed with SIGSEGV"),
-        ("time.sleep(60)", r"in <module>\n    time.sleep\(60\)\nIt made no progress for 1 s"),
+        ("time.sleep(60)", r"in <module>\n    time.sleep\(60\)\nThe method made no progress for 1 s"),
         ("breakpoint()", "czsl-bench train"),
     ],
 )

@@ -70,7 +70,7 @@ def test_finetuning(toy, quick, precision):
 
 
 @pytest.mark.parametrize(("method", "precision"), [("compcos", "fp16"), ("oadis", "bf16")])
-def test_a_resumed_seed_gives_identical_figures(toy, quick, method, precision):
+def test_a_resumed_seed_gives_identical_results(toy, quick, method, precision):
     experiment, folder = banked(method, toy, quick | {"train.epochs": 3, "train.precision": precision})
 
     def fit(*callbacks, resuming=False):
@@ -116,7 +116,7 @@ def test_train_predict_and_rescore_use_the_gpu_without_tf32(toy, backbone_passes
     assert {row["world"] for row in json.loads(invoke("table", "--format", "json").stdout)} == {"closed", "open"}
 
 
-def test_train_on_the_cpu_leaves_the_gpu_alone_and_gives_its_figures(toy, backbone_passes, monkeypatch):
+def test_train_on_the_cpu_leaves_the_gpu_alone_and_gives_its_results(toy, backbone_passes, monkeypatch):
     monkeypatch.setattr(F, "dropout", lambda x, *_, **__: x)  # each device has a kernel of its own
     losses = {}
     for where in (["--cpu"], []):

@@ -122,7 +122,10 @@ def test_a_trial_has_the_commands_priority(sweep):
 
 def test_failures_harm_only_themselves(sweep, monkeypatch):
     assert sweep.returncode == 2 and "Traceback" not in sweep.stderr and "site-packages" not in sweep.stderr
-    assert "no_such_module" in sweep.stderr and "'exits' cannot be loaded:\nThe method ended its own process" in sweep.stderr
+    assert (
+        "no_such_module" in sweep.stderr
+        and "'exits' cannot be loaded:\nThe method ended its own process" in sweep.stderr
+    )
     monkeypatch.chdir(sweep.folder)
     rows = {row["method"]: (row["n"], row["failed"]) for row in json.loads(invoke("table", "--format", "json").stdout)}
     assert {name for name, row in rows.items() if row == (1, [])} == {"fine", "unlucky", "hungry"}
