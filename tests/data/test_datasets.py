@@ -68,7 +68,7 @@ def test_a_label_like_a_missing_value_is_kept_and_named(own_toy, label):
         (lambda text: text.replace(",set", ",part"), "no column 'set'.*data split"),
         (lambda text: text.replace(",train", ",NA", 1), "line 7: the set is 'NA'"),
         (lambda text: text.replace(",red,", ",,", 1), "line 2: 'attr' is empty"),
-        (lambda text: text.replace(",red,", ",red, dark,", 1), "line 2: 5 cells"),
+        (lambda text: text.replace(",red,", ",red, dark,", 1), "line 2: the row has 5 cells"),
         (lambda text: text.replace(",red,", ',"red,', 1), "quote"),
         (lambda text: text.splitlines()[0], "no rows"),
         (lambda text: text + "images/gone.png,red,dog,train\n", "missing or unreadable.*images/gone.png"),
