@@ -32,7 +32,7 @@ def memory(device: torch.device) -> Memory | None:
 
 
 @contextmanager
-def standing_for(gpu_memory: int) -> Iterator[None]:
+def simulating_gpu(gpu_memory: int) -> Iterator[None]:
     """Makes the CPU use the code paths and block sizes of a GPU with `gpu_memory` bytes."""
     _simulated_gpu_memory.append(gpu_memory)
     try:
@@ -79,7 +79,7 @@ def within_memory(work: Callable[[int], Item], size: int, least: int) -> tuple[I
     return work(size), size
 
 
-def ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
+def prefetch(items: Iterable[Item], count: int) -> Iterator[Item]:
     """Yields the items, but requests each one `count` items early, so that its background work can start."""
     made: deque[Item] = deque()
     for item in items:

@@ -17,7 +17,7 @@ from czsl_bench.errors import printable
 @options.settings(*options.PATHS)
 def doctor(as_json: bool, overrides: dict[str, Any]) -> None:
     """Say what this machine will do, and train a tiny seed on each device."""
-    from czsl_bench.doctor.at_hand import data_findings
+    from czsl_bench.doctor.downloads import data_findings
     from czsl_bench.doctor.machine import machine_findings
     from czsl_bench.doctor.tiny_seed import seed_findings
 

@@ -7,7 +7,7 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance.checks import ENDS_NORMALLY, CheckResult, check
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.errors import UserError
-from czsl_bench.launch.isolation.child import Child
+from czsl_bench.launch.isolation.child_process import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.plugins.registry import Entry

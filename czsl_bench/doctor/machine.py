@@ -32,7 +32,7 @@ def machine_findings(paths: Paths) -> Iterator[Finding]:
     driver = f"NVIDIA driver {found.driver}" if found.driver else "no NVIDIA driver found"
     yield Finding("torch", f"{torch.__version__}, {build}; {driver}")
     if found.fault:
-        yield Finding("GPUs", f"None can be used, so the CPU does the work. {found.fault}", found.cure, fault=True)
+        yield Finding("GPUs", f"None can be used, so the CPU does the work. {found.fault}", found.fix, fault=True)
     elif system.IS_MACOS:
         yield Finding("GPUs", "czsl-bench does not use Apple's GPU (MPS), so the CPU does the work")
     elif not found.gpus:

@@ -13,7 +13,7 @@ import torch
 from czsl_bench.doctor import Finding
 from czsl_bench.launch import gpus
 from czsl_bench.launch.external import ExternalLaunch
-from czsl_bench.launch.isolation.child import Child
+from czsl_bench.launch.isolation.child_process import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run

@@ -80,7 +80,7 @@ class Build:
             ThreadPoolExecutor(len(lanes)) as runners,
         ):
             started = ((chunk, decoders.submit(self.pixels, chunk, make)) for chunk in chunks)
-            decoding = devices.ahead(started, max(sum(lane.chunks for lane in lanes), threads))
+            decoding = devices.prefetch(started, max(sum(lane.chunks for lane in lanes), threads))
             try:
                 for task in [runners.submit(work, lane, decoding) for lane in lanes]:
                     task.result()

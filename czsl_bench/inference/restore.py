@@ -99,7 +99,7 @@ class TrainedRun:
     def prepared(self) -> Iterator[Rank]:
         """Sets this process up to compute as the seed's own process did, on a GPU if there is one."""
         resources = TrialResources(threads=self.record.hardware.get("threads", 1), gpus=float(bool(gpus.usable())))
-        with prepared_process(resources, is_callers=True):
+        with prepared_process(resources, is_users_process=True):
             import_for_training(self.plugin)
             with torch.no_grad():
                 yield LoneRank(resources)

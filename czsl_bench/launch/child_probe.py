@@ -8,7 +8,7 @@ from pathlib import Path
 from czsl_bench import system
 from czsl_bench.experiments.probe import compute_probe
 from czsl_bench.experiments.spec import ExperimentSpec
-from czsl_bench.launch.isolation.child import Child
+from czsl_bench.launch.isolation.child_process import Child
 from czsl_bench.launch.isolation.global_state import restoring_globals
 from czsl_bench.launch.isolation.imports import import_for_training
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor

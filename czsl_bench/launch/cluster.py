@@ -194,8 +194,8 @@ def surveyed_nodes() -> list[Node]:
             with suppress(ray.exceptions.RayError):  # without an answer, trials on this node take whole GPUs
                 survey = ray.get(answer, timeout=_SECONDS_TO_ANSWER)
         if survey.fault:
-            log.warning(f"The GPUs of {described['NodeManagerAddress']} cannot be used. {survey.fault} {survey.cure}")
-        found.append(replace(node.having(survey.gpus), gpus=0 if survey.fault else node.gpus))
+            log.warning(f"The GPUs of {described['NodeManagerAddress']} cannot be used. {survey.fault} {survey.fix}")
+        found.append(replace(node.with_gpus(survey.gpus), gpus=0 if survey.fault else node.gpus))
     return found
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from czsl_bench import system
-from czsl_bench.launch.isolation.child import Child
+from czsl_bench.launch.isolation.child_process import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Survey:
     gpus: tuple[Gpu, ...] = ()
     driver: str | None = None
     fault: str | None = None  # why the GPUs cannot be used, although there are some
-    cure: str | None = None
+    fix: str | None = None
 
 
 @functools.cache
@@ -71,7 +71,7 @@ def _inspect_in_this_process() -> Survey:
 
 
 def _without_cuda(fault: str) -> Survey:
-    return Survey(fault=f"CUDA did not start: {fault.splitlines()[-1]}", cure="See whether `nvidia-smi` works.")
+    return Survey(fault=f"CUDA did not start: {fault.splitlines()[-1]}", fix="See whether `nvidia-smi` works.")
 
 
 @functools.cache
@@ -79,7 +79,7 @@ def usable() -> tuple[Gpu, ...]:
     """Returns the usable GPUs. If there are GPUs but none can be used, it warns once and gives the reason."""
     found = survey()
     if found.fault:
-        log.warning(f"The CPU does the work. {found.fault} {found.cure}")
+        log.warning(f"The CPU does the work. {found.fault} {found.fix}")
     return found.gpus
 
 

@@ -15,7 +15,7 @@ import torch
 from czsl_bench import devices
 from czsl_bench.features.backbones import backbone_of
 from czsl_bench.launch import gpus
-from czsl_bench.launch.isolation.child import Child
+from czsl_bench.launch.isolation.child_process import Child
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT, ProcessLost, Supervisor
 from czsl_bench.launch.tensor_tracker import TensorTracker, untouched_zeros
 from czsl_bench.model.building import ModelSpec
@@ -49,7 +49,7 @@ class MemoryEstimate:
     savings: Mapping[str, Any] = field(default_factory=dict)  # the train settings that are needed to reach `memory`
     # The bytes that scoring holds at once. They are part of `memory`, and with a GPU they may be in host memory.
     embeddings: int = 0
-    cure: str = "Lower the method's widths, or train in the closed world and use `czsl-bench rescore`."
+    fix: str = "Lower the method's widths, or train in the closed world and use `czsl-bench rescore`."
 
 
 def estimate_memory(
@@ -94,7 +94,7 @@ def _measure(model_spec: ModelSpec, processes: int, room: Room, scored_images: i
     images = min(images, train.micro_batch or images)
     estimate = MemoryEstimate()
     step = _Step(math.ceil(scored_images / processes))
-    with devices.standing_for(room.gpu) if room.gpu else nullcontext():
+    with devices.simulating_gpu(room.gpu) if room.gpu else nullcontext():
         for savings in _savings(model_spec):
             child.send(None)
             step.build(model_spec.with_savings(savings))
@@ -107,15 +107,15 @@ def _measure(model_spec: ModelSpec, processes: int, room: Room, scored_images: i
         while step.model and images >= 4:
             images //= 2
             if step.memory(images) <= room.size:
-                cure = (
+                fix = (
                     f"Set train.micro_batch to {images}. The batch size stays the same, and its gradient is "
                     "accumulated."
                 )
                 if step.model.owns_step:
-                    cure = (
+                    fix = (
                         f"The method's own_step takes whole batches, so lower train.batch_size to {images * processes}."
                     )
-                child.send(replace(estimate, cure=cure))
+                child.send(replace(estimate, fix=fix))
                 return
 
 

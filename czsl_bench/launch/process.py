@@ -31,13 +31,14 @@ _TF32_OVERRIDES = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"
 
 @contextmanager
 def prepared_process(
-    resources: TrialResources, keep_launcher: bool = False, is_callers: bool = False
+    resources: TrialResources, keep_launcher: bool = False, is_users_process: bool = False
 ) -> Iterator[None]:
     """Sets the threads, the environment and torch's global settings that every seed trains with.
 
     Args:
         keep_launcher: Whether Accelerate obeys the launcher that started this process.
-        is_callers: Whether the process may be a user's own. Its allocator is then left alone, as that cannot be undone.
+        is_users_process: Whether the process may be a user's own. Its allocator is then not changed, because the
+            change cannot be undone.
     """
     with restoring_globals(), gpus.hidden(not resources.gpus), devices.prebuilt_kernels_only():
         for name in list(os.environ):
@@ -47,7 +48,7 @@ def prepared_process(
             os.environ.pop(name, None)
         os.environ["OMP_NUM_THREADS"] = str(resources.threads)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        if not is_callers:
+        if not is_users_process:
             keep_freed_memory()
         torch.set_num_threads(resources.threads)
         set_globals(FOR_TRAINING)

@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 from czsl_bench.launch.gpus import configure_nccl
-from czsl_bench.launch.isolation.child import Child, Explain
+from czsl_bench.launch.isolation.child_process import Child, Explain
 from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.launch.process import prepared_process, require_linux
 from czsl_bench.runtime.rank import TrialResources

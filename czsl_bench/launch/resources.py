@@ -32,9 +32,9 @@ class Node:
     @classmethod
     def local(cls, with_gpus: bool = True) -> "Node":
         """Returns the resources of this machine."""
-        return cls(usable_cores(), 0, usable_memory()).having(usable() if with_gpus else ())
+        return cls(usable_cores(), 0, usable_memory()).with_gpus(usable() if with_gpus else ())
 
-    def having(self, found: Sequence[Gpu]) -> "Node":
+    def with_gpus(self, found: Sequence[Gpu]) -> "Node":
         """Returns a copy of this node with the given GPUs."""
         smallest = min((gpu.memory for gpu in found), default=math.inf)
         return replace(self, gpus=len(found), gpu_memory=smallest, exclusive=any(gpu.exclusive for gpu in found))
@@ -139,9 +139,9 @@ def room_for(request: ResourceRequest, nodes: Sequence[Node]) -> Room:
     return Room(max(node.memory for node in able) / request.processes - PROCESS_BYTES)
 
 
-def too_large(title: str, need: float, have: float, kind: str, cure: str) -> str:
+def too_large(title: str, need: float, have: float, kind: str, fix: str) -> str:
     """Returns the message for a trial that needs more memory than it can have."""
-    return f"Training {title} needs about {size(need)} of {kind}, and a trial can have {size(max(have, 0))}. {cure}"
+    return f"Training {title} needs about {size(need)} of {kind}, and a trial can have {size(max(have, 0))}. {fix}"
 
 
 def with_memory(
@@ -152,11 +152,11 @@ def with_memory(
     needed = request.processes * (PROCESS_BYTES + (estimate.embeddings if request.gpus else estimate.memory))
     most = max(node.memory for node in able)
     if needed > most:
-        raise UserError(too_large(title, needed, most, "memory", estimate.cure))
+        raise UserError(too_large(title, needed, most, "memory", estimate.fix))
     if request.gpus:
         on_gpu = room_for(request, nodes).size
         if estimate.memory > max(on_gpu, 0):
-            raise UserError(too_large(title, estimate.memory, on_gpu, "GPU memory", estimate.cure))
+            raise UserError(too_large(title, estimate.memory, on_gpu, "GPU memory", estimate.fix))
     # Trials with equal requests can reuse a worker. So every trial that fits in its cores' share of the memory requests
     # exactly that share.
     fair_share = min(node.memory * request.cores / node.cores for node in able) * 0.9

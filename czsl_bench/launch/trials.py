@@ -172,7 +172,7 @@ def run_search(jobs: Sequence[Job], request: ResourceRequest, ended: Callable[[J
         elif request.alone and worker.ran_out_of_gpu_memory(error):
             again.append(job)
         else:
-            ended(job, {**report, "error": f"{error}\n{worker.pointer(job.folder.path / worker.LOG)}"})
+            ended(job, {**report, "error": f"{error}\n{worker.log_hint(job.folder.path / worker.LOG)}"})
 
     grace_period = max(epochs // 9, 1)
     scheduler = ASHAScheduler("epoch", "val_auc", "max", max_t=epochs, grace_period=grace_period, reduction_factor=3)

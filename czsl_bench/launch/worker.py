@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from czsl_bench.experiments.job import Job
-from czsl_bench.launch.isolation.child import Child, Explain
+from czsl_bench.launch.isolation.child_process import Child, Explain
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.ranks import PRELOADED, Work, launch_under
@@ -24,7 +24,7 @@ Outcome = dict[str, Any]
 _OUT_OF_GPU_MEMORY = re.compile(r"^torch\.\S*OutOfMemoryError|CUDA (error: )?out of memory|_STATUS_ALLOC_FAILED", re.M)
 
 
-def pointer(log: Path) -> str:
+def log_hint(log: Path) -> str:
     """Returns a sentence that points to a trial's log file."""
     return f"All that it printed is in {log}"
 

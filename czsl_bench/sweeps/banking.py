@@ -19,7 +19,7 @@ from czsl_bench.features.extractor import Extractor
 from czsl_bench.features.inputs import BLOCK, STAGES
 from czsl_bench.features.viewing import Viewing
 from czsl_bench.files import require_disk
-from czsl_bench.launch.isolation.child import Child
+from czsl_bench.launch.isolation.child_process import Child
 from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.runtime.rank import Rank
 

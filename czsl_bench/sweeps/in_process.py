@@ -98,7 +98,7 @@ class InProcessSeed:
         """It tries even a step that seems too large, as the estimate may be too high."""
         self.planned.fit_into(room := room_on_gpu(min(gpu.memory for gpu in usable())))
         if (found := self.planned.memory_estimate).memory > room.size:
-            log.warning(too_large(self.planned.experiment.title, found.memory, room.size, "GPU memory", found.cure))
+            log.warning(too_large(self.planned.experiment.title, found.memory, room.size, "GPU memory", found.fix))
 
     @contextmanager
     def _prepared(self) -> Iterator[None]:

@@ -206,7 +206,7 @@ def _run_jobs(jobs: list[Trial], display: ProgressDisplay, uses_ray: bool) -> li
                 with suppress(OSError):
                     write_run(Failure(**job.experiment.header(job.seed).header(), error=error), job.folder.path)
             printed = job.folder.path / worker.LOG
-            where = f"\n{worker.pointer(printed)}" if printed.exists() else ""
+            where = f"\n{worker.log_hint(printed)}" if printed.exists() else ""
             display.ended(title, ("failed, as above." if error in shown else f"failed.\n{error}") + where)
             shown.add(error)
 

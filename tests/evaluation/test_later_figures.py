@@ -57,7 +57,7 @@ def counted(file, k, filtered):
 @given(st.integers(0, 10**6), st.sampled_from([0.03, 0.12]), st.booleans())
 def test_filtered_and_group_figures_equal_a_count(seed, share, as_a_gpu):
     file = made_up(seed, share)
-    with devices.standing_for(10**10) if as_a_gpu else nullcontext():
+    with devices.simulating_gpu(10**10) if as_a_gpu else nullcontext():
         found = file.figures()
     for k in (1, 3):
         for suffix in ("", "_filtered"):

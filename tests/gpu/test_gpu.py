@@ -43,7 +43,7 @@ def cuda_started():
 
 
 def gpus_course():
-    return nullcontext() if GPUS else devices.standing_for(10**10)
+    return nullcontext() if GPUS else devices.simulating_gpu(10**10)
 
 
 @contextmanager

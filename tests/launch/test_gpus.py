@@ -55,7 +55,7 @@ def machine(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("described", "fault", "cure"),
+    ("described", "fault", "fix"),
     [
         ({"driver": "550.54", "works": False}, "550.54, is too old for torch's CUDA 13.0", "built for CUDA 12.x"),
         ({"driver": None, "works": False}, "driver is too old", "built for CUDA 12.x"),
@@ -66,9 +66,9 @@ def machine(monkeypatch, tmp_path):
         ({"capability": (10, 0)}, "no kernels", "Install one that has"),
     ],
 )
-def test_a_gpu_that_torch_cannot_use_has_a_cause_and_a_fix(machine, described, fault, cure):
+def test_a_gpu_that_torch_cannot_use_has_a_cause_and_a_fix(machine, described, fault, fix):
     machine(**described)
-    assert fault in gpus.survey().fault and cure in gpus.survey().cure
+    assert fault in gpus.survey().fault and fix in gpus.survey().fix
     assert Node.local().gpus == 0
 
 
@@ -89,7 +89,7 @@ def test_with_an_old_driver_the_cpu_trains_and_says_why(machine, toy):
 
 def test_an_exclusive_gpu_is_not_shared(machine):
     def share():
-        return gpu_share(ResourceOptions(), [Node(16, 0, 1e11).having(gpus.usable())], 10**8, False, 5)
+        return gpu_share(ResourceOptions(), [Node(16, 0, 1e11).with_gpus(gpus.usable())], 10**8, False, 5)
 
     machine()
     assert share() < 1

@@ -56,7 +56,7 @@ def test_one_pass_gives_each_thresholds_own_summary(seed, objs, dropped, as_a_gp
     options = [None, 2.0, 0.0, 0.5, 5.0, 7.0, 3.0]
     others = torch.tensor(split.decode((labels[:, None] + [1, objs]).ravel() % len(codes))).view(30, 2, 2)
     others[chance.random((30, 2)) < 0.3] = -1
-    with devices.standing_for(10**10) if as_a_gpu else nullcontext():
+    with devices.simulating_gpu(10**10) if as_a_gpu else nullcontext():
         together = summarize(method, torch.arange(30), labels, split, unseen, options, others)
         assert method.scored == 30 * (len(seen) + len(unseen))
         for option, found in zip(options, together, strict=True):

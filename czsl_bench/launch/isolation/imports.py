@@ -11,7 +11,7 @@ import torch
 
 from czsl_bench.console import stdout_to_stderr
 from czsl_bench.errors import UserError
-from czsl_bench.launch.isolation.child import NO_BREAKPOINT, Child
+from czsl_bench.launch.isolation.child_process import NO_BREAKPOINT, Child
 from czsl_bench.launch.isolation.global_state import (
     FOR_TRAINING,
     THREADS,

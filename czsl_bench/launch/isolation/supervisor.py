@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from czsl_bench import system
-from czsl_bench.launch.isolation.child import Child, Explain, Job, attempt, child_main, serve_supervisor
+from czsl_bench.launch.isolation.child_process import Child, Explain, Job, attempt, child_main, serve_supervisor
 
 STALL_TIMEOUT = 900.0  # seconds without a heartbeat; one step can take many minutes
 _SECONDS_TO_START = 300.0  # a spawned child imports torch before its first heartbeat
