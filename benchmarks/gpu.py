@@ -16,9 +16,9 @@ from benchmarks import made_up
 from benchmarks.baseline import Baseline
 from benchmarks.common import report, report_ratio, timed
 from czsl_bench.data.dataset import ImageSet
-from czsl_bench.features import building, stores
+from czsl_bench.features import bank_builder, stores
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.viewing import Viewing, ViewMaker
-from czsl_bench.features.views import Framing
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.sweeps.banking import fill_banks
@@ -138,11 +138,13 @@ def bank(bench):
     viewing = Viewing(Framing.imagenet(size), 16)
     empty = extractor.bank(Path("timed"), images, viewing)
     backbone = copy.deepcopy(extractor.backbone).to(bench.device)
-    pixels = torch.zeros(building.pass_size(bench.device, size), size, size, 3, dtype=torch.uint8, device=bench.device)
-    decode = functools.partial(
-        building.Build(empty, images, viewing, {}, extractor.name, lambda *_: None).pixels, make=ViewMaker(viewing)
+    pixels = torch.zeros(
+        bank_builder.pass_size(bench.device, size), size, size, 3, dtype=torch.uint8, device=bench.device
     )
-    with building.exact_and_single_threaded(), torch.inference_mode(), ThreadPoolExecutor(usable_cores()) as pool:
+    decode = functools.partial(
+        bank_builder.Build(empty, images, viewing, {}, extractor.name, lambda *_: None).pixels, make=ViewMaker(viewing)
+    )
+    with bank_builder.exact_and_single_threaded(), torch.inference_mode(), ThreadPoolExecutor(usable_cores()) as pool:
         bare = len(pixels) / bench.timed(lambda: backbone(pixels), 9)
         decoding = 16 * count / timed(lambda: list(pool.map(lambda chunk: len(decode(chunk)), empty.chunks)))
     ours = (

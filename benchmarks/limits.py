@@ -80,7 +80,7 @@ def _paper_from_a_suite(record):
 
 
 def _load(path):
-    from czsl_bench.data.labels import read_labels
+    from czsl_bench.data.labels_csv import read_labels
 
     before = peak_memory()
     return timed(lambda: read_labels(path)), peak_memory() - before

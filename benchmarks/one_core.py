@@ -14,8 +14,8 @@ from czsl_bench.api import Batch
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.evaluation.metrics import metrics as all_metrics
 from czsl_bench.evaluation.scorefile import ScoreFile
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.viewing import Viewing
-from czsl_bench.features.views import Framing
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.sweeps.banking import fill_banks

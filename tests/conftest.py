@@ -16,7 +16,7 @@ PORTABLE = [
     for name in (
         "config",
         "evaluation/test_metrics.py",
-        "features/test_views.py",
+        "features/test_crops.py",
         "portable",
         "reporting/test_tables.py",
         "training/test_resuming.py",

@@ -22,8 +22,8 @@ from czsl_bench.cli.main import cli
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.conformance import checks
 from czsl_bench.conformance.toy_task import ToyTask
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.viewing import Viewing
-from czsl_bench.features.views import Framing
 from czsl_bench.launch.isolation.supervisor import Supervisor
 from czsl_bench.launch.jobs import run_seed
 from czsl_bench.launch.memory import Room

@@ -99,13 +99,13 @@ def split(
 ) -> None:
     """Make a compositional split from a CSV of image, attr and obj."""
     from czsl_bench.console import print_table
-    from czsl_bench.data.labels import read_labels
-    from czsl_bench.data.split import PARTS
+    from czsl_bench.data.labels_csv import read_labels
+    from czsl_bench.data.split import SPLITS
     from czsl_bench.data.splitter import Shares, split_file
 
     split_file(labels, output, seed, Shares(unseen, holdout, new_words or 0), group, force)
     counts = read_labels(output).counts()
-    rows = [(p, counts[f"{p}_images"], counts[f"{p}_pairs"], counts.get(f"{p}_unseen_pairs", 0)) for p in PARTS]
+    rows = [(p, counts[f"{p}_images"], counts[f"{p}_pairs"], counts.get(f"{p}_unseen_pairs", 0)) for p in SPLITS]
     print_table(["Set", "Images", "Pairs", "Unseen pairs"], rows)
 
 

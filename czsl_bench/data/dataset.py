@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 
 from czsl_bench.data.images import DIM_IS_AMBIGUOUS, is_dim
-from czsl_bench.data.labels import MOST_ATTRIBUTES
-from czsl_bench.data.split import PARTS, MissingFiles, Split, padded
+from czsl_bench.data.labels_csv import MOST_ATTRIBUTES
+from czsl_bench.data.split import SPLITS, MissingFiles, Split, padded
 from czsl_bench.errors import UserError, count, some
 from czsl_bench.files import content_key, digest
 
@@ -42,7 +42,7 @@ class Dataset:
     def from_split(cls, name: str, split: Split, k: Literal[1, 3, 5], aliases: Mapping[str, str]) -> "Dataset":
         """Reads every image file, and returns the dataset."""
         keys = _read_files(split)
-        order = np.lexsort((split.labels, keys, split.parts))
+        order = np.lexsort((split.labels, keys, split.split_indices))
         return cls(name, split.take(order), keys[order], k, aliases)
 
     @cached_property
@@ -56,33 +56,33 @@ class Dataset:
     def fingerprint(self) -> str:
         """A digest of the vocabulary, the pair lists, the labels and the images' content."""
         split = self.split
-        lists = [split.pairs[part].tobytes() for part in PARTS]
-        columns = [column.tobytes() for column in (self.keys, split.labels, split.parts)]
+        lists = [split.pairs[split_name].tobytes() for split_name in SPLITS]
+        columns = [column.tobytes() for column in (self.keys, split.labels, split.split_indices)]
         return digest(split.attrs, split.objs, *lists, *columns, *self._also)
 
     @property
     def _also(self) -> list[bytes]:
         """The other true pairs that an `also` column gives to val and test images, as bytes for the fingerprint."""
-        others = [self.other_pairs(part) for part in PARTS[1:]] if self.split.also is not None else []
+        others = [self.other_pairs(split_name) for split_name in SPLITS[1:]] if self.split.also is not None else []
         return [each.tobytes() for each in others if each is not None]
 
-    def other_pairs(self, part: str) -> np.ndarray | None:
+    def other_pairs(self, split_name: str) -> np.ndarray | None:
         """Returns the [N, K] codes of each image's other true pairs, padded with -1, or None if there are none."""
-        return self._other_pairs[part]
+        return self._other_pairs[split_name]
 
-    def other_indices(self, part: str) -> np.ndarray:
+    def other_indices(self, split_name: str) -> np.ndarray:
         """Returns `other_pairs` as [N, K, 2] attribute and object indices, padded with -1."""
-        codes = self.other_pairs(part)
+        codes = self.other_pairs(split_name)
         if codes is None:
-            codes = np.full((len(self.split.rows(part)), 1), -1)
+            codes = np.full((len(self.split.rows(split_name)), 1), -1)
         return np.where(codes[..., None] < 0, -1, np.stack(np.divmod(codes, len(self.split.objs)), axis=2))
 
     @cached_property
     def _other_pairs(self) -> dict[str, np.ndarray | None]:
         split = self.split
         found = {}
-        for part in PARTS:
-            rows = split.rows(part)
+        for split_name in SPLITS:
+            rows = split.rows(split_name)
             true = defaultdict[tuple[int, int], set[int]](set)  # the true attributes, by image key and object
             attrs, objs = split.decode(split.labels[rows]).T.tolist() if len(rows) else ([], [])
             images = list(zip(self.keys[rows].tolist(), objs, strict=True))
@@ -92,7 +92,7 @@ class Dataset:
                 raise UserError(
                     f"An image of {self.name} has more than {MOST_ATTRIBUTES} other attributes, which is the limit."
                 )
-            found[part] = padded(
+            found[split_name] = padded(
                 [
                     [other * len(split.objs) + image[1] for other in true[image] - {attr}]
                     for image, attr in zip(images, attrs, strict=True)
@@ -103,7 +103,7 @@ class Dataset:
     @property
     def has_other_pairs(self) -> bool:
         """Whether any val or test image has more than one true pair."""
-        return any(self.other_pairs(part) is not None for part in PARTS[1:])
+        return any(self.other_pairs(split_name) is not None for split_name in SPLITS[1:])
 
     @property
     def filtered(self) -> bool:
@@ -124,11 +124,11 @@ class Dataset:
         place = np.arange(len(rows)) - np.searchsorted(labels[order], labels[order])
         return np.sort(order[place < most])
 
-    def images(self, part: str) -> ImageSet:
+    def images(self, split_name: str) -> ImageSet:
         """Returns the image files of train, val or test."""
-        rows = self.split.rows(part)
+        rows = self.split.rows(split_name)
         paths = [self.split.folder / image for image in self.split.images[rows]]
-        return ImageSet(f"{self.name} {part}", paths, self.keys[rows])
+        return ImageSet(f"{self.name} {split_name}", paths, self.keys[rows])
 
 
 def _read_files(split: Split) -> np.ndarray:

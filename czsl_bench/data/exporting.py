@@ -10,8 +10,8 @@ import numpy as np
 
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.data.dataset import Dataset
-from czsl_bench.data.labels import ALIASES
-from czsl_bench.data.split import PARTS, Split
+from czsl_bench.data.labels_csv import ALIASES
+from czsl_bench.data.split import SPLITS, Split
 from czsl_bench.data.standard import METADATA, PAIR_LISTS
 from czsl_bench.errors import UserError, count, some
 from czsl_bench.files import require_disk
@@ -66,13 +66,15 @@ def _image_names(dataset: Dataset) -> dict[str, str]:
 def _write_labels(folder: Path, split: Split, names: dict[str, str], separator: str) -> None:
     import torch
 
-    for part, name in PAIR_LISTS.items():
+    for split_name, name in PAIR_LISTS.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        lines = [f"{attr}{separator}{obj}\n" for attr, obj in split.names(split.pairs[part])]
+        lines = [f"{attr}{separator}{obj}\n" for attr, obj in split.names(split.pairs[split_name])]
         (folder / name).write_bytes("".join(lines).encode())
     rows = [
-        {"image": names[image], "attr": attr, "obj": obj, "set": PARTS[part]}
-        for image, (attr, obj), part in zip(split.images, split.names(split.labels), split.parts.tolist(), strict=True)
+        {"image": names[image], "attr": attr, "obj": obj, "set": SPLITS[index]}
+        for image, (attr, obj), index in zip(
+            split.images, split.names(split.labels), split.split_indices.tolist(), strict=True
+        )
     ]
     torch.save(rows, folder / METADATA)
 

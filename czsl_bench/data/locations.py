@@ -11,7 +11,7 @@ from czsl_bench.config.settings import Paths
 from czsl_bench.data.csv_files import SPREADSHEETS, tidy
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.editions import wrong_edition
-from czsl_bench.data.labels import is_labels_file, read_aliases, read_labels
+from czsl_bench.data.labels_csv import is_labels_file, read_aliases, read_labels
 from czsl_bench.data.split import MissingFiles, Split
 from czsl_bench.data.standard import LISTS, METADATA, folders_under, is_standard, read_standard
 from czsl_bench.errors import UserError, some, suggestion

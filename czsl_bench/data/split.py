@@ -11,7 +11,7 @@ import numpy as np
 from czsl_bench.errors import UserError
 from czsl_bench.files import digest
 
-PARTS = ("train", "val", "test")
+SPLITS = ("train", "val", "test")
 GROUPS = ("seen_pair", "unseen_pair", "new_attr", "new_obj", "new_both")
 NamedPair = tuple[str, str]
 
@@ -33,7 +33,7 @@ class Split:
     folder: Path
     images: np.ndarray  # file names, relative to the folder
     labels: np.ndarray  # each image's pair
-    parts: np.ndarray  # each image's index in PARTS
+    split_indices: np.ndarray  # each image's index in SPLITS
     also: np.ndarray | None = None  # [images, K]: each image's other true attributes, padded with -1
     listed_as: np.ndarray | None = None  # each image's name in the metadata, which may differ from its file's name
 
@@ -43,22 +43,25 @@ class Split:
         folder: Path,
         images: Sequence[str],
         labels: Sequence[NamedPair],
-        parts: Sequence[int],
+        split_indices: Sequence[int],
         pairs: Mapping[str, Iterable[NamedPair]],
     ) -> "Split":
         """Builds a Split from pairs of names. The vocabulary is the sorted names in `pairs`."""
-        listed = {pair for part in PARTS for pair in pairs[part]}
+        listed = {pair for split_name in SPLITS for pair in pairs[split_name]}
         attrs = {name: index for index, name in enumerate(sorted({attr for attr, _ in listed}))}
         objs = {name: index for index, name in enumerate(sorted({obj for _, obj in listed}))}
         code = {(attr, obj): attrs[attr] * len(objs) + objs[obj] for attr, obj in listed}
         return cls(
             tuple(attrs),
             tuple(objs),
-            {part: np.unique(np.array([code[pair] for pair in pairs[part]], dtype=np.int64)) for part in PARTS},
+            {
+                split_name: np.unique(np.array([code[pair] for pair in pairs[split_name]], dtype=np.int64))
+                for split_name in SPLITS
+            },
             folder,
             np.array(images, dtype=object),
             np.array([code[pair] for pair in labels], dtype=np.int64),
-            np.array(parts, dtype=np.int8),
+            np.array(split_indices, dtype=np.int8),
         )
 
     @property
@@ -66,9 +69,9 @@ class Split:
         """The codes of the training pairs."""
         return self.pairs["train"]
 
-    def rows(self, part: str) -> np.ndarray:
+    def rows(self, split_name: str) -> np.ndarray:
         """Returns the indices of the images of train, val or test."""
-        return np.flatnonzero(self.parts == PARTS.index(part))
+        return np.flatnonzero(self.split_indices == SPLITS.index(split_name))
 
     def take(self, rows: np.ndarray) -> "Split":
         """Returns a copy that has only these images, in this order."""
@@ -78,7 +81,7 @@ class Split:
             self,
             images=self.images[rows],
             labels=self.labels[rows],
-            parts=self.parts[rows],
+            split_indices=self.split_indices[rows],
             also=also,
             listed_as=listed_as,
         )
@@ -89,17 +92,17 @@ class Split:
         names = self.images if self.listed_as is None else self.listed_as
         # The released scripts turn the spaces in folder names into underscores.
         names_with_underscores = (name.replace(" ", "_") for name in names)
-        rows = sorted(zip(names_with_underscores, self.labels.tolist(), self.parts.tolist(), strict=True))
+        rows = sorted(zip(names_with_underscores, self.labels.tolist(), self.split_indices.tolist(), strict=True))
         return {
-            "pairs": digest(self.attrs, self.objs, [self.pairs[part].tolist() for part in PARTS]),
+            "pairs": digest(self.attrs, self.objs, [self.pairs[split_name].tolist() for split_name in SPLITS]),
             "images": digest(self.attrs, self.objs, rows),
         }
 
-    def unseen(self, world: str, *parts: str) -> np.ndarray:
+    def unseen(self, world: str, *split_names: str) -> np.ndarray:
         """Returns the codes of the candidate pairs of these splits that are not training pairs."""
         if world == "open":
             return np.setdiff1d(np.arange(len(self.attrs) * len(self.objs)), self.seen)
-        return np.setdiff1d(np.concatenate([self.pairs[part] for part in parts]), self.seen)
+        return np.setdiff1d(np.concatenate([self.pairs[split_name] for split_name in split_names]), self.seen)
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """Converts [P] codes to [P, 2] attribute and object indices."""
@@ -109,36 +112,39 @@ class Split:
         """Returns the attribute and object names of these codes."""
         return [(self.attrs[attr], self.objs[obj]) for attr, obj in self.decode(codes)]
 
-    def groups(self, codes: np.ndarray, part: str, world: str = "closed") -> np.ndarray:
+    def groups(self, codes: np.ndarray, split_name: str, world: str = "closed") -> np.ndarray:
         """Returns each pair's index in GROUPS, or -1 if the pair is not a candidate in this split."""
-        listed = np.isin(codes, self.seen) | np.isin(codes, self.unseen(world, part))
+        listed = np.isin(codes, self.seen) | np.isin(codes, self.unseen(world, split_name))
         return np.where(listed, group_of(self.decode(codes), self.decode(self.seen)), -1)
 
-    def new_share(self, *parts: str) -> float:
+    def new_share(self, *split_names: str) -> float:
         """Returns the fraction of these splits' images whose attribute or object is in no training pair."""
-        labels = self.labels[np.concatenate([self.rows(part) for part in parts])]
+        labels = self.labels[np.concatenate([self.rows(split_name) for split_name in split_names])]
         return float(np.mean(group_of(self.decode(labels), self.decode(self.seen)) >= GROUPS.index("new_attr")))
 
     def counts(self) -> dict[str, int]:
         """Returns the numbers of attributes, objects, pairs and images, under the keys that cards use."""
         counts = {"attrs": len(self.attrs), "objs": len(self.objs), "images": len(self.images)}
-        for part in PARTS:
-            counts[f"{part}_pairs"] = len(self.pairs[part])
-            if part != "train":
-                counts[f"{part}_unseen_pairs"] = len(self.unseen("closed", part))
-                counts[f"{part}_seen_pairs"] = len(self.pairs[part]) - counts[f"{part}_unseen_pairs"]
-            counts[f"{part}_images"] = len(self.rows(part))
+        for split_name in SPLITS:
+            counts[f"{split_name}_pairs"] = len(self.pairs[split_name])
+            if split_name != "train":
+                counts[f"{split_name}_unseen_pairs"] = len(self.unseen("closed", split_name))
+                counts[f"{split_name}_seen_pairs"] = len(self.pairs[split_name]) - counts[f"{split_name}_unseen_pairs"]
+            counts[f"{split_name}_images"] = len(self.rows(split_name))
         new = [
             len(names) - len(np.unique(side))
             for names, side in zip((self.attrs, self.objs), self.decode(self.seen).T, strict=True)
         ]
         if any(new):
             counts |= dict(zip(("new_attrs", "new_objs"), new, strict=True))
-            for part in PARTS[1:]:
+            for split_name in SPLITS[1:]:
                 found = np.bincount(
-                    group_of(self.decode(self.labels[self.rows(part)]), self.decode(self.seen)), minlength=len(GROUPS)
+                    group_of(self.decode(self.labels[self.rows(split_name)]), self.decode(self.seen)),
+                    minlength=len(GROUPS),
                 )
-                counts |= {f"{part}_{group}_images": int(images) for group, images in zip(GROUPS, found, strict=True)}
+                counts |= {
+                    f"{split_name}_{group}_images": int(images) for group, images in zip(GROUPS, found, strict=True)
+                }
         return counts
 
 

@@ -15,9 +15,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from czsl_bench.data.csv_files import as_text, tidy
-from czsl_bench.data.labels import ALIASES, also_column, also_names, read_image_rows, tidy_path
+from czsl_bench.data.duplicates import pixel_keys
+from czsl_bench.data.labels_csv import ALIASES, also_column, also_names, read_image_rows, tidy_path
 from czsl_bench.data.split import NamedPair
-from czsl_bench.data.twins import pixel_keys
 from czsl_bench.errors import UserError, count, some
 from czsl_bench.files import digest, write_atomically
 
@@ -45,7 +45,7 @@ class _Attempt:
         self.also = also
         self.shares = shares
         self.seed = seed
-        self.part = dict.fromkeys(units, "train")
+        self.split_of = dict.fromkeys(units, "train")
         self.units_of: dict[NamedPair, list[str]] = defaultdict(list)
         self.trained: Counter[NamedPair] = Counter()
         for name, pairs in units.items():
@@ -69,9 +69,9 @@ class _Attempt:
             words.update(dict.fromkeys(enumerate(pair), images))
         return words
 
-    def _move(self, names: Sequence[str], part: str) -> None:
+    def _move(self, names: Sequence[str], split_name: str) -> None:
         for name in names:
-            self.part[name] = part
+            self.split_of[name] = split_name
             self.trained.subtract(self.units[name])
             self.trained_words.subtract(self._words(self.units[name]))
 
@@ -90,40 +90,40 @@ class _Attempt:
             kind = (pair[0] in new[0], pair[1] in new[1])
             if any(kind):
                 self._move(
-                    [name for name in self.units_of[pair] if self.part[name] == "train"],
+                    [name for name in self.units_of[pair] if self.split_of[name] == "train"],
                     ("test", "val")[held[kind] % 2],
                 )
                 held[kind] += 1
         for name, shown in self.also.items():
-            if self.part[name] == "train" and any(attr in new[0] for attr, _ in shown):
+            if self.split_of[name] == "train" and any(attr in new[0] for attr, _ in shown):
                 self._move([name], "test")
 
     def _hold_out_photos_of_unseen_pairs(self) -> None:
         """Holds out training photos whose `also` column shows a pair that has lost its last training image."""
         while leaving := [
-            (name, self.part[self.units_of[pair][0]])
+            (name, self.split_of[self.units_of[pair][0]])
             for name, shown in self.also.items()
             for pair in sorted(shown)
-            if self.part[name] == "train" and pair in self.units_of and not self.trained[pair]
+            if self.split_of[name] == "train" and pair in self.units_of and not self.trained[pair]
         ]:
-            for name, part in dict(leaving).items():
-                self._move([name], part)
+            for name, split_name in dict(leaving).items():
+                self._move([name], split_name)
 
     def _hold_out_pairs(self) -> None:
         pairs = [pair for pair in self.units_of if self.trained[pair]]
         wanted = max(round(self.shares.unseen_pairs * len(pairs)), 2)
         held = 0
         for pair in sorted(pairs, key=lambda pair: digest(self.seed, pair)):
-            part = ("test", "val")[held % 2]
+            split_name = ("test", "val")[held % 2]
             names = self.units_of[pair]
-            if held == wanted or any(self.part[name] not in ("train", part) for name in names):
+            if held == wanted or any(self.split_of[name] not in ("train", split_name) for name in names):
                 continue
-            leaving = [name for name in names if self.part[name] == "train"]
+            leaving = [name for name in names if self.split_of[name] == "train"]
             lost: Counter[NamedPair] = Counter()
             for name in leaving:
                 lost.update(self.units[name])
             if all(self.trained_words[word] > images for word, images in self._words(lost).items()):
-                self._move(leaving, part)
+                self._move(leaving, split_name)
                 held += 1
 
     def _hold_out_images(self) -> None:
@@ -131,20 +131,29 @@ class _Attempt:
         given: Counter[Hashable] = Counter()
         for name in sorted(self.units, key=lambda name: digest(self.seed, name)):
             pairs = self.units[name]
-            if self.part[name] == "train" and all(allowance[p] > 0 and self.trained[p] > n for p, n in pairs.items()):
-                part = min(("test", "val"), key=lambda part: (sum(given[part, p] for p in pairs), given[part]))
-                self._move([name], part)
+            if self.split_of[name] == "train" and all(
+                allowance[p] > 0 and self.trained[p] > n for p, n in pairs.items()
+            ):
+                split_name = min(
+                    ("test", "val"),
+                    key=lambda split_name: (sum(given[split_name, p] for p in pairs), given[split_name]),
+                )
+                self._move([name], split_name)
                 for pair, images in pairs.items():
                     allowance[pair] -= images
-                    given.update({part: images, (part, pair): images})
+                    given.update({split_name: images, (split_name, pair): images})
 
     def valid(self) -> bool:
         """Returns whether train keeps its words and two pairs, and val and test have both seen and unseen pairs."""
-        kinds = {(part, self.trained[pair] > 0) for name, part in self.part.items() for pair in self.units[name]}
+        kinds = {
+            (split_name, self.trained[pair] > 0)
+            for name, split_name in self.split_of.items()
+            for pair in self.units[name]
+        }
         return (
             len(+self.trained) >= 2
             and self.kept_words <= set(+self.trained_words)
-            and all((part, seen) in kinds for part in ("val", "test") for seen in (True, False))
+            and all((split_name, seen) in kinds for split_name in ("val", "test") for seen in (True, False))
         )
 
 
@@ -168,7 +177,7 @@ def assign(
         contents[unit][pair] += 1
     for number in range(_ATTEMPTS):
         if (attempt := _Attempt(contents, also or {}, shares, seed, number)).valid():
-            return [attempt.part[unit] for unit in units]
+            return [attempt.split_of[unit] for unit in units]
     raise UserError(
         "No valid split was found. It needs two pairs whose attribute and object also occur in other pairs, and "
         "training pairs with photos (or groups) to spare. Add photos, merge rare names, or use smaller groups."
@@ -214,7 +223,7 @@ def split_file(source: Path, output: Path, seed: int, shares: Shares, group: str
     if (also_index := also_column(table)) is not None:
         for cells, unit, (_, shown) in zip(rows, units, labels, strict=True):
             also[unit] |= {(name, shown) for name in also_names(cells[also_index], str(source))}
-    parts = assign(labels, units, shares, seed, dict(sorted(also.items())))
+    split_names = assign(labels, units, shares, seed, dict(sorted(also.items())))
 
     kept = [index for index, name in enumerate(columns) if name != "set"]
     if len(kept) < len(columns):
@@ -224,13 +233,13 @@ def split_file(source: Path, output: Path, seed: int, shares: Shares, group: str
     output_folder = output.parent.resolve()
     writer = csv.writer(buffer, lineterminator="\n")
     writer.writerow([*(columns[i] if i in (image, attr, obj) else as_text(table.header[i]) for i in kept), "set"])
-    for cells, name, part in zip(rows, images, parts, strict=True):
+    for cells, name, split_name in zip(rows, images, split_names, strict=True):
         cells[image] = (
             name
             if source_folder == output_folder or os.path.isabs(name)
             else os.path.relpath(source_folder / name, output_folder)
         )
-        writer.writerow([*(as_text(cells[index]) for index in kept), part])
+        writer.writerow([*(as_text(cells[index]) for index in kept), split_name])
     if output.exists() and not replace and output.read_bytes() != buffer.getvalue().encode():
         raise UserError(f"{output} exists, and is not this split. Choose another --output, or replace it with --force.")
     write_atomically(output, buffer.getvalue())

@@ -17,14 +17,14 @@ import numpy as np
 
 from czsl_bench.data.csv_files import MAX_BYTES, MAX_ROWS, read_limited, tidy
 from czsl_bench.data.file_names import portable_path
-from czsl_bench.data.labels import tidy_path
-from czsl_bench.data.split import PARTS, MissingFiles, NamedPair, Split
+from czsl_bench.data.labels_csv import tidy_path
+from czsl_bench.data.split import SPLITS, MissingFiles, NamedPair, Split
 from czsl_bench.errors import UserError, count, size, some
 from czsl_bench.files import read_text
 
 LISTS = "compositional-split-natural"
 METADATA = f"metadata_{LISTS}.t7"
-PAIR_LISTS = {part: f"{LISTS}/{part}_pairs.txt" for part in PARTS}
+PAIR_LISTS = {split_name: f"{LISTS}/{split_name}_pairs.txt" for split_name in SPLITS}
 DERIVED = f"{LISTS}/DERIVED.txt"  # names the lists that `data fetch` made from the metadata's rows
 IMAGES_FROM = "images_from.txt"  # holds the path of another dataset, whose images this one uses
 IMAGE_FOLDERS = ("images", "_images")
@@ -134,7 +134,7 @@ def _unpacked_size(path: Path) -> int:
 
 def read_lists(root: Path) -> dict[str, dict[NamedPair, int]]:
     """Returns the pair lists of train, val and test."""
-    return {part: read_pairs(root / name) for part, name in PAIR_LISTS.items()}
+    return {split_name: read_pairs(root / name) for split_name, name in PAIR_LISTS.items()}
 
 
 def _refuse_titles(root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, Mapping[NamedPair, int]]) -> None:
@@ -142,12 +142,13 @@ def _refuse_titles(root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, M
     uses = Counter(word for pair in set().union(*pairs.values()) for word in enumerate(pair))
     known = {word for word, pairs_with_it in uses.items() if pairs_with_it > 1}
     known |= {(side, tidy(name)) for side, key in enumerate(("attr", "obj")) for name in {row[key] for row in rows}}
-    for part, lines in pairs.items():
+    for split_name, lines in pairs.items():
         for place, (pair, line) in enumerate(lines.items()):
             unknown_words = len(set(enumerate(pair)) - known)
             if unknown_words >= (2 if place else 1):  # the first line is the most likely to be a title
                 raise UserError(
-                    f"{root / PAIR_LISTS[part]}, line {line}: '{' '.join(pair)}' has a word that no image and no other "
+                    f"{root / PAIR_LISTS[split_name]}, line {line}: '{' '.join(pair)}' has a word that no image and no "
+                    "other "
                     "pair has. Start a title with #." + ("" if place else " If it is a pair, move it down a line.")
                 )
 
@@ -155,17 +156,17 @@ def _refuse_titles(root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, M
 def used_rows(
     root: Path, rows: list[dict[str, Any]], pairs: Mapping[str, Collection[NamedPair]]
 ) -> Iterator[tuple[dict[str, Any], NamedPair, int]]:
-    """Yields the metadata rows that are in a split, each with its pair and its index in PARTS."""
-    listed = {pair for part in PARTS for pair in pairs[part]}
+    """Yields the metadata rows that are in a split, each with its pair and its index in SPLITS."""
+    listed = {pair for split_name in SPLITS for pair in pairs[split_name]}
     tidy_once = functools.cache(tidy)
     for number, row in enumerate(rows, start=1):
         pair = (tidy_once(row["attr"]), tidy_once(row["obj"]))
-        part = tidy_once(row["set"])
-        if row["attr"] == "NA" or part == "na" or pair not in listed:
+        split_name = tidy_once(row["set"])
+        if row["attr"] == "NA" or split_name == "na" or pair not in listed:
             continue
-        if part not in PARTS:
+        if split_name not in SPLITS:
             raise UserError(f"{root / METADATA}, row {number}: the set is '{row['set']}', not train, val, test or NA.")
-        yield row, pair, PARTS.index(part)
+        yield row, pair, SPLITS.index(split_name)
 
 
 def read_standard(root: Path) -> Split:
@@ -182,15 +183,15 @@ def read_standard(root: Path) -> Split:
     _refuse_titles(root, rows, pairs)
     image_root = _image_root(root)
     finder = ImageFinder(image_root)
-    images, listed_as, labels, parts = [], [], [], []
-    for row, pair, part in used_rows(root, rows, pairs):
+    images, listed_as, labels, split_indices = [], [], [], []
+    for row, pair, split_index in used_rows(root, rows, pairs):
         images.append(finder.find(row) or finder.expected(row))
         listed_as.append(tidy_path(row["image"]))
         labels.append(pair)
-        parts.append(part)
+        split_indices.append(split_index)
     if len(images) < len(rows):
         log.info(f"{root.name}: {count(len(rows) - len(images), 'row')} left out, as NA or in no pair list.")
-    split = Split.from_names(image_root, images, labels, parts, pairs)
+    split = Split.from_names(image_root, images, labels, split_indices, pairs)
     return dataclasses.replace(split, listed_as=np.array(listed_as, dtype=object))
 
 

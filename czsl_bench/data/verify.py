@@ -8,9 +8,9 @@ import numpy as np
 from czsl_bench.config.cards import DatasetCard
 from czsl_bench.data.csv_files import tidy
 from czsl_bench.data.dataset import Dataset
+from czsl_bench.data.duplicates import decoded_keys
 from czsl_bench.data.locations import agrees
-from czsl_bench.data.split import PARTS, Split
-from czsl_bench.data.twins import decoded_keys
+from czsl_bench.data.split import SPLITS, Split
 from czsl_bench.errors import UserError, closest, count, some
 
 _LIKE_A_MISSING_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none"}
@@ -44,16 +44,16 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
     known_version = version(dataset, card)
     faults = list(_partial_labels(split)) or list(_split_faults(split))
     warnings = []
-    for part in PARTS:
-        rows = split.rows(part)
-        if len(strays := rows[split.groups(split.labels[rows], part) < 0]):
+    for split_name in SPLITS:
+        rows = split.rows(split_name)
+        if len(strays := rows[split.groups(split.labels[rows], split_name) < 0]):
             examples = some(sorted(split.images[strays]))
-            message = f"Some {part} images have a pair that is only in another split's list: {examples}."
-            if known_version and part != "train":
+            message = f"Some {split_name} images have a pair that is only in another split's list: {examples}."
+            if known_version and split_name != "train":
                 warnings.append(f"{message} As published, these {len(strays)} are always wrong in the closed world.")
             else:
                 faults.append(message)
-    shared = _in_two_splits(np.unique(split.images.astype(str), return_inverse=True)[1], split.parts)
+    shared = _in_two_splits(np.unique(split.images.astype(str), return_inverse=True)[1], split.split_indices)
     if shared.any():
         names = sorted(set(split.images[shared]))
         message = f"{count(len(names), 'image')} in two splits: {some(names)}."
@@ -73,7 +73,7 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
     elif card.counts and known_version != "published":
         warnings.append(f"This is the {known_version} version, whose results differ from those of the current one.")
     keys, content = (decoded_keys(dataset), "pixels") if decode else (dataset.keys, "bytes")
-    if copies := sorted(set(split.images[_in_two_splits(keys, split.parts) & ~shared])):
+    if copies := sorted(set(split.images[_in_two_splits(keys, split.split_indices) & ~shared])):
         warnings.append(f"{count(len(copies), 'file')} with identical {content} in two splits: {some(copies)}.")
     return [*warnings, *_warnings(split), *_unused_aliases(dataset, card)]
 
@@ -87,8 +87,8 @@ def _unused_aliases(dataset: Dataset, card: DatasetCard) -> Iterator[str]:
         yield f"The aliases have {count(len(unused), 'name')} that the dataset lacks: {some(unused)}.{hint}"
 
 
-def _in_two_splits(identities: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    return np.sum([np.isin(identities, identities[parts == part]) for part in range(len(PARTS))], axis=0) > 1
+def _in_two_splits(identities: np.ndarray, split_indices: np.ndarray) -> np.ndarray:
+    return np.sum([np.isin(identities, identities[split_indices == index]) for index in range(len(SPLITS))], axis=0) > 1
 
 
 def _pairs(split: Split, codes: np.ndarray) -> str:
@@ -112,21 +112,21 @@ def _partial_labels(split: Split) -> Iterator[str]:
 def _split_faults(split: Split) -> Iterator[str]:
     if len(split.rows("train")) < 2 or len(split.seen) < 2:
         yield "The train split has fewer than two images or pairs. Add some, or use `czsl-bench data split`."
-    for part in PARTS:
-        rows = split.rows(part)
+    for split_name in SPLITS:
+        rows = split.rows(split_name)
         seen = np.isin(split.labels[rows], split.seen)
         for kind, present in (("seen", seen.any()), ("unseen", not seen.all())):
-            if part != "train" and not present:
+            if split_name != "train" and not present:
                 yield (
-                    f"The {part} split has no image of {'an' if kind == 'unseen' else 'a'} {kind} pair, so it has "
-                    "no AUC. `czsl-bench data split` makes a valid split."
+                    f"The {split_name} split has no image of {'an' if kind == 'unseen' else 'a'} {kind} pair, so it "
+                    "has no AUC. `czsl-bench data split` makes a valid split."
                 )
 
 
 def _warnings(split: Split) -> Iterator[str]:
-    for part in PARTS:
-        if len(empty := np.setdiff1d(split.pairs[part], split.labels[split.rows(part)])):
-            yield f"{count(len(empty), f'{part} pair')} without images: {_pairs(split, empty)}."
+    for split_name in SPLITS:
+        if len(empty := np.setdiff1d(split.pairs[split_name], split.labels[split.rows(split_name)])):
+            yield f"{count(len(empty), f'{split_name} pair')} without images: {_pairs(split, empty)}."
     trained = split.decode(np.unique(split.labels[split.rows("train")]))
     for kind, names, indices in (("attribute", split.attrs, trained[:, 0]), ("object", split.objs, trained[:, 1])):
         if untrained := [names[index] for index in np.setdiff1d(np.arange(len(names)), indices)]:
@@ -135,7 +135,7 @@ def _warnings(split: Split) -> Iterator[str]:
             yield f"The {kind} '{odd[0]}' is taken as a name. If it marks a missing label, remove its rows."
     if len(both := np.intersect1d(split.unseen("closed", "val"), split.unseen("closed", "test"))):
         yield f"{count(len(both), 'unseen pair')} shared by val and test: {_pairs(split, both)}."
-    rows = Counter(zip(split.parts.tolist(), split.images, split.labels.tolist(), strict=True))
+    rows = Counter(zip(split.split_indices.tolist(), split.images, split.labels.tolist(), strict=True))
     if repeated := sorted({image for (_, image, _), times in rows.items() if times > 1}):
         yield f"{count(len(repeated), 'image')} listed more than once in one split: {some(repeated)}."
     if split.also is not None:

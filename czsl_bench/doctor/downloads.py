@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from czsl_bench.config.settings import Paths
 from czsl_bench.data import locations
-from czsl_bench.data.words import PUBLISHED
+from czsl_bench.data.word_vectors import PUBLISHED
 from czsl_bench.doctor import Finding
 from czsl_bench.errors import UserError, some
 from czsl_bench.plugins import registry

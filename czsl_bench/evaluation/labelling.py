@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from czsl_bench.data.labels import MOST_ATTRIBUTES
+from czsl_bench.data.labels_csv import MOST_ATTRIBUTES
 from czsl_bench.data.split import GROUPS, group_of, padded
 from czsl_bench.errors import UserError
 from czsl_bench.evaluation.metrics import group_accuracies, metrics

@@ -9,7 +9,7 @@ from czsl_bench.config.precedence import Source, UserSettings, checked_settings
 from czsl_bench.config.setting_markers import ScalesWithEpochs, marked_fields
 from czsl_bench.config.settings import VISION_LANGUAGE_VIEWS, Protocol, Settings, Train
 from czsl_bench.experiments.workspace import Workspace
-from czsl_bench.features.backbones.timm import as_it_was_trained
+from czsl_bench.features.backbones.timm import with_quick_gelu_if_needed
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
@@ -49,7 +49,7 @@ def _fitted_to_backbone(workspace: Workspace, settings: Settings) -> Settings:
     given = settings.protocol.model_fields_set
     if not settings.protocol.backbone.startswith(("hf:", "timm:")):
         return settings
-    settings = settings.updated({"protocol.backbone": as_it_was_trained(settings.protocol.backbone)})
+    settings = settings.updated({"protocol.backbone": with_quick_gelu_if_needed(settings.protocol.backbone)})
     if not workspace.extractor(settings.protocol).is_vision_language:
         return settings
     views = {f"protocol.{key}": value for key, value in VISION_LANGUAGE_VIEWS.items() if key not in given}

@@ -12,7 +12,7 @@ from czsl_bench.runtime import heartbeat
 
 def open_reader(
     experiment: ExperimentSpec,
-    part: str,
+    split_name: str,
     device: torch.device,
     pool: Executor,
     gpu_share: float = 1.0,
@@ -21,12 +21,12 @@ def open_reader(
     """Returns a reader for one split. It reads the split's feature bank if there is one, and otherwise its images."""
     spec = experiment.model_spec
     protocol = experiment.settings.protocol
-    images = experiment.dataset.images(part)
+    images = experiment.dataset.images(split_name)
     kinds = spec.frozen_kinds
     store: Store
-    if part in experiment.banks:
-        store = BankStore(experiment.banks[part], kinds, device, pool, gpu_share, heartbeat.beat)
+    if split_name in experiment.banks:
+        store = BankStore(experiment.banks[split_name], kinds, device, pool, gpu_share, heartbeat.beat)
     else:
         frozen = backbone_of(protocol).to(device) if kinds else None
-        store = PixelStore(images, experiment.viewing.for_part(part), frozen, device, pool, workers)
+        store = PixelStore(images, experiment.viewing.for_split(split_name), frozen, device, pool, workers)
     return InputReader(store, spec.stored_inputs, images.keys, device)

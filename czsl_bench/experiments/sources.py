@@ -10,9 +10,9 @@ from czsl_bench.data.dataset import Dataset
 from czsl_bench.errors import Unsupported, UserError, some
 from czsl_bench.experiments.spec import DatasetFacts, Images, Inputs
 from czsl_bench.experiments.workspace import Workspace, needs_a_text_side
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.inputs import BLOCK, feature_kinds, first_block, input_shapes, needs_pixels, needs_second_view
 from czsl_bench.features.viewing import Viewing
-from czsl_bench.features.views import Framing
 from czsl_bench.files import digest
 from czsl_bench.model.vocabulary import Vocabulary
 from czsl_bench.plugins import registry
@@ -50,13 +50,15 @@ class FromDataset:
             tuple(str(Path(name).absolute()) if Path(name).is_file() else name for name in protocol.words),
             plugin.target,
         )
-        parts = ["val", "test"] if protocol.views == "fresh" else ["val", "test", "train"]
+        split_names = ["val", "test"] if protocol.views == "fresh" else ["val", "test", "train"]
         return Inputs(
             facts,
             self._vocabulary(dataset, protocol, needs, banked_block),
             self.content(protocol),
             origin,
-            _images(workspace, dataset, protocol, viewing, parts if _uses_bank(protocol, needs, banked_block) else []),
+            _images(
+                workspace, dataset, protocol, viewing, split_names if _uses_bank(protocol, needs, banked_block) else []
+            ),
             banked_block,
             workspace.extractor(protocol).probe | viewing.probe,
         )
@@ -108,8 +110,8 @@ class FromSavedModel:
         banked_block = _banked_block(workspace, settings, needs)
         images = None
         if self.with_dataset:
-            parts = ["val", "test"] if _uses_bank(protocol, needs, banked_block) else []
-            images = _images(workspace, self._dataset(), protocol, workspace.viewing(protocol), parts)
+            split_names = ["val", "test"] if _uses_bank(protocol, needs, banked_block) else []
+            images = _images(workspace, self._dataset(), protocol, workspace.viewing(protocol), split_names)
         facts = DatasetFacts(record.dataset, record.k, record.filtered, record.published_split)
         image_probe = workspace.extractor(protocol).probe
         return Inputs(facts, self.vocabulary, record.content, self.origin, images, banked_block, image_probe)
@@ -174,9 +176,14 @@ def _uses_bank(protocol: Protocol, needs: Needs, banked_block: str | None) -> bo
     return bool(banked_block) or not (protocol.finetune or needs_pixels(needs))
 
 
-def _images(workspace: Workspace, dataset: Dataset, protocol: Protocol, viewing: Viewing, parts: list[str]) -> Images:
-    """Returns the images with a bank for each split in `parts`. List small splits first, to find bad images early."""
+def _images(
+    workspace: Workspace, dataset: Dataset, protocol: Protocol, viewing: Viewing, split_names: list[str]
+) -> Images:
+    """Returns the images with a bank for each of these splits. List small splits first, to find bad images early."""
     extractor = workspace.extractor(protocol)
     cache = workspace.paths.cache.absolute()
-    banks = {part: extractor.bank(cache, dataset.images(part), viewing.for_part(part)) for part in parts}
+    banks = {
+        split_name: extractor.bank(cache, dataset.images(split_name), viewing.for_split(split_name))
+        for split_name in split_names
+    }
     return Images(dataset, viewing, banks)

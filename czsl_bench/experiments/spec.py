@@ -149,7 +149,7 @@ class ExperimentSpec:
         split = self.dataset.split
         rows = np.concatenate([split.rows("train"), split.rows("val")])
         dataset = replace(self.dataset, split=split.take(rows), keys=self.dataset.keys[rows])
-        banks = {part: bank for part, bank in self.banks.items() if part != "test"}
+        banks = {split_name: bank for split_name, bank in self.banks.items() if split_name != "test"}
         return replace(self, inputs=replace(self.inputs, images=Images(dataset, self.viewing, banks)))
 
 

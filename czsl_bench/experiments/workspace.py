@@ -10,7 +10,7 @@ from czsl_bench.api import TextEncoder
 from czsl_bench.config.settings import Paths, Protocol
 from czsl_bench.data import locations, verify
 from czsl_bench.data.dataset import Dataset
-from czsl_bench.data.words import name_vectors
+from czsl_bench.data.word_vectors import name_vectors
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import load_text_encoder
 from czsl_bench.features.backbones.hf import load_tokenizer

@@ -25,7 +25,7 @@ from PIL import Image
 from czsl_bench import system
 from czsl_bench.data.images import own_size_limit, read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features.views import Framing, centre_view
+from czsl_bench.features.crops import Framing, centre_view
 
 _MOST_SPAWNED_WORKERS = 4  # each loads its own copy of torch
 

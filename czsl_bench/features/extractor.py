@@ -17,7 +17,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import ABOUT, FORMAT, Bank, build_lock
-from czsl_bench.features.building import Build, Progress
+from czsl_bench.features.bank_builder import Build, Progress
 from czsl_bench.features.image_probe import feature_probe, made_up_image, probes_agree, stored_probe
 from czsl_bench.features.inputs import BLOCK, FEATURES, STAGES
 from czsl_bench.features.viewing import Viewing

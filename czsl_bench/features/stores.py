@@ -12,7 +12,7 @@ from torch import Tensor
 
 from czsl_bench import devices
 from czsl_bench.data.dataset import ImageSet
-from czsl_bench.features import streaming, views
+from czsl_bench.features import crops, streaming
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import Bank
 from czsl_bench.features.bank_reader import BankReader
@@ -133,7 +133,7 @@ class PixelStore:
         self.device = device
         self.pool = pool
         numbered = isinstance(viewing.count, int) and viewing.count > 0
-        self.view_keys = views.view_keys(torch.tensor(images.keys), int(viewing.count)) if numbered else None
+        self.view_keys = crops.view_keys(torch.tensor(images.keys), int(viewing.count)) if numbered else None
 
     def read(self, wanted: Sequence[Wanted], slices: Sequence[slice]) -> Iterator[list[Inputs]]:
         staged = (self._stage(wanted, places) for places in slices)

@@ -15,11 +15,11 @@ from czsl_bench.config.settings import AUGMENTATIONS, Protocol
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.data.images import own_size_limit, read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features import views
+from czsl_bench.features import crops
 from czsl_bench.features.augmenting import Augmentation, Augmenters
 from czsl_bench.features.backbones import own_framing
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.image_probe import VIEWS, ImageProbe, made_up_image, view_probe
-from czsl_bench.features.views import Framing
 from czsl_bench.files import content_key, read_text
 from czsl_bench.plugins.syntax import syntax_digest
 
@@ -47,9 +47,9 @@ class Viewing:
         source = "" if augment in AUGMENTATIONS else read_text(Path(augment).expanduser())
         return cls(framing, protocol.views, augment, source)
 
-    def for_part(self, part: str) -> Self:
+    def for_split(self, split_name: str) -> Self:
         """Returns the settings for one split. Val and test always use the centre view."""
-        return self if part == "train" else replace(self, count=0, augment="crop", source="")
+        return self if split_name == "train" else replace(self, count=0, augment="crop", source="")
 
     @property
     def code(self) -> str:
@@ -112,6 +112,6 @@ class ViewMaker:
     def _plain_views(self, image: Image.Image, view_keys: Sequence[int]) -> list[np.ndarray]:
         framing = self.viewing.framing
         if not self.viewing.count:
-            return [views.centre_view(image, framing)]
-        chances = views.crop_draws(torch.tensor(view_keys, device="cpu"))
-        return [views.training_view(image, framing.size, chance) for chance in chances]
+            return [crops.centre_view(image, framing)]
+        chances = crops.crop_draws(torch.tensor(view_keys, device="cpu"))
+        return [crops.training_view(image, framing.size, chance) for chance in chances]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from czsl_bench.data import verify
+from czsl_bench.data.duplicates import shared_with_train
 from czsl_bench.data.split import NamedPair, Split
-from czsl_bench.data.twins import shared_with_train
 from czsl_bench.errors import UserError
 from czsl_bench.evaluation.matching import MatchedScores, world_of
 from czsl_bench.evaluation.metrics import metrics, top_pairs

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from czsl_bench.api import Method
-from czsl_bench.data.split import PARTS
+from czsl_bench.data.split import SPLITS
 from czsl_bench.errors import UserError, size
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.experiments.workspace import Workspace
@@ -58,7 +58,7 @@ class LoadedRun:
 
     def embed(self, images: Images) -> Embedded:
         """Of "train", "val" or "test", or of files and folders: the first tensor that `embed_images` gives."""
-        if not (isinstance(images, str) and images in PARTS):
+        if not (isinstance(images, str) and images in SPLITS):
             files = _files(images)
             with self._prepared() as rank, reader_of(self._trained, files, rank.device) as reader:
                 return Embedded(self._vectors(reader, len(files)), np.array(list(map(str, files))))
@@ -71,7 +71,7 @@ class LoadedRun:
 
     def scores(self, split: str) -> ScoreFile:
         """Of "val" or "test", as the run scored them."""
-        if split not in PARTS[1:]:
+        if split not in SPLITS[1:]:
             raise UserError(f"scores takes 'val' or 'test', not {split!r}.")
         with self._evaluator() as evaluator:
             return scores_of(self._trained, evaluator, split, _room)

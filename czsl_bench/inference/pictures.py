@@ -14,7 +14,7 @@ from czsl_bench.api import Heatmap, Retrieval
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError, printable
 from czsl_bench.experiments.readers import open_reader
-from czsl_bench.features.views import centre_view
+from czsl_bench.features.crops import centre_view
 from czsl_bench.plotting import plain_text
 from czsl_bench.scoring import blockwise
 from czsl_bench.scoring.evaluator import Evaluator

@@ -157,4 +157,4 @@ def _trusted_source(row: StoredRow, moved: RestoreOptions) -> Plugin:
         raise UserError(f"{plugin.home} is not the code that this run had. Give that to --method-file.")
     if not moved.method:
         require_trust(plugin, moved.accepts)
-    return dataclasses.replace(plugin, row=row.folder)
+    return dataclasses.replace(plugin, experiment_folder=row.folder)

@@ -36,7 +36,7 @@ class Plugin:
     built_in: bool
     snapshot: Snapshot = field(hash=False, repr=False)
     copied_from: Path | None = None  # the copy in an experiment's folder, if the code was read from there
-    row: Path | None = None  # an experiment's folder, which may have a copy of the files
+    experiment_folder: Path | None = None  # it may have a copy of the files
 
     @classmethod
     def read(cls, entry: Entry, skipped: Collection[Path] = ()) -> "Plugin":
@@ -125,8 +125,8 @@ class Plugin:
     def _copies(self) -> Iterator[Path]:
         if self.target and (installed := module_path(self._top)):  # another node may have it at another path
             yield installed.parent
-        if self.row:
-            yield self.kept_in(self.row)
+        if self.experiment_folder:
+            yield self.kept_in(self.experiment_folder)
 
     def watch_opened_files(self) -> None:
         """Starts to list the files that the method opens.

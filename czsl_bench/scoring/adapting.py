@@ -34,19 +34,24 @@ def final_figures(
     by_option = dict(zip(options, _summaries(evaluator, saved, "val", options), strict=True))
     option = max(by_option, key=lambda option: evaluator.auc(by_option[option]))
     adapted = {"val": by_option[option], "test": _summaries(evaluator, saved, "test", [option])[0]}
-    return adapted, {"option": option, "without_adaptation": {part: metrics(plain[part]) for part in plain}}
+    return adapted, {
+        "option": option,
+        "without_adaptation": {split_name: metrics(plain[split_name]) for split_name in plain},
+    }
 
 
-def adapted_order(evaluator: Evaluator, part: str) -> Tensor:
+def adapted_order(evaluator: Evaluator, split_name: str) -> Tensor:
     """Returns the order in which the method gets the images of a split.
 
     The order depends only on the seed and the images' bytes. It does not depend on the labels or on the file order.
     """
-    keys = torch.tensor(evaluator.experiment.dataset.images(part).keys)
+    keys = torch.tensor(evaluator.experiment.dataset.images(split_name).keys)
     return draws.subkeys(keys, "adapting", evaluator.model.method.task.seed).argsort(stable=True)
 
 
-def adapted_scores(evaluator: Evaluator, saved: Mapping[str, Tensor], part: str, codes: np.ndarray) -> Iterator[Tensor]:
+def adapted_scores(
+    evaluator: Evaluator, saved: Mapping[str, Tensor], split_name: str, codes: np.ndarray
+) -> Iterator[Tensor]:
     """Yields the scores of each batch, in `adapted_order`, for the pairs with these codes.
 
     The method scores all candidates of val and test, so it does not learn which pairs were asked for.
@@ -55,13 +60,15 @@ def adapted_scores(evaluator: Evaluator, saved: Mapping[str, Tensor], part: str,
     model = evaluator.renewed(saved)
     offered = np.union1d(split.seen, split.unseen(evaluator.experiment.settings.protocol.world, "val", "test"))
     device = evaluator.rank.device
-    order = adapted_order(evaluator, part)
+    order = adapted_order(evaluator, split_name)
     columns = torch.tensor(np.searchsorted(offered, codes), device=device)
     centre = torch.zeros_like(order)
     start_adapting(model, torch.tensor(split.decode(offered), device=device))
     size = model.method.adapting_batch
     slices = [slice(start, start + size) for start in range(0, len(order), size)]
-    for places, (inputs,) in zip(slices, evaluator.reader(part).read([(order, centre, centre)], slices), strict=True):
+    for places, (inputs,) in zip(
+        slices, evaluator.reader(split_name).read([(order, centre, centre)], slices), strict=True
+    ):
         yield score_adapting(model, inputs, (len(order[places]), len(offered))).index_select(1, columns)
 
 
@@ -90,7 +97,7 @@ def score_adapting(model: Model, inputs: Mapping[str, Tensor], shape: tuple[int,
 
 @torch.no_grad()
 def _summaries(
-    evaluator: Evaluator, saved: Mapping[str, Tensor], part: str, options: Sequence[float | None]
+    evaluator: Evaluator, saved: Mapping[str, Tensor], split_name: str, options: Sequence[float | None]
 ) -> list[Summary]:
     """Returns a summary for each option.
 
@@ -98,9 +105,9 @@ def _summaries(
     """
     split = evaluator.experiment.dataset.split
     device = evaluator.rank.device
-    order = adapted_order(evaluator, part).numpy()
-    labels = split.labels[split.rows(part)][order]
-    codes = np.concatenate([split.seen, split.unseen(evaluator.experiment.settings.protocol.world, part)])
+    order = adapted_order(evaluator, split_name).numpy()
+    labels = split.labels[split.rows(split_name)][order]
+    codes = np.concatenate([split.seen, split.unseen(evaluator.experiment.settings.protocol.world, split_name)])
     pairs = torch.tensor(split.decode(codes), device=device)
     seen_count = len(split.seen)
     by_code = np.argsort(codes)
@@ -108,9 +115,9 @@ def _summaries(
     true_columns = torch.tensor(np.where(np.isin(labels, codes), by_code[places], -1))
     true_pairs = torch.tensor(split.decode(labels), device=device)
     is_seen = torch.tensor(np.isin(labels, split.seen), device=device)
-    reducers = [Reducer(true_pairs, is_seen, evaluator.others(part, torch.tensor(order))) for _ in options]
+    reducers = [Reducer(true_pairs, is_seen, evaluator.others(split_name, torch.tensor(order))) for _ in options]
     done = 0
-    for plain in adapted_scores(evaluator, saved, part, codes):
+    for plain in adapted_scores(evaluator, saved, split_name, codes):
         rows = slice(done, done + len(plain))
         done = rows.stop
         for reducer, option in zip(reducers, options, strict=True):

@@ -29,18 +29,20 @@ class Evaluator:
         self.pool = pool
         self.readers: dict[str, InputReader] = {}
 
-    def reader(self, part: str) -> InputReader:
+    def reader(self, split_name: str) -> InputReader:
         """Returns the reader of a split, which is opened at its first use."""
-        if part not in self.readers:
-            self.readers[part] = open_reader(self.experiment, part, self.rank.device, self.pool, self.rank.gpu_share)
-        return self.readers[part]
+        if split_name not in self.readers:
+            self.readers[split_name] = open_reader(
+                self.experiment, split_name, self.rank.device, self.pool, self.rank.gpu_share
+            )
+        return self.readers[split_name]
 
-    def others(self, part: str, rows: Tensor) -> Tensor | None:
+    def others(self, split_name: str, rows: Tensor) -> Tensor | None:
         """Returns the additional true pairs of these images in the form that a Reducer takes, or None."""
         dataset = self.experiment.dataset
         # The header is checked too, because the dataset of a search lacks the test images.
         wanted = dataset.has_other_pairs or self.experiment.run.filtered
-        return torch.tensor(dataset.other_indices(part))[rows].to(self.rank.device) if wanted else None
+        return torch.tensor(dataset.other_indices(split_name))[rows].to(self.rank.device) if wanted else None
 
     def renewed(self, weights: Mapping[str, Tensor]) -> Model:
         """Replaces the model by a newly built one with these weights, and returns it."""
@@ -49,15 +51,15 @@ class Evaluator:
         self.model = self.experiment.model_spec.restored(seed, self.rank.device, weights)
         return self.model
 
-    def summaries(self, part: str, options: Sequence[float | None] = (None,)) -> list[Summary]:
+    def summaries(self, split_name: str, options: Sequence[float | None] = (None,)) -> list[Summary]:
         """Scores a split, and returns a summary for each test-time option.
 
         Raises BrokenRule if scoring changes the model, or if a score depends on the other images or pairs in its block.
         The latter is checked for the first option.
         """
         rank = self.rank
-        reader = self.reader(part)
-        rows = torch.arange(len(self.experiment.dataset.split.rows(part))).tensor_split(rank.count)[rank.index]
+        reader = self.reader(split_name)
+        rows = torch.arange(len(self.experiment.dataset.split.rows(split_name))).tensor_split(rank.count)[rank.index]
 
         def score_again(positions: Tensor, pairs: Tensor) -> Tensor:
             embedded = blockwise.embed_images(self.model, reader, rows[positions])
@@ -68,7 +70,7 @@ class Evaluator:
         mine = None
         fault = None
         if len(rows):
-            mine = self._summarize(part, rows, options)
+            mine = self._summarize(split_name, rows, options)
             if fault := rules.changed_state(self.model, before):
                 with suppress(RuntimeError):  # scoring may have changed a tensor's shape
                     self.model.load_state_dict(before)
@@ -78,14 +80,14 @@ class Evaluator:
         shards = [shard for shard in rank.gather(mine) if shard]
         return [Summary.joined(parts) for parts in zip(*shards, strict=True)]
 
-    def _summarize(self, part: str, rows: Tensor, options: Sequence[float | None]) -> list[Summary]:
+    def _summarize(self, split_name: str, rows: Tensor, options: Sequence[float | None]) -> list[Summary]:
         split = self.experiment.dataset.split
         method = self.model.method
-        labels = split.labels[split.rows(part)][rows.numpy()]
-        unseen = split.unseen(self.experiment.settings.protocol.world, part)
-        others = self.others(part, rows)
+        labels = split.labels[split.rows(split_name)][rows.numpy()]
+        unseen = split.unseen(self.experiment.settings.protocol.world, split_name)
+        others = self.others(split_name, rows)
         by_group = []
-        for group in blockwise.embed_in_groups(self.model, self.reader(part), rows):
+        for group in blockwise.embed_in_groups(self.model, self.reader(split_name), rows):
             own_others = None if others is None else others[group.rows]
             by_group.append(
                 summarize(

@@ -113,12 +113,12 @@ def dataset(
         seed: It decides which view a training image has in which epoch, and which images `protocol.shots` keeps.
         transform: A function of the uint8 [3, H, W] pixels. By default they are normalised as for ImageNet.
     """
-    from czsl_bench.data.split import PARTS
+    from czsl_bench.data.split import SPLITS
     from czsl_bench.experiments.presets import chosen_protocol
     from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.scripting.torch_dataset import SplitDataset, normalize_as_imagenet
 
-    if split not in PARTS:
+    if split not in SPLITS:
         raise UserError(f"split must be 'train', 'val' or 'test', not {split!r}.")
     config = _dataset_settings(settings)
     workspace = Workspace(config.paths)

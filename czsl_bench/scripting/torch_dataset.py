@@ -14,7 +14,7 @@ from czsl_bench.api import Needs
 from czsl_bench.config.settings import Protocol
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.images import own_size_limit
-from czsl_bench.features import views
+from czsl_bench.features import crops
 from czsl_bench.features.augmenting import Augmentation
 from czsl_bench.features.backbones import IMAGENET_MEAN, IMAGENET_STD
 from czsl_bench.features.viewing import Viewing, ViewMaker
@@ -68,7 +68,7 @@ class SplitDataset(data.Dataset[Sample]):
         self.labels = torch.tensor(labels[chosen])
         self.images = split.images[split.rows(part)][chosen].tolist()
         self._paths, self._keys = [images.paths[row] for row in chosen], images.keys[chosen]
-        self._viewing, self._transform = viewing.for_part(part), transform
+        self._viewing, self._transform = viewing.for_split(part), transform
         self._sampler = Sampler(self.pairs[self.labels], self._viewing.count, seed, Needs())
         self._view_keys = torch.zeros(len(chosen), dtype=torch.long).share_memory_()  # so that workers see set_epoch
         self._augmentation: Augmentation | None = None
@@ -78,7 +78,7 @@ class SplitDataset(data.Dataset[Sample]):
         """Gives each training image its view for this epoch, counted from 0. Call it before each epoch."""
         numbers, count = self._sampler.in_order(epoch).roles[0].views, self._viewing.count
         if isinstance(count, int) and count:
-            numbers = views.view_keys(torch.tensor(self._keys), count).gather(1, numbers[:, None])[:, 0]
+            numbers = crops.view_keys(torch.tensor(self._keys), count).gather(1, numbers[:, None])[:, 0]
         self._view_keys.copy_(numbers)
 
     def __len__(self) -> int:

@@ -65,12 +65,12 @@ def fill_banks(
             experiment.dataset.images(part),
             experiment.banks[part],
         )
-        work = bank, images, experiment.viewing.for_part(part), kinds, functools.partial(show, images.name)
+        work = bank, images, experiment.viewing.for_split(part), kinds, functools.partial(show, images.name)
         if rank:
             workspace.extractor(protocol).fill_together(*work, rank.index, rank.gather, rank.device)
         elif apart and not all(map(bank.is_finished, kinds)):
             bank.hold()
-            for_a_child.append(BankJob(protocol, images, experiment.viewing.for_part(part), kinds))
+            for_a_child.append(BankJob(protocol, images, experiment.viewing.for_split(part), kinds))
         else:
             workspace.extractor(protocol).fill(*work, on=on)
     if for_a_child:

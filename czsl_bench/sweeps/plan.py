@@ -138,7 +138,7 @@ class Plan:
         experiment = continuing(experiment, self._stored_rows(experiment.run.method), self.workspace)
         run = experiment.run
         stored = self.runs.row(run, self.runs.experiment(run))
-        plugin = replace(experiment.model_spec.plugin, row=stored.folder)
+        plugin = replace(experiment.model_spec.plugin, experiment_folder=stored.folder)
         experiment = replace(experiment, model_spec=replace(experiment.model_spec, plugin=plugin))
         folders = [self.runs.seed(run, seed) for seed in range(run.seeds)]
         if parent:

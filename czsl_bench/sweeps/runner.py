@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from czsl_bench.console import stdout_to_stderr
-from czsl_bench.data.twins import shared_with_train
+from czsl_bench.data.duplicates import shared_with_train
 from czsl_bench.errors import UserError, count
 from czsl_bench.experiments.job import Job
 from czsl_bench.experiments.spec import ExperimentSpec

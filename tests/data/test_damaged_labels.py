@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from czsl_bench.data.labels import read_aliases, read_labels
+from czsl_bench.data.labels_csv import read_aliases, read_labels
 from czsl_bench.errors import UserError
 from support import invoke, write
 

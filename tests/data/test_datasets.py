@@ -15,7 +15,7 @@ from PIL import Image
 
 from czsl_bench.config.settings import Paths
 from czsl_bench.data import csv_files, locations, splitter, standard
-from czsl_bench.data.labels import read_labels
+from czsl_bench.data.labels_csv import read_labels
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
 from support import SHARED, invoke, needs_shared, plan, toy_rows, train, write, write_standard

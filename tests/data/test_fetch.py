@@ -18,7 +18,7 @@ import torch
 
 from czsl_bench.data.fetching import archives, download
 from czsl_bench.data.standard import LISTS, METADATA
-from czsl_bench.data.words import name_vectors
+from czsl_bench.data.word_vectors import name_vectors
 from czsl_bench.errors import UserError
 from support import invoke, toy_rows, write, write_standard
 

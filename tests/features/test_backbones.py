@@ -5,21 +5,21 @@ import torch
 import torchvision
 import transformers
 
-from czsl_bench.features import views
+from czsl_bench.features import crops
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.backbones.stand_ins import stand_in
 from czsl_bench.features.backbones.timm import TimmBackbone
 from czsl_bench.features.inputs import FEATURES, STAGES
 from support import NOISE
 
-PIXELS = torch.tensor(views.centre_view(NOISE, views.Framing.imagenet(112)))[None]
+PIXELS = torch.tensor(crops.centre_view(NOISE, crops.Framing.imagenet(112)))[None]
 
 
 def test_torchvisions_resnet_gives_its_own_pooled_features(monkeypatch):
     network = torchvision.models.resnet18().eval()
     monkeypatch.setattr(torchvision.models.ResNet18_Weights, "get_state_dict", lambda *_, **__: network.state_dict())
     features = load_backbone("torchvision:resnet18")(
-        torch.tensor(views.centre_view(NOISE, views.Framing.imagenet(224)))[None]
+        torch.tensor(crops.centre_view(NOISE, crops.Framing.imagenet(224)))[None]
     )
     network.fc = torch.nn.Identity()
     expected = network(torchvision.models.ResNet18_Weights.IMAGENET1K_V1.transforms()(NOISE)[None])
@@ -34,7 +34,7 @@ def test_timm_maps_are_channels_last(name, monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
     pooled, maps = load_backbone(f"timm:{name}")(
-        torch.tensor(views.centre_view(NOISE, views.Framing.imagenet(224)))[None]
+        torch.tensor(crops.centre_view(NOISE, crops.Framing.imagenet(224)))[None]
     ).values()
     assert maps.shape[1] == maps.shape[2] in (7, 14) and maps.shape[3] == pooled.shape[1]
 

@@ -15,7 +15,7 @@ import torch
 from czsl_bench import devices
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features import bank_reader, views
+from czsl_bench.features import bank_reader, crops
 from czsl_bench.features.backbones import load_backbone
 from czsl_bench.features.bank import Bank, build_lock, remove_banks
 from czsl_bench.features.extractor import Extractor
@@ -32,8 +32,8 @@ def fill(method, toy, settings=None, show=lambda *_: None):
 def test_the_bank_holds_the_backbones_features_of_each_view(toy):
     experiment = fill("oadis", toy)
     images, backbone = experiment.dataset.images("train"), load_backbone("tiny")
-    chance = views.crop_draws(views.view_keys(torch.tensor(images.keys), 2))[20, 1]
-    expected = backbone(torch.tensor(views.training_view(read_image(images.paths[20]), 32, chance))[None])
+    chance = crops.crop_draws(crops.view_keys(torch.tensor(images.keys), 2))[20, 1]
+    expected = backbone(torch.tensor(crops.training_view(read_image(images.paths[20]), 32, chance))[None])
     for kind, features in expected.items():
         np.testing.assert_allclose(
             experiment.banks["train"].open(kind).take(np.array([41])), features, rtol=2e-3, atol=1e-4

@@ -16,9 +16,9 @@ from torchvision import transforms as T
 from czsl_bench.config.settings import Protocol
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
-from czsl_bench.features import views
+from czsl_bench.features import crops
 from czsl_bench.features.backbones import load_backbone, load_text_encoder, own_framing
-from czsl_bench.features.backbones.timm import as_it_was_trained
+from czsl_bench.features.backbones.timm import with_quick_gelu_if_needed
 from czsl_bench.features.viewing import Viewing, ViewMaker
 from czsl_bench.layers import image_id
 from czsl_bench.records import migrations
@@ -42,7 +42,7 @@ def test_the_backbones_resize_gives_the_features_of_its_own_processor(make, tmp_
     inputs = transformers.AutoImageProcessor.from_pretrained(tmp_path)(images, return_tensors="pt")
     expected = (model if make is tiny_dinov2 else model.get_image_features)(**inputs).pooler_output
     framing = own_framing(f"hf:{tmp_path}", 32)
-    pixels = torch.tensor(np.stack([views.centre_view(image, framing) for image in images]))
+    pixels = torch.tensor(np.stack([crops.centre_view(image, framing) for image in images]))
     found = load_backbone(f"hf:{tmp_path}")(pixels)["pooled"]
     torch.testing.assert_close(found, expected, rtol=0, atol=2**-10 * expected.abs().max().item())
 
@@ -52,7 +52,7 @@ def test_the_resize_of_a_timm_model_is_timms(name):
     config = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
     resize, crop, *_ = timm.data.create_transform(**config).transforms
     for image in (NOISE.resize(shape) for shape in SHAPES):
-        ours = views.centre_view(image, own_framing(f"timm:{name}", config["input_size"][-1]))
+        ours = crops.centre_view(image, own_framing(f"timm:{name}", config["input_size"][-1]))
         np.testing.assert_array_equal(ours, crop(resize(image)))
 
 
@@ -98,7 +98,7 @@ def test_a_bank_and_decoded_images_have_the_same_views(toy):
     experiment = plan("compcos", toy, {"protocol.augment": "mild"}).experiments[0].experiment
     ((_, record),) = train("compcos", toy, {"protocol.augment": "mild"})
     images, make = experiment.dataset.images("train"), ViewMaker(experiment.viewing)
-    keys = views.view_keys(torch.tensor(images.keys), 2)[7].tolist()
+    keys = crops.view_keys(torch.tensor(images.keys), 2)[7].tolist()
     expected = load_backbone("tiny")(torch.tensor(np.stack(make(images.paths[7], int(images.keys[7]), keys))))["pooled"]
     np.testing.assert_allclose(experiment.banks["train"].open("pooled").take(np.array([14, 15])), expected, 2e-3, 1e-4)
     plain = plan("compcos", toy).experiments[0].experiment
@@ -175,7 +175,7 @@ def test_weights_that_need_quick_gelu_get_it_and_their_old_experiments_are_outda
     assert "vit_base_patch32_clip_224.openai" in need
     assert {name for name in names if re.fullmatch(migrations._facts()["built_with_gelu"], f"timm:{name}")} == need
     for name in [*sorted(need)[:3], "vit_base_patch32_clip_224.laion2b"]:
-        assert ("quickgelu" in as_it_was_trained(f"timm:{name}")) == (name in need)
+        assert ("quickgelu" in with_quick_gelu_if_needed(f"timm:{name}")) == (name in need)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from czsl_bench.config.settings import Paths
 from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
 from czsl_bench.experiments.workspace import Workspace
-from czsl_bench.features.views import Framing, centre_view
+from czsl_bench.features.crops import Framing, centre_view
 from czsl_bench.inference.pictures import draw_pictures
 from czsl_bench.inference.restore import RestoreOptions, TrainedRun
 from czsl_bench.records.formats import Record

@@ -19,7 +19,7 @@ from czsl_bench.doctor import tiny_seed
 from czsl_bench.errors import UserError
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import remove_banks
-from czsl_bench.features.building import exact_and_single_threaded
+from czsl_bench.features.bank_builder import exact_and_single_threaded
 from czsl_bench.files import Lock
 from czsl_bench.launch import external, ranks, slow_start
 from czsl_bench.launch.isolation.global_state import restoring_globals

@@ -15,8 +15,8 @@ from czsl_bench import system
 from czsl_bench.cli.main import cli
 from czsl_bench.errors import UserError
 from czsl_bench.features.augmenting import Augmentation
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.viewing import Viewing, ViewMaker
-from czsl_bench.features.views import Framing
 from czsl_bench.files import content_key
 from czsl_bench.launch.isolation.imports import import_probed
 from czsl_bench.plugins import registry

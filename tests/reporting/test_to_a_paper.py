@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from czsl_bench.config.precedence import parse_alternatives
-from czsl_bench.data.labels import read_labels
+from czsl_bench.data.labels_csv import read_labels
 from czsl_bench.errors import UserError
 from czsl_bench.reporting.breakdown import thirds
 from czsl_bench.reporting.quotes import read_quotes

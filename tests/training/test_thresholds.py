@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from czsl_bench import devices
 from czsl_bench.api import Dropping, Method
 from czsl_bench.config.settings import Train
-from czsl_bench.data.words import name_vectors
+from czsl_bench.data.word_vectors import name_vectors
 from czsl_bench.launch.jobs import run_seed
 from czsl_bench.layers import feasibility, feasibility_thresholds
 from czsl_bench.runtime.rank import TrialResources

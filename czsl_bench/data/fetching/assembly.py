@@ -22,7 +22,7 @@ from czsl_bench.data.fetching.merging import Merger
 from czsl_bench.data.fetching.trees import Tree, Trees
 from czsl_bench.data.file_names import portable_path
 from czsl_bench.data.images import SUFFIXES
-from czsl_bench.data.labels import ALIASES, tidy_path
+from czsl_bench.data.labels_csv import ALIASES, tidy_path
 from czsl_bench.data.standard import DERIVED, IMAGE_FOLDERS, METADATA, PAIR_LISTS
 from czsl_bench.errors import UserError, count, some
 
@@ -203,10 +203,12 @@ class _Assembly:
         rows = [row for row in self.rows if row["attr"] != "NA"]
         separator = "+" if any(re.search(r"\s", row["attr"] + row["obj"]) for row in rows) else " "
         self.merger.write(self.root / DERIVED, "Derived from the metadata's rows:\n" + "\n".join(lacking) + "\n")
-        for part, name in PAIR_LISTS.items():
+        for split_name, name in PAIR_LISTS.items():
             if name in lacking:
                 pairs = {
-                    f"{row['attr']}{separator}{row['obj']}\n" for row in rows if row["set"].strip().lower() == part
+                    f"{row['attr']}{separator}{row['obj']}\n"
+                    for row in rows
+                    if row["set"].strip().lower() == split_name
                 }
                 self.merger.write(self.root / name, "".join(sorted(pairs)))
 

@@ -36,8 +36,8 @@ def fetch_open_vocabulary(source: ArchiveSource) -> Path:
     root = source.scratch()
     shutil.copyfile(_only(files, "metadata*.t7"), root / METADATA)
     if any(file.match("*splits.pkl") for file in files) or not any(file.match("*_pairs.txt") for file in files):
-        for part, pairs in read_lists(_only(files, "*splits.pkl")).items():
-            write_atomically(root / PAIR_LISTS[part], "".join(f"{attr}+{obj}\n" for attr, obj in pairs))
+        for split_name, pairs in read_lists(_only(files, "*splits.pkl")).items():
+            write_atomically(root / PAIR_LISTS[split_name], "".join(f"{attr}+{obj}\n" for attr, obj in pairs))
     else:
         for name in PAIR_LISTS.values():
             write_atomically(root / name, _only(files, Path(name).name).read_bytes())
@@ -81,7 +81,8 @@ def read_lists(path: Path) -> dict[str, list[tuple[str, str]]]:
     try:
         lists: Any = _PlainData(io.BytesIO(path.read_bytes())).load()
         found = {
-            part: sorted({(attr, obj) for key in keys for attr, obj in lists[key]}) for part, keys in _KEYS.items()
+            split_name: sorted({(attr, obj) for key in keys for attr, obj in lists[key]})
+            for split_name, keys in _KEYS.items()
         }
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} is refused: {error}. Get the file again.") from None

@@ -13,7 +13,7 @@ from czsl_bench.config.cards import Archive
 from czsl_bench.data.fetching import archives
 from czsl_bench.data.fetching.archive_source import ArchiveSource
 from czsl_bench.data.standard import folders_under
-from czsl_bench.data.words import PUBLISHED, read_vectors
+from czsl_bench.data.word_vectors import PUBLISHED, read_vectors
 from czsl_bench.errors import UserError
 from czsl_bench.files import replacing, require_disk
 

@@ -13,7 +13,7 @@ from czsl_bench.features.backbones.text_tower import HfTextEncoder
 from czsl_bench.features.backbones.timm import load_timm, timm_framing
 from czsl_bench.features.backbones.tiny import load_tiny
 from czsl_bench.features.backbones.torchvision import load_torchvision
-from czsl_bench.features.views import Framing
+from czsl_bench.features.crops import Framing
 
 _FAMILIES: dict[str, Callable[[str], Backbone]] = {
     "hf": load_hf,

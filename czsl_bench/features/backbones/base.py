@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from czsl_bench.features.backbones.blocks import recomputed
+from czsl_bench.features.backbones.transformer_block import recomputed
 from czsl_bench.features.inputs import BLOCK, STAGES
 from czsl_bench.files import digest
 

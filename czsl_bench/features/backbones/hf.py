@@ -14,8 +14,8 @@ from czsl_bench.errors import UserError
 from czsl_bench.features.backbones.base import Backbone, patch_grid, quarters, weights_digest
 from czsl_bench.features.backbones.hub import cached_file, saved_folder
 from czsl_bench.features.backbones.text_tower import HfTextEncoder, Tokenizer
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.inputs import BLOCK, STAGES
-from czsl_bench.features.views import Framing
 from czsl_bench.files import digest
 
 WITH_TEXT = ("clip", "siglip")

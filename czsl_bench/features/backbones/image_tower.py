@@ -10,7 +10,7 @@ from torch import Tensor
 from czsl_bench.api import Adapt, ImageTower
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.features.backbones.base import Backbone
-from czsl_bench.features.backbones.blocks import recomputed, run_block
+from czsl_bench.features.backbones.transformer_block import recomputed, run_block
 from czsl_bench.features.inputs import FEATURES, channels_first
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from czsl_bench import devices
 from czsl_bench.api import Adapt, Prompts, TextEncoder, TextTower
 from czsl_bench.errors import UserError
-from czsl_bench.features.backbones.blocks import recomputed, run_block
+from czsl_bench.features.backbones.transformer_block import recomputed, run_block
 from czsl_bench.system import usable_memory
 
 _TOKENS_AT_ONCE = 1024  # on a CPU

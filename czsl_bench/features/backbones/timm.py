@@ -12,8 +12,8 @@ from torch import Tensor
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.features.backbones.base import Backbone, patch_grid, quarters
 from czsl_bench.features.backbones.hub import cached_file, saved_folder
+from czsl_bench.features.crops import Framing
 from czsl_bench.features.inputs import STAGES
-from czsl_bench.features.views import Framing
 from czsl_bench.files import digest
 
 _FRAMING = "crop_mode", "crop_pct", "interpolation"
@@ -144,7 +144,7 @@ def _pretrained_config(name: str) -> Any:
             f"{name} does not hold a model that timm saved. If transformers saved it, give hf:{name}."
         ) from None
     tagged = f"timm:{architecture}.{values.get('tag')}"
-    if (twin := as_it_was_trained(tagged)) != tagged:
+    if (twin := with_quick_gelu_if_needed(tagged)) != tagged:
         needed = twin.removeprefix("timm:").partition(".")[0]
         raise UserError(f'The weights in {name} need QuickGELU. In its config.json, set "architecture" to "{needed}".')
     return timm.models.PretrainedCfg(**{key: values[key] for key in _FRAMING if key in values})
@@ -171,7 +171,7 @@ def timm_framing(name: str, size: int) -> Framing:
     return Framing(size, max(math.floor(size / config.crop_pct), size), resample, squash=config.crop_mode == "squash")
 
 
-def as_it_was_trained(backbone: str) -> str:
+def with_quick_gelu_if_needed(backbone: str) -> str:
     """Returns the name of a backbone's QuickGELU version if its weights need that, and otherwise the same name.
 
     timm builds some CLIP weights, including OpenAI's, with GELU, although they were trained with QuickGELU.

@@ -8,7 +8,7 @@ from torchvision import transforms
 
 from czsl_bench import draws
 from czsl_bench.data.images import Image
-from czsl_bench.features import views
+from czsl_bench.features import crops
 from support import NOISE
 
 
@@ -22,7 +22,7 @@ def test_crops_are_distributed_as_torchvisions(size):
     image = Image.new("RGB", size)
     theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(800)])
     left, top, right, bottom = np.array(
-        [views.crop_box(*size, chance) for chance in views.crop_draws(torch.arange(800))]
+        [crops.crop_box(*size, chance) for chance in crops.crop_draws(torch.arange(800))]
     ).T
     for ours, column in zip((top, left, bottom - top, right - left), theirs.T, strict=True):
         assert stats.ks_2samp(ours, column, method="asymp").pvalue > 0.001
@@ -30,10 +30,10 @@ def test_crops_are_distributed_as_torchvisions(size):
 
 def test_views_have_torchvisions_pixels():
     assert (
-        views.centre_view(NOISE, views.Framing.imagenet(224))
+        crops.centre_view(NOISE, crops.Framing.imagenet(224))
         == transforms.CenterCrop(224)(transforms.Resize(256)(NOISE))
     ).all()
-    for chance in views.crop_draws(torch.arange(6)):
-        left, top, right, bottom = views.crop_box(*NOISE.size, chance)
+    for chance in crops.crop_draws(torch.arange(6)):
+        left, top, right, bottom = crops.crop_box(*NOISE.size, chance)
         theirs = np.asarray(transforms.functional.resized_crop(NOISE, top, left, bottom - top, right - left, [32, 32]))
-        assert (views.training_view(NOISE, 32, chance) == (theirs[:, ::-1] if chance[2] < 0.5 else theirs)).all()
+        assert (crops.training_view(NOISE, 32, chance) == (theirs[:, ::-1] if chance[2] < 0.5 else theirs)).all()

@@ -15,7 +15,7 @@ from torch import Tensor
 from czsl_bench import devices
 from czsl_bench.data.dataset import ImageSet
 from czsl_bench.errors import UserError
-from czsl_bench.features import views
+from czsl_bench.features import crops
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.bank import Bank
 from czsl_bench.features.viewing import Viewing, ViewMaker
@@ -93,7 +93,7 @@ class Build:
         """Returns all views of a chunk's images, as uint8 [H, W, 3] arrays."""
         rows = self.bank.rows(chunk)
         keys = self.images.keys[rows]
-        view_keys = views.view_keys(torch.tensor(keys), self.bank.views).tolist()
+        view_keys = crops.view_keys(torch.tensor(keys), self.bank.views).tolist()
         return [view for made in map(make, self.images.paths[rows], keys.tolist(), view_keys) for view in made]
 
     def _lanes(self, backbone: Backbone, device: torch.device, threads: int) -> list[_Lane]:

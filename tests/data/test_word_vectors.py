@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from czsl_bench.data.words import name_vectors, read_vectors
+from czsl_bench.data.word_vectors import name_vectors, read_vectors
 from czsl_bench.errors import UserError
 from czsl_bench.names import as_words
 from support import write

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from czsl_bench.data.csv_files import CsvFile, read_csv, tidy
 from czsl_bench.data.images import OTHER_FORMATS, SUFFIXES
-from czsl_bench.data.split import PARTS, NamedPair, Split, padded
+from czsl_bench.data.split import SPLITS, NamedPair, Split, padded
 from czsl_bench.errors import UserError, some
 
 ALIASES = "aliases.csv"
 MOST_ATTRIBUTES = 64  # of one image
-_PART_BY_SPELLING = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+_SPLIT_BY_SPELLING = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
 _IMAGE_SUFFIX = re.compile("|".join(map(re.escape, [*SUFFIXES, *OTHER_FORMATS])), re.IGNORECASE)
 log = logging.getLogger(__name__)
 
@@ -46,27 +46,27 @@ def read_image_rows(path: Path, columns: Sequence[str], may_be_empty: Sequence[s
 def read_labels(path: Path) -> Split:
     """Reads a labels CSV, which has the columns image, attr, obj and set, and optionally `also`."""
     table = read_image_rows(path, ["set"])
-    image, attr, obj, part = (table.column(name) for name in ("image", "attr", "obj", "set"))
+    image, attr, obj, set_column = (table.column(name) for name in ("image", "attr", "obj", "set"))
     tidy_once = functools.cache(tidy)
     images: list[str] = []
     labels: list[NamedPair] = []
-    parts: list[int] = []
-    pairs: dict[str, set[NamedPair]] = {name: set() for name in PARTS}
+    split_indices: list[int] = []
+    pairs: dict[str, set[NamedPair]] = {name: set() for name in SPLITS}
     also: list[list[str]] = []
     also_index = also_column(table)
     for line, cells in table.rows:
-        index = _PART_BY_SPELLING.get(tidy_once(cells[part]))
+        index = _SPLIT_BY_SPELLING.get(tidy_once(cells[set_column]))
         if index is None:
-            raise UserError(f"{path}, line {line}: the set is '{cells[part]}'. Write train, val or test.")
+            raise UserError(f"{path}, line {line}: the set is '{cells[set_column]}'. Write train, val or test.")
         images.append(tidy_path(cells[image]))
         labels.append((tidy_once(cells[attr]), tidy_once(cells[obj])))
-        parts.append(index)
+        split_indices.append(index)
         if also_index is not None:
             also.append(also_names(cells[also_index], f"{path}, line {line}"))
-        pairs[PARTS[index]].add(labels[-1])
+        pairs[SPLITS[index]].add(labels[-1])
     if not images:
         raise UserError(f"{path} has a header and no rows. Add a row for each image.")
-    split = Split.from_names(path.parent.resolve(), images, labels, parts, pairs)
+    split = Split.from_names(path.parent.resolve(), images, labels, split_indices, pairs)
     known = {name: index for index, name in enumerate(split.attrs)}
     if unknown := sorted({name for names in also for name in names} - known.keys()):
         log.warning(f"{path}: 'also' has {some(unknown)}, which no row has as its attribute. These names are ignored.")
