@@ -151,6 +151,3 @@ def cache(doomed: list[str], overrides: dict[str, Any]) -> None:
     if rows:
         print_table(["Key", "Images", "Backbone", "Views", "Size"], rows)
     click.echo(f"{size(sum(bank.size for bank in banks.values()))} of banks in {folder}")
-
-
-COMMANDS = [data, cache]

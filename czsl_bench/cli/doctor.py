@@ -32,6 +32,3 @@ def doctor(as_json: bool, overrides: dict[str, Any]) -> None:
     if as_json:
         click.echo(json.dumps([finding._asdict() for finding in findings], indent=1))
     sys.exit(1 if any(finding.fault for finding in findings) else 0)
-
-
-COMMANDS = [doctor]

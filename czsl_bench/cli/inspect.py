@@ -68,6 +68,3 @@ def inspect(
     with plain_text():
         save_figure(inspected(seeds, show, count, draw, moved, Workspace(paths)), output)
     click.echo(output)
-
-
-COMMANDS = [inspect]

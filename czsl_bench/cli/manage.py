@@ -240,6 +240,3 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
         raise click.exceptions.Exit(1)
     removal.carry_out()
     click.echo(f"Removed {printable(removal.title)}:\n{paths}")
-
-
-COMMANDS = [status, reproduce, remove]

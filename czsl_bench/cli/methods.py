@@ -109,6 +109,3 @@ def check(method: str, dataset: str | None, stall_timeout: float, overrides: dic
     with gpus.hidden():
         check_supervised(entry, config, stall_timeout, show, named)
     sys.exit(1 if any(faults) else 0)
-
-
-COMMANDS = [list_, new, check]

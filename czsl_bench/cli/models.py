@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from czsl_bench.cli import options, outputs, packs
+from czsl_bench.cli import options, outputs
 from czsl_bench.errors import printable
 
 if TYPE_CHECKING:
@@ -126,6 +126,3 @@ def export(chosen: SelectedRun, part: str, output: Path, force: bool) -> None:
     with ProgressDisplay() as display:
         export_scores(chosen.first(), part, output, display.bank)
     click.echo(output)
-
-
-COMMANDS = [rescore, predict, export, *packs.COMMANDS]

@@ -122,6 +122,3 @@ def _print_verdict(verdict: "Verdict") -> None:
     passed, failed, unchecked = map(statuses.count, ("passed", "failed", "not checked"))
     outcome = "PASSED" if verdict.passed else "FAILED"
     click.echo(f"\n{outcome}: {count(passed, 'check')} passed, {failed} failed, and {unchecked} could not be made.")
-
-
-COMMANDS = [pack, verify]

@@ -64,6 +64,3 @@ def _stamped(text: str) -> str:
 def _is_as_written(path: Path) -> bool:
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     return text == _stamped(re.sub(r"^.*\n", "", text))
-
-
-COMMANDS = [paper]

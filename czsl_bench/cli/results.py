@@ -186,6 +186,3 @@ def compare(
         click.echo(json.dumps([each.as_dict() for each in found], indent=1))
     else:
         click.echo("\n\n".join("\n".join(map(printable, each.lines())) for each in found))
-
-
-COMMANDS = [table, compare]

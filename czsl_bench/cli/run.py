@@ -130,6 +130,3 @@ def _on_blocks(plan: "Plan") -> Iterator[str]:
                 f"blocks in every pass, and take {size(2 * images * math.prod(extractor.shapes['tokens']))} "
                 f"with {count(views, 'view')}."
             )
-
-
-COMMANDS = [run]

@@ -172,6 +172,3 @@ def import_(
     record = import_scores(name, dataset, files, seed, heldout_names, workspace, world, declared)
     headline = record.headline("test")
     click.echo(printable(f"{name}, seed {seed}, {record.settings.protocol.world} world: {headline}"))
-
-
-COMMANDS = [evaluate, import_]

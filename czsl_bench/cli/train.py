@@ -92,6 +92,3 @@ def _print_metrics(record: "Record", splits: tuple[str, ...]) -> None:
     headings = [column.heading(with_k=column.name == "auc" or headline.k != 1) for column in columns]
     rows = [(split, *(f"{getattr(record.metrics, split)[key]:.1f}" for key in keys)) for split in splits]
     print_table(["", *headings], rows)
-
-
-COMMANDS = [train]

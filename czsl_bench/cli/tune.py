@@ -54,6 +54,3 @@ def tune(
     click.echo(as_settings(found), nl=False)
     if plan.refused:
         raise UserError("\n".join(plan.refused))
-
-
-COMMANDS = [tune]
