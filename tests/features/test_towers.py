@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 
 import numpy as np
 import peft
@@ -23,10 +22,11 @@ from czsl_bench.model.module import Model
 from czsl_bench.plugins import registry
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.trainer import Trainer
-from support import PLUGIN, ROOT, Interrupt, banked, invoke, plan, table_rows, toy_tasks, train, write
+from example_files import example_source
+from support import PLUGIN, Interrupt, banked, invoke, plan, table_rows, toy_tasks, train, write
 from tiny_models import tiny_clip, tiny_siglip
 
-LORA = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "adapt-the-backbone.md").read_text(), re.DOTALL)[1]
+LORA = example_source("lora")
 UNFREEZES = (
     PLUGIN.replace("import Method", "import Method, Needs")
     .replace("(Method):\n", "(Method):\n    needs = Needs(image_tower=True)\n\n")

@@ -5,7 +5,7 @@ import pytest
 
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
-from support import PLUGIN, ROOT, SEVEN, check_faults, invoke, plan, train, write
+from support import PLUGIN, SEVEN, check_faults, invoke, plan, train, write
 
 
 @pytest.mark.parametrize("way", ["path", "folder", "package"])
@@ -36,14 +36,6 @@ def test_new_writes_a_working_method_and_overwrites_nothing():
     for name, message in (("my-idea", "already"), ("oadis", "already"), ("../x", "cannot name")):
         with pytest.raises(UserError, match=message):
             invoke("new", name)
-
-
-def test_the_example_in_the_docs(toy):
-    page = (ROOT / "docs" / "add-a-method.md").read_text()
-    write("methods/additive.py", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    write("methods/additive.toml", re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
-    assert check_faults("additive") == {}
-    assert train("additive", toy)[0][1]["settings"]["method"]["scale"] == 10
 
 
 def test_two_plugins_of_one_name_are_both_named(toy):

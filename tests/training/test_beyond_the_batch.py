@@ -20,12 +20,12 @@ from czsl_bench.model import checkpoints
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.training.sampler import Sampler
 from czsl_bench.training.trainer import Trainer
-from support import PLUGIN, ROOT, TOY, Interrupt, check_faults, invoke, plan, sets, table_rows, train, write
+from example_files import example_source
+from support import PLUGIN, TOY, Interrupt, check_faults, invoke, plan, sets, table_rows, train, write
 from tiny_models import tiny_clip, tiny_siglip
 
-PROTOTYPES, BALANCED, CENTRED = re.findall(
-    r"```python\n(.*?)```", (ROOT / "docs/beyond-the-batch.md").read_text(), re.S
-)
+PROTOTYPES = example_source("prototypes")
+CENTRED = example_source("centred")
 # Its weights follow the model's own losses, and its adaptation keeps state of every kind.
 EVERYTHING = """
     needs = Needs(adapts=True)
@@ -97,7 +97,7 @@ def test_images_are_drawn_in_proportion_to_their_weights_and_get_their_own_partn
 
 
 def test_a_weighted_row_has_its_own_stream_and_a_mark(toy):
-    hook = "".join(f"    {line}\n" for line in BALANCED.splitlines())
+    hook = "\n".join(example_source("balanced").splitlines()[-2:]) + "\n"
     write("methods/balanced.py", f"{PLUGIN}\n{hook}"), write("methods/plain.py", PLUGIN)
     write("methods/wrong.py", f"{PLUGIN}\n{hook.replace('1 /', '-1 /')}")
     (_, balanced), (_, plain), (_, wrong) = train("balanced,plain,wrong", toy)
