@@ -1,4 +1,4 @@
-"""The interface between a method and the harness. See docs/add-a-method.md for a guide."""
+"""The interface between a method and the harness. See docs/get-started.md for a guide."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -218,7 +218,7 @@ class Method(nn.Module):
         """
         return None
 
-    # The next four hooks let a method look at more than one batch. See docs/beyond-the-batch.md.
+    # The next four hooks let a method look at more than one batch. See docs/reference/hooks.md.
 
     def study(self, training: TrainingSet, epoch: int) -> None:
         """Is called before each epoch, in eval mode and without gradients, with access to the whole training set.

@@ -124,7 +124,7 @@ class TextEncoder(Protocol):
 
 
 class _Tower(nn.Module):
-    """A method's own copy of the backbone's image or text encoder. See docs/adapt-the-backbone.md for a guide.
+    """A method's own copy of the backbone's image or text encoder. See docs/guides/clip.md for a guide.
 
     A tower is frozen at first. In the method's `__init__`, you can add modules to it or unfreeze its parameters. The
     tower's pretrained layers stay in eval mode, and checkpoints hold only what you added or unfroze.
@@ -159,7 +159,7 @@ _ONLY_TRANSFORMERS = (
 
 
 class ImageTower(_Tower):
-    """A method's own copy of the backbone's image encoder. See docs/adapt-the-backbone.md for a guide.
+    """A method's own copy of the backbone's image encoder. See docs/guides/clip.md for a guide.
 
     The tower is frozen until the method adds modules to it or unfreezes its parameters. `forward` works for every
     backbone. The other functions work only for CLIP and SigLIP.
@@ -212,7 +212,7 @@ class ImageTower(_Tower):
 
 
 class TextTower(_Tower):
-    """A method's own copy of the backbone's text encoder. See docs/adapt-the-backbone.md for a guide.
+    """A method's own copy of the backbone's text encoder. See docs/guides/clip.md for a guide.
 
     The tower is frozen until the method adds modules to it or unfreezes its parameters.
     """

@@ -28,7 +28,7 @@ class ZeroShot(Method):
         `"authors"` tries the authors' 50 evenly spaced thresholds, and `0` tries none.
         """
         wording: Annotated[dict[str, str], AddedLater()] = Field(default_factory=dict)
-        """Replacement words for some names in the prompts, such as `{"boots ankle": "ankle boots"}`."""
+        """Replacement words for some names in the prompts, such as `{ "boots ankle" = "ankle boots" }`."""
         chunk: Annotated[PositiveInt | Literal["auto"], SpeedOnly()] = "auto"
         """The number of prompts that are encoded together. `"auto"` chooses it from the device's memory."""
         kept_prompts: Annotated[NonNegativeInt | Literal["auto"], SpeedOnly()] = "auto"

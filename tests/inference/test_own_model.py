@@ -26,7 +26,7 @@ def test_the_three_routes_of_the_page_agree(toy, monkeypatch):
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "methods"]:
             del sys.modules[name]
-    page = (ROOT / "docs/own-model.md").read_text("utf-8").replace("\\\n", "")
+    page = (ROOT / "docs/guides/own-model.md").read_text("utf-8").replace("\\\n", "")
     lines = re.findall(r"^czsl-bench ((?:import|train) .*--dataset shapes.*)$", page, re.MULTILINE)
     for line in lines:
         invoke(*(toy if word == "shapes" else word for word in shlex.split(line)))
