@@ -1,4 +1,4 @@
-"""What the rows and columns of a score matrix stand for. The scores themselves may come later, batch by batch."""
+"""Describes the rows and columns of a score matrix. The scores themselves may arrive later, batch by batch."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ from czsl_bench.evaluation.summary import Summary
 
 NOT_FINITE = "some values of 'scores' are NaN or infinite. To rule a pair out, give it a low finite score."
 _SCORES_IN_A_BLOCK = 1 << 21
-# For each array: its number of dimensions, the kinds of dtype that it may have, and both in words.
+# For each array: its number of dimensions, its allowed dtype kinds, and a description of both for messages.
 ARRAYS = {
     "scores": (2, "fiu", "numbers [images, candidates]"),
     "pairs": (2, "US", "text [candidates, 2]"),
@@ -27,19 +27,20 @@ ARRAYS = {
 
 
 def require_form(source: str, name: str, array: np.ndarray) -> None:
-    """Refuses an array with the wrong dtype or number of dimensions. `source` starts the message."""
+    """Raises UserError if an array has the wrong dtype or number of dimensions. The message starts with `source`."""
     dimensions, kinds, description = ARRAYS[name]
     if array.ndim != dimensions or array.dtype.kind not in kinds:
         raise UserError(f"{source}: '{name}' is {array.dtype} {list(array.shape)}. It must be {description}.")
 
 
 def is_finite(scores: np.ndarray) -> bool:
+    """Returns True if no score is NaN or infinite. It allocates no array of the size of `scores`."""
     return not scores.size or bool(np.isfinite([scores.min(), scores.max()]).all())
 
 
 @dataclass(frozen=True)
 class Labelling:
-    """The arrays of a score file other than `scores`. docs/evaluation.md describes them."""
+    """The arrays of a score file other than `scores`. docs/reference/scores.md describes them."""
 
     pairs: np.ndarray
     seen: np.ndarray
@@ -50,7 +51,7 @@ class Labelling:
 
     @classmethod
     def checked(cls, source: str, arrays: Mapping[str, np.ndarray]) -> "Labelling":
-        """Builds it from a user's arrays. `source` is the file or the function that error messages name."""
+        """Checks a user's arrays and returns their Labelling. Error messages name `source`, a file or a function."""
         for name in ("pairs", "seen", "labels"):
             require_form(source, name, arrays[name])
         if not np.isin(arrays["seen"], (0, 1)).all():
@@ -93,20 +94,27 @@ class Labelling:
         return None
 
     def metrics(self, summary: Summary) -> dict[str, float]:
-        """Includes the filtered metrics if images have other true pairs, and the groups' if there are new words."""
+        """Returns all metrics, with the filtered ones and the accuracies on new words where they apply."""
         groups = group_of(summary.pairs, self._indices()[self.seen])
         has_new_words = groups.max() >= GROUPS.index("new_attr")
         return metrics(summary) | (group_accuracies(summary.judged(True), groups) if has_new_words else {})
 
     def doubtful_candidates(self) -> int:
-        """How many unseen candidates have no image, and so may belong to another split. 0 if it names its world."""
+        """Returns the number of unseen candidates that have no image, and so may belong to another split.
+
+        The result is 0 if the file names its world.
+        """
         return 0 if self.world else len(np.setdiff1d(np.flatnonzero(~self.seen), self.labels))
 
     def _indices(self) -> np.ndarray:
         return np.stack([np.unique(names, return_inverse=True)[1] for names in self.pairs.T], axis=1)
 
     def other_columns(self) -> np.ndarray | None:
-        """[images, most], then -1: those of `also`, or else of the other rows with the same image and object."""
+        """Returns the columns of each image's other true pairs, as an [images, most] array that is padded with -1.
+
+        The columns come from `also`. Without `also`, they are the labels of the other rows that have the same image and
+        object. The result is None if neither gives any.
+        """
         if self.also is not None:
             found = padded(
                 [set(np.flatnonzero(row).tolist()) - {label} for row, label in zip(self.also, self.labels, strict=True)]
@@ -114,12 +122,14 @@ class Labelling:
             return np.full((len(self.labels), 1), -1) if found is None else found
         if self.images is None or self.images.shape != self.labels.shape:
             return None
-        rows, true = list(zip(self.images.tolist(), self.pairs[self.labels, 1].tolist(), strict=True)), defaultdict(set)
+        rows = list(zip(self.images.tolist(), self.pairs[self.labels, 1].tolist(), strict=True))
+        true = defaultdict(set)
         for image, label in zip(rows, self.labels.tolist(), strict=True):
             true[image].add(label)
         if max(map(len, true.values())) > MOST_ATTRIBUTES + 1:
             raise UserError(
-                f"'images' gives one name to over {MOST_ATTRIBUTES} attributes. Name each image, or leave it out."
+                f"In 'images', one file name has over {MOST_ATTRIBUTES} attributes. Give each image its own name, "
+                "or leave 'images' out."
             )
         return padded([true[image] - {label} for image, label in zip(rows, self.labels.tolist(), strict=True)])
 
@@ -130,7 +140,7 @@ class Labelling:
         others: np.ndarray | None = None,
         counted: np.ndarray | None = None,
     ) -> Summary:
-        """Reduces the scores, and keeps no batch after it has been read.
+        """Reduces the scores to a Summary. Only one batch is in memory at a time.
 
         Args:
             batches: Finite [some images, candidates] scores, in the order of `labels`.
@@ -158,6 +168,7 @@ class Labelling:
 
 
 def rows_in_a_block(candidates: int) -> int:
+    """Returns how many rows of scores are reduced at a time."""
     return max(_SCORES_IN_A_BLOCK // max(candidates, 1), 1)
 
 
@@ -173,7 +184,7 @@ def _blocks(batches: Iterable[np.ndarray]) -> Iterator[tuple[slice, Tensor]]:
 
 
 def _take_columns(block: Tensor, columns: Tensor) -> Tensor:
-    if columns[-1] - columns[0] + 1 == len(columns):  # they are side by side, so nothing is copied
+    if columns[-1] - columns[0] + 1 == len(columns):  # adjacent columns need no copy
         return block[:, columns[0] : columns[-1] + 1]
     return block.gather(1, columns.expand(len(block), -1))
 

@@ -18,24 +18,27 @@ log = logging.getLogger(__name__)
 
 
 class MatchedScores:
-    """The rows and columns of some scores, as the images and candidates of a dataset's val or test split."""
+    """Matches the rows and columns of a score matrix to the images and candidates of a dataset's val or test split."""
 
     def __init__(self, source: str, labelling: Labelling, split: Split, part: str | None = None) -> None:
-        """`source` is the file or the function that messages name. Without `part`, the labels tell the split."""
-        self.source, self.labelling, self.split = source, labelling, split
+        """Error messages name `source`, a file or a function. If `part` is None, the labels decide the split."""
+        self.source = source
+        self.labelling = labelling
+        self.split = split
         pairs = [(tidy(attr), tidy(obj)) for attr, obj in self.labelling.pairs.tolist()]
         self.columns = {pair: column for column, pair in enumerate(pairs)}
         if twice := [pair for column, pair in enumerate(pairs) if self.columns[pair] != column]:
             raise UserError(f"{source} lists {_named(twice)} in two spellings. Give each candidate one column.")
-        if {pair for pair, seen in zip(pairs, self.labelling.seen, strict=True) if seen} != set(
-            split.names(split.seen)
-        ):
+        marked_seen = {pair for pair, seen in zip(pairs, self.labelling.seen, strict=True) if seen}
+        if marked_seen != set(split.names(split.seen)):
             raise UserError(
                 f"{source}: the pairs marked as seen are not this dataset's training pairs. Check the split."
             )
         self.given = [pairs[label] for label in self.labelling.labels]
         val_labels = split.names(split.labels[split.rows("val")])
-        self.part = part = part or ("val" if Counter(self.given) == Counter(val_labels) else "test")
+        if not part:
+            part = "val" if Counter(self.given) == Counter(val_labels) else "test"
+        self.part = part
         self.wanted = split.names(split.labels[split.rows(part)])
         given, wanted = Counter(self.given), Counter(self.wanted)
         if wrong := (given - wanted) + (wanted - given):
@@ -46,11 +49,12 @@ class MatchedScores:
 
     @staticmethod
     def training_columns(pairs: np.ndarray, split: Split) -> np.ndarray:
-        """Says for each of these [P, 2] names whether it is a training pair."""
+        """Returns whether each of the [P, 2] pairs, given by their names, is a training pair."""
         training = set(split.names(split.seen))
         return np.array([tuple(map(tidy, pair)) in training for pair in pairs.astype(str).tolist()], dtype=bool)
 
     def lacks(self, world: str) -> list[NamedPair]:
+        """Returns the unseen candidates of this world that have no column."""
         return [pair for pair in self.split.names(self.split.unseen(world, self.part)) if pair not in self.columns]
 
     def summary(self, batches: Iterable[np.ndarray], world: str, others: np.ndarray | None) -> Summary:
@@ -60,6 +64,7 @@ class MatchedScores:
         return self.labelling.summary(batches, self.indices(), others, counted)
 
     def candidate_columns(self, world: str) -> np.ndarray:
+        """Returns the columns of this world's candidates. Raises UserError if a candidate has no column."""
         if absent := self.lacks(world):
             raise UserError(
                 f"{self.source} has no scores for {_named(absent)}, which the {world} world has among the {self.part} "
@@ -69,12 +74,17 @@ class MatchedScores:
         return np.array([self.columns[pair] for pair in self.split.names(codes)])
 
     def indices(self) -> np.ndarray:
-        """Returns each column's attribute and object in the dataset's vocabulary, or -1 for a name that it lacks."""
-        attrs, objs = ({name: at for at, name in enumerate(names)} for names in (self.split.attrs, self.split.objs))
+        """Returns each column's attribute and object index in the dataset's vocabulary, or -1 for an unknown name."""
+        attrs = {name: index for index, name in enumerate(self.split.attrs)}
+        objs = {name: index for index, name in enumerate(self.split.objs)}
         return np.array([[attrs.get(attr, -1), objs.get(obj, -1)] for attr, obj in self.columns])
 
     def others(self, dataset: Dataset, order: np.ndarray | None) -> np.ndarray | None:
-        """The other true pairs of the file's rows. They are the dataset's, which the file must tell or agree with."""
+        """Returns the other true pairs of the image in each row, or None if they are not needed.
+
+        They come from the dataset if `order` says which image each row is. Otherwise they come from the file's `also`,
+        which must agree with the dataset.
+        """
         if not dataset.has_other_pairs:
             return None
         ours = dataset.other_indices(self.part)
@@ -105,16 +115,17 @@ class MatchedScores:
         return np.where((theirs < 0).any(2, keepdims=True), -1, theirs)
 
     def order(self) -> np.ndarray | None:
-        """The file's row for each image of the split. None if it does not name the dataset's images."""
+        """Returns the file's row for each image of the split, or None if the file does not name the dataset's images."""
         if self.labelling.images is None:
             return None
         if self.labelling.images.shape != self.labelling.labels.shape:
             raise UserError(
                 f"{self.source}: 'images' does not have one name for each label. Correct it or leave it out."
             )
-        theirs, every = _paths(self.labelling.images), _paths(self.split.images)
+        theirs = _paths(self.labelling.images)
+        every = _paths(self.split.images)
         ours = [every[row] for row in self.split.rows(self.part)]
-        # Programs give the names from other folders than ours, so they are compared by as much as they share.
+        # Another program may give paths relative to another folder, so only the ends of the paths are compared.
         for depth in range(min(max(map(len, theirs)), max(map(len, ours))), 0, -1):
             if {path[-depth:] for path in every}.isdisjoint(path[-depth:] for path in theirs):
                 continue
@@ -129,7 +140,10 @@ class MatchedScores:
             order = np.empty(len(ours), dtype=int)
             order[sorted(range(len(ours)), key=wanted.__getitem__)] = sorted(range(len(ours)), key=given.__getitem__)
             return order
-        log.warning(f"{self.source}: 'images' names none of the dataset's files, so it cannot be checked or paired.")
+        log.warning(
+            f"{self.source}: 'images' names none of the dataset's files, so it cannot be checked or paired "
+            "with the images of other experiments."
+        )
         return None
 
 
@@ -142,9 +156,10 @@ def _paths(names: np.ndarray) -> list[tuple[str, ...]]:
 
 
 def world_of(files: Iterable[MatchedScores], if_in_doubt: str) -> str:
-    """The world that the files name. Otherwise it is open if they score every pair.
+    """Returns the world that the files name. If they name none, it is the open world if they score every pair.
 
-    There is doubt if the dataset's three splits together have every pair, as a closed-world program then scores all.
+    If the dataset's three splits together have every pair, a closed-world program also scores every pair. The result is
+    then `if_in_doubt`.
     """
     files = list(files)
     named = {scores.labelling.world for scores in files if scores.labelling.world}

@@ -1,4 +1,7 @@
-"""The metrics of generalised CZSL, in percent. Each is declared once, in METRICS; docs/evaluation.md defines them."""
+"""The metrics of generalised CZSL, in percent.
+
+Each metric is declared once, in METRICS. docs/reference/metrics.md defines them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +15,15 @@ from czsl_bench.evaluation.summary import KS, Summary
 
 _GAP_MARGIN = 1e-4
 _POINTS = 20
-# The standard biases always miss the best HM by a few images. A large gap is worth more images than this, and the
-# limit is kept between these numbers of points.
-_USUAL_GAP_IMAGES, _LARGE_GAP_POINTS = 4, (2.0, 40.0)
+# The standard biases always miss the best HM by a few images. A gap between the standard and the exact HM is large if
+# it is worth more than _USUAL_GAP_IMAGES images. That limit is clipped to the range _LARGE_GAP_POINTS.
+_USUAL_GAP_IMAGES = 4
+_LARGE_GAP_POINTS = (2.0, 40.0)
 
 
 class Curve(NamedTuple):
+    """The seen and unseen accuracy, in percent, at each calibration bias."""
+
     biases: np.ndarray
     seen: np.ndarray
     unseen: np.ndarray
@@ -31,16 +37,24 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True)
 class Thresholds:
-    """At one k: a seen image is right for every bias below its threshold, an unseen image for every one above."""
+    """The calibration bias at which each image changes between right and wrong, for one k.
+
+    An image of a seen pair is right for every bias below its threshold. An image of an unseen pair is right for every
+    bias above its threshold.
+    """
 
     seen: np.ndarray
     unseen: np.ndarray
-    gaps: np.ndarray  # of the unseen images; the standard biases are picked from these
+    gaps: np.ndarray  # one for each unseen image; the standard biases are picked from these
 
     @classmethod
     def of(cls, summary: Summary, k: int) -> "Thresholds":
+        """Computes the thresholds for top-k accuracy."""
         def lead_needed(images: np.ndarray, own_side: np.ndarray, other_side: np.ndarray) -> np.ndarray:
-            """By how much the true pair trails the best rival of the other side that it must beat."""
+            """Returns by how much the true pair trails the competing pair that it must beat to reach the top k.
+
+            The pair to beat is on the other side: it is unseen if the true pair is seen, and the reverse.
+            """
             true = summary.true[images]
             spare = k - 1 - (own_side[images] >= true[:, None]).sum(1)
             return np.where(spare >= 0, other_side[images, spare.clip(min=0)] - true, np.inf)
@@ -53,10 +67,11 @@ class Thresholds:
         )
 
     def take(self, seen_rows: np.ndarray, unseen_rows: np.ndarray) -> "Thresholds":
+        """Returns the thresholds of a sample of the images."""
         return Thresholds(self.seen[seen_rows], self.unseen[unseen_rows], self.gaps[unseen_rows])
 
     def curve(self) -> Curve:
-        """The curve through the standard biases."""
+        """Returns the curve through the standard biases."""
         return self._standard_curve
 
     @cached_property
@@ -65,6 +80,7 @@ class Thresholds:
         return self.at(np.append(gaps[:: max(len(gaps) // _POINTS, 1)], np.inf))
 
     def at(self, biases: np.ndarray) -> Curve:
+        """Returns the curve through the given biases."""
         # An infinite threshold means "always" or "never", so it must lie beyond an infinite bias.
         finite = np.nan_to_num(biases)
         seen = len(self.seen) - np.searchsorted(np.sort(self.seen), finite, side="right")
@@ -72,11 +88,12 @@ class Thresholds:
         return Curve(biases, 100 * seen / len(self.seen), 100 * unseen / len(self.unseen))
 
     def exact_area(self) -> float:
+        """Returns the area under the curve through all biases."""
         couples = np.searchsorted(np.sort(self.unseen), self.seen, side="left").sum()
         return float(100 * couples / (len(self.seen) * len(self.unseen)))
 
     def exact_harmonic_mean(self) -> float:
-        """The best bias lies just above some unseen image's threshold, so only those are tried."""
+        """Returns the best HM over all biases. The best bias lies just above the threshold of some unseen image."""
         edges = np.sort(self.unseen[self.unseen < np.inf])
         seen = len(self.seen) - np.searchsorted(np.sort(self.seen), edges, side="right")
         unseen = np.searchsorted(edges, edges, side="right")
@@ -86,7 +103,7 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Metric:
-    """Records, tables, `evaluate`, `compare` and the report's glossary all take a metric from this declaration."""
+    """Declares a metric for records, tables, `evaluate`, `compare` and the report's glossary."""
 
     name: str  # its key is NAME@k, and NAME_filtered@k for the filtered version
     heading: str
@@ -170,6 +187,7 @@ KEYS = tuple(f"{name}@{k}" for k in KS for name in METRICS)
 
 
 def metrics(summary: Summary) -> dict[str, float]:
+    """Returns every metric of METRICS at every k. If the summary has a filtered version, its metrics are added."""
     values: dict[str, float] = {}
     for k in KS:
         thresholds = Thresholds.of(summary, k)
@@ -184,7 +202,7 @@ def metrics(summary: Summary) -> dict[str, float]:
 
 
 def metrics_on(split: Split, part: str, world: str, summary: Summary, filtered: bool) -> dict[str, float]:
-    """The metrics of val or test, with the groups' accuracies if the dataset has new words."""
+    """Returns the metrics of val or test, with the accuracy of each group if the dataset has new words."""
     if not split.new_share("val", "test"):
         return metrics(summary)
     groups = split.groups(summary.pairs @ [len(split.objs), 1], part, world)
@@ -192,30 +210,32 @@ def metrics_on(split: Split, part: str, world: str, summary: Summary, filtered: 
 
 
 def group_accuracies(summary: Summary, groups: np.ndarray) -> dict[str, float]:
-    """Top-1 accuracy for each of GROUPS that has images, at the first standard bias with the best harmonic mean."""
+    """Returns the top-1 accuracy of each group that has images, at the first standard bias with the best HM."""
     curve = Thresholds.of(summary, 1).curve()
-    right = right_at(summary, 1, float(np.nan_to_num(curve.biases[curve.harmonic_means().argmax()])))
+    best_bias = float(np.nan_to_num(curve.biases[curve.harmonic_means().argmax()]))
+    right = right_at(summary, 1, best_bias)
     return {name: 100 * float(right[groups == at].mean()) for at, name in enumerate(GROUPS) if (groups == at).any()}
 
 
 def auc(summary: Summary, k: int) -> float:
+    """Returns the standard top-k AUC."""
     return Thresholds.of(summary, k).curve().area()
 
 
 def val_tolerance(auc: float) -> float:
-    """The points by which a saved model may miss its val AUC, as a seed may be resumed on other hardware."""
+    """Returns by how many points a saved model may miss its val AUC, because a seed may resume on other hardware."""
     return max(0.05, 0.005 * auc)
 
 
 def balancing_bias(summary: Summary, k: int) -> float:
-    """The finite bias with the best harmonic mean, or 0 if the curve has none."""
+    """Returns the finite standard bias with the best harmonic mean, or 0 if the curve has no finite bias."""
     curve = Thresholds.of(summary, k).curve()
     finite = np.isfinite(curve.biases)
     return float(curve.biases[finite][curve.harmonic_means()[finite].argmax()]) if finite.any() else 0.0
 
 
 def at_val_bias(val: Summary, test: Summary) -> dict[str, float]:
-    """What a deployed model would score: the test accuracies under one bias, which val chose."""
+    """Returns the test accuracies under the bias that is best on val. A deployed model would score these."""
     values: dict[str, float] = {}
     for k in KS:
         point = Thresholds.of(test, k).at(np.array([balancing_bias(val, k)]))
@@ -225,7 +245,7 @@ def at_val_bias(val: Summary, test: Summary) -> dict[str, float]:
 
 
 def margin_effect(summary: Summary) -> float:
-    """The largest gap between `hm_exact` and `hm`, in points, or 0 if no gap is large.
+    """Returns the largest gap between `hm_exact` and `hm`, in points, or 0 if no gap is large.
 
     The standard biases sit a fixed margin below the images' thresholds, which fails for tied or very close scores.
     """
@@ -238,6 +258,7 @@ def margin_effect(summary: Summary) -> float:
 
 
 def margin_warning(effect: float) -> str:
+    """Returns the warning for a result of `margin_effect` that is not 0."""
     return (
         f"the standard HM is up to {effect:.1f} points below the exact one, as happens with tied or very close scores. "
         "Use hm_exact and auc_exact instead."
@@ -245,7 +266,7 @@ def margin_warning(effect: float) -> str:
 
 
 def top_pairs(summary: Summary, bias: float) -> np.ndarray | None:
-    """[N, 2], the pair that each image is taken for under a finite bias. None if the summary names no rivals."""
+    """Returns the [N, 2] predicted pairs under a finite bias, or None if the summary lacks the competing pairs."""
     if summary.best_seen_rival is None or summary.best_unseen_rival is None:
         return None
     seen_wins = summary.seen_rivals[:, :1] >= summary.unseen_rivals[:, :1] + bias
@@ -254,7 +275,9 @@ def top_pairs(summary: Summary, bias: float) -> np.ndarray | None:
 
 
 def right_at(summary: Summary, k: int, bias: float) -> np.ndarray:
-    """For each image, whether its true pair is in the top k under a finite bias."""
-    thresholds, right = Thresholds.of(summary, k), np.zeros_like(summary.seen)
-    right[summary.seen], right[~summary.seen] = bias < thresholds.seen, bias > thresholds.unseen
+    """Returns whether each image's true pair is in the top k under a finite bias."""
+    thresholds = Thresholds.of(summary, k)
+    right = np.zeros_like(summary.seen)
+    right[summary.seen] = bias < thresholds.seen
+    right[~summary.seen] = bias > thresholds.unseen
     return right

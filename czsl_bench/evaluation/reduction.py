@@ -1,4 +1,4 @@
-"""Reduces blocks of scores to a Summary, so that no images x candidates matrix is ever held."""
+"""Reduces blocks of scores to a Summary, so that the whole [images, candidates] matrix is never in memory."""
 
 import copy
 from dataclasses import replace
@@ -10,19 +10,25 @@ from torch import Tensor
 from czsl_bench import devices
 from czsl_bench.evaluation.summary import DEPTH, Summary
 
-_PAIR, _ATTR = 0, 1  # then the object
+_PAIR, _ATTR = 0, 1  # the index 2 is the object
 _OBJECTS = 1 << 31  # more than any split has; a pair's code is its attribute times this, plus its object
-_BITS = (-1, -_OBJECTS, _OBJECTS - 1)  # of a code, those of the pair, the attribute and the object
+_BITS = (-1, -_OBJECTS, _OBJECTS - 1)  # the masks that take the pair, the attribute and the object from a code
 
 
 class Reducer:
-    """For the true pair, attribute and object in turn, and for seen and unseen candidates apart, it keeps the
-    best score that is right and the DEPTH best that are wrong. The order of candidates cannot matter to that."""
+    """Collects the few scores of each image that the metrics need. The order of the candidates does not matter.
+
+    `right` [2, 3, N] holds the best score of a right candidate, and `wrong` [2, 3, N, DEPTH] holds the best scores of
+    wrong candidates. Their first axis is the side: 0 for unseen candidates and 1 for seen ones. Their second axis says
+    what a candidate must match to be right: the true pair, the true attribute or the true object.
+    """
 
     def __init__(self, true_pairs: Tensor, true_seen: Tensor, others: Tensor | None = None) -> None:
-        """`others` is [N, most, 2]: each image's other true pairs, then pairs of -1. Their scores are set aside."""
-        self.true_pairs, self.true_seen = true_pairs, true_seen
-        shape, device = (2, 3, len(true_pairs)), true_pairs.device
+        """`others` [N, most, 2] holds each image's other true pairs, padded with -1. Their scores are kept apart."""
+        self.true_pairs = true_pairs
+        self.true_seen = true_seen
+        shape = (2, 3, len(true_pairs))
+        device = true_pairs.device
         self.bits = torch.tensor(_BITS, device=device)[:, None, None]
         self.truths = _codes(true_pairs)[:, None] & self.bits
         self.right = torch.full(shape, -torch.inf, dtype=torch.float64, device=device)
@@ -33,26 +39,28 @@ class Reducer:
         self.on_host = devices.memory(device) is None
 
     def add(self, rows: slice, scores: Tensor, pairs: Tensor, seen: bool, true_columns: Tensor) -> None:
-        """Takes the finite scores of some images for `pairs`, which are all seen or all unseen.
+        """Adds the finite scores of some images for `pairs`, which must be all seen or all unseen.
 
-        `true_columns` is the column of each image's true pair; it is out of range where that is in another block.
+        `true_columns` is the column of each image's true pair. It is out of range if that pair is in another block.
         """
-        side, codes = int(seen), _codes(pairs)
+        side = int(seen)
+        codes = _codes(pairs)
         if self.others is not None:
             scores = self._without_others(side, rows, scores, codes, self.others[rows])
-        # Off the host, to choose rows by their values would be to wait for the device.
+        # On a GPU, selecting rows by their values would make the CPU wait for the GPU.
         if not self.on_host or len(pairs) <= DEPTH + 1:
             self._merge(side, rows, scores, codes[None])
             return
         best, columns = scores.topk(DEPTH + 1, dim=1)
-        # A tie across the cut hides who else shares that score, so such rows are read whole.
+        # If the last two scores tie, `topk` may have left out other pairs with that score, so such rows are read whole.
         if (tied := best[:, -1] == best[:, -2]).any():
             images = torch.arange(len(self.true_pairs), device=scores.device)[rows]
             self._merge(side, images[tied], scores[tied], codes[None])
             self._merge(side, images[~tied], best[~tied], codes[columns[~tied]])
-        else:  # with the images innermost in memory, as a CPU vectorises along that
+        else:  # the images are made the innermost axis in memory, because a CPU vectorises along that axis
             self._merge(side, rows, best.T.contiguous().T, codes.take(columns.T.contiguous()).T)
-        nearest, right = true_columns.clamp(0, len(pairs) - 1), self.right[side, _PAIR, rows]
+        nearest = true_columns.clamp(0, len(pairs) - 1)
+        right = self.right[side, _PAIR, rows]
         right.copy_(scores.gather(1, nearest[:, None])[:, 0].double().where(nearest == true_columns, right))
 
     def _without_others(self, side: int, rows: slice, scores: Tensor, codes: Tensor, others: Tensor) -> Tensor:
@@ -67,9 +75,10 @@ class Reducer:
 
     def _copy(self) -> "Reducer":
         new = copy.copy(self)
-        new.right, new.wrong, new.rival, new.aside = (
-            x.clone() for x in (self.right, self.wrong, self.rival, self.aside)
-        )
+        new.right = self.right.clone()
+        new.wrong = self.wrong.clone()
+        new.rival = self.rival.clone()
+        new.aside = self.aside.clone()
         return new
 
     def _merge(self, side: int, images: Tensor | slice, scores: Tensor, codes: Tensor) -> None:
@@ -79,7 +88,7 @@ class Reducer:
         self.right[side, :, images] = self.right[side, :, images].maximum(best)
         wrong = torch.where(right, -torch.inf, scores)
         self._merge_rival(side, images, wrong[_PAIR], codes)
-        if wrong.shape[2] > DEPTH + 1:  # before they double in size
+        if wrong.shape[2] > DEPTH + 1:  # drop most scores before the conversion to float64 doubles their size
             wrong = wrong.topk(DEPTH, dim=2, sorted=False).values
         wrong = torch.cat([self.wrong[side, :, images], wrong.double()], dim=2)
         if self.on_host:  # NumPy sorts short rows twice as fast
@@ -89,27 +98,30 @@ class Reducer:
             self.wrong[side, :, images] = wrong.topk(DEPTH, dim=2).values
 
     def _merge_rival(self, side: int, images: Tensor | slice, rivals: Tensor, codes: Tensor) -> None:
-        """Of equal scores, the first pair in order of attribute and object is the best."""
+        """Updates the best competing pair. Among equal scores, the first pair by attribute and then object wins."""
         best = rivals.amax(1)
         new = codes.where(rivals == best[:, None], _OBJECTS**2).amin(1)
-        old, old_best = self.rival[side, images], self.wrong[side, _PAIR, images, 0]
+        old = self.rival[side, images]
+        old_best = self.wrong[side, _PAIR, images, 0]
         self.rival[side, images] = new.where((best > old_best) | ((best == old_best) & (new < old)), old)
 
     def with_dropped(self, dropped: Tensor, score: float) -> "Reducer":
-        """A copy that has also taken the unseen pairs of the mask `dropped`, [attrs, objs], which all have `score`."""
-        new, (attr, obj), count = self._copy(), self.true_pairs.unbind(1), dropped.sum()
+        """Returns a copy to which the unseen pairs of the [attrs, objs] mask `dropped` are added, all with `score`."""
+        new = self._copy()
+        attr, obj = self.true_pairs.unbind(1)
+        count = dropped.sum()
         right = torch.stack([dropped[attr, obj].long(), dropped.sum(1)[attr], dropped.sum(0)[obj]])
         if self.others is not None:
-            gone = dropped[self.others.clamp(min=0) // _OBJECTS, self.others.clamp(min=0) % _OBJECTS] & (
-                self.others >= 0
-            )
+            codes = self.others.clamp(min=0)
+            gone = dropped[codes // _OBJECTS, codes % _OBJECTS] & (self.others >= 0)
             new.aside[0].masked_fill_(gone, score)
-            right, count = right - (gone & ((self.others & self.bits) == self.truths)).sum(2), count - gone.sum(1)
+            right = right - (gone & ((self.others & self.bits) == self.truths)).sum(2)
+            count = count - gone.sum(1)
         scores = torch.full_like(self.wrong[0], score)
         new.right[0] = self.right[0].maximum(scores[..., 0].where(right > 0, -torch.inf))
         places = torch.arange(DEPTH, device=dropped.device)
         wrong = scores.where(places < (count - right)[..., None], -torch.inf)
-        # Of the first two, one is the first that is wrong.
+        # The first wrong pair is the first dropped pair, or the second if the first is the true pair.
         leading = torch.searchsorted(dropped.flatten().cumsum(0), places[1:3])
         first, second = leading // dropped.shape[1] * _OBJECTS + leading % dropped.shape[1]
         codes = first.where(first != self.truths[_PAIR], second)
@@ -118,6 +130,7 @@ class Reducer:
         return new
 
     def summary(self) -> Summary:
+        """Returns the Summary of all scores that were added."""
         if self.others is None:
             return self._summary()
         whole = self._copy()
@@ -126,7 +139,7 @@ class Reducer:
         return replace(whole._summary(), filtered=self._summary())
 
     def _summary(self) -> Summary:
-        # Every unseen candidate outranks every seen one at infinite bias, and a tie goes against the truth.
+        # Every unseen candidate outranks every seen one at infinite bias. A tie counts as a wrong prediction.
         ahead = (self.wrong[:, _ATTR:] >= self.right[:, _ATTR:, :, None]) & (self.wrong[:, _ATTR:] > -torch.inf)
         ahead = ahead.sum(3)
         ahead = (ahead[0] + ahead[1] * self.right[0, _ATTR:].isinf()).clamp(max=DEPTH).byte()

@@ -1,4 +1,4 @@
-"""Score files: how other programs' scores come in, and ours go out."""
+"""Reads and writes score files, which exchange scores with other programs."""
 
 import zipfile
 import zlib
@@ -17,6 +17,8 @@ MAX_BYTES = 32_000_000_000
 
 @dataclass(frozen=True)
 class ScoreFile:
+    """The arrays of a score file. docs/reference/scores.md describes them."""
+
     scores: np.ndarray
     pairs: np.ndarray
     seen: np.ndarray
@@ -27,9 +29,12 @@ class ScoreFile:
 
     @classmethod
     def load(cls, path: Path) -> "ScoreFile":
+        """Reads and checks a score file. Raises UserError if the file is not valid."""
         arrays = _read_arrays(path)
         if absent := [name for name in ARRAYS if name not in arrays]:
-            raise UserError(f"{path} has no array '{absent[0]}'. It needs {', '.join(ARRAYS)}: see docs/evaluation.md.")
+            raise UserError(
+                f"{path} has no array '{absent[0]}'. It needs {', '.join(ARRAYS)}: see docs/reference/scores.md."
+            )
         scores = arrays["scores"]
         require_form(str(path), "scores", scores)
         labelling = Labelling.checked(str(path), arrays)
@@ -80,5 +85,5 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def never_first(scores: np.ndarray) -> float:
-    """A finite score below all of these."""
+    """Returns a finite score that is lower than all of these scores."""
     return -2 * abs(float(scores.min())) - 1

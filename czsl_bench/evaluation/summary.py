@@ -1,4 +1,4 @@
-"""All that the metrics need to know about an image's scores: a dozen numbers, whatever the number of candidates."""
+"""The score summary: about a dozen numbers for each image, from which all metrics can be computed."""
 
 import io
 import zipfile
@@ -18,43 +18,52 @@ _FILTERED = "filtered_"
 
 @dataclass(frozen=True)
 class Summary:
-    """A row for each image. A rival is any candidate but the true pair; missing rivals are minus infinity."""
+    """The scores that the metrics need, with one row for each of N images.
+
+    A competing pair ("rival" in the stored names) is any candidate other than the true pair. If an image has too few
+    competing pairs, the remaining scores are minus infinity.
+    """
 
     pairs: np.ndarray  # [N, 2], the true attribute and object
     seen: np.ndarray  # whether the true pair is a training pair
-    true: np.ndarray  # its score
-    seen_rivals: np.ndarray  # [N, DEPTH], best first
+    true: np.ndarray  # the score of the true pair
+    seen_rivals: np.ndarray  # [N, DEPTH], the best scores of seen competing pairs, in descending order
     unseen_rivals: np.ndarray
     # At infinite bias, how many candidates (up to DEPTH) outrank the best one that has the true attribute or object.
     attr_ahead: np.ndarray
     obj_ahead: np.ndarray
-    # [N, 2], the attribute and object of the best rival; of equals, the first by attribute and then object.
-    # They mean nothing where there is no rival, and summaries of format 1 lack them.
+    # [N, 2], the attribute and object of the best competing pair. Among equal scores, it is the first by attribute and
+    # then object. The values have no meaning if there is no competing pair. Summaries of format 1 lack them.
     best_seen_rival: np.ndarray | None = None
     best_unseen_rival: np.ndarray | None = None
-    filtered: "Summary | None" = None  # the same without each image's other true pairs, where some have any
+    filtered: "Summary | None" = None  # the summary without each image's other true pairs, if some image has any
 
     def judged(self, filtered: bool) -> "Summary":
+        """Returns the filtered summary if `filtered` is true and there is one, and otherwise this summary."""
         return self.filtered if filtered and self.filtered else self
 
     def arrays(self) -> dict[str, np.ndarray]:
-        own = {name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)}
-        return own | {
-            _FILTERED + name: array for name, array in (self.filtered.arrays() if self.filtered else {}).items()
-        }
+        """Returns all arrays, by the names under which they are stored."""
+        arrays = {name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)}
+        if self.filtered:
+            arrays |= {_FILTERED + name: array for name, array in self.filtered.arrays().items()}
+        return arrays
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Summary":
+        """Builds a summary from the result of `arrays`."""
         inner = {name.removeprefix(_FILTERED): arrays[name] for name in arrays if name.startswith(_FILTERED)}
         own = {field.name: arrays[field.name] for field in fields(cls)[:-1] if field.name in arrays}
         return cls(**own, filtered=cls.of_arrays(inner) if inner else None)
 
     @classmethod
     def joined(cls, parts: Sequence["Summary"]) -> "Summary":
+        """Concatenates the summaries of several groups of images."""
         each = [part.arrays() for part in parts]
         return cls.of_arrays({name: np.concatenate([arrays[name] for arrays in each]) for name in each[0]})
 
     def take(self, rows: np.ndarray) -> "Summary":
+        """Returns the summary of the images in these rows."""
         return self.of_arrays({name: array[rows] for name, array in self.arrays().items()})
 
     def digest(self) -> str:

@@ -1,1 +1,1 @@
-"""`czsl-bench verify`: checks that a pack or a run holds what it claims."""
+"""Implements `czsl-bench verify`, which checks that the files of a pack or a run support its results."""

@@ -16,23 +16,26 @@ from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.verification.stored import Claim, stored_summaries
 from czsl_bench.verification.verdict import Failed
 
-_SHARE_OF_IMAGES_EXCUSED = 0.01  # rounding can tip a choice within a method, such as an argmax
-# The marks that follow from a method's code and settings, with the first format that has each.
+_SHARE_OF_IMAGES_EXCUSED = 0.01  # rounding can change a discrete choice within a method, such as an argmax
+# The marks that follow from a method's code and settings, each with the first record format that has it.
 _MARKS_SINCE = {"heldout_names": 1, "adapted": 3, "test_time": 3, "own_network": 3, "trained_elsewhere": 4}
 
 
 def split(claim: Claim, data: str, workspace: Workspace) -> str:
+    """Checks that the experiment was run on the dataset `data`, and that its scores have that dataset's labels."""
     location, dataset = workspace.dataset(data)
     for folder, record in claim.seeds:
         if record.content.split != dataset.fingerprint:
-            raise Failed(f"It was run on another split than {data}: the images, labels or pair lists differ.")
+            raise Failed(
+                f"The experiment was run on another split than {data}: the images, labels or pair lists differ."
+            )
         if record.k != dataset.k:
-            raise Failed(f"It is judged at k = {record.k}, but {dataset.name} is judged at k = {dataset.k}.")
+            raise Failed(f"The experiment is judged at k = {record.k}, but {dataset.name} at k = {dataset.k}.")
         if record.format >= 3 and record.filtered != dataset.filtered:
-            raise Failed(f"It and {dataset.name} disagree on whether the filtered metrics count.")
+            raise Failed(f"The experiment and {dataset.name} disagree on whether the filtered metrics count.")
         is_known = bool(location.card.archives)  # a copy under another name has no published counts
         if record.published_split and is_known and verify.version(dataset, location.card) != "published":
-            raise Failed(f"It claims the published split, and {data} is not that.")
+            raise Failed(f"The record claims the published split, but {data} is not the published split.")
         for part, summary in stored_summaries(folder).items():
             labels = dataset.split.labels[dataset.split.rows(part)]
             stated = summary.pairs @ [len(dataset.split.objs), 1]
@@ -46,7 +49,7 @@ def split(claim: Claim, data: str, workspace: Workspace) -> str:
 
 
 def scores(claim: Claim, moved: RestoreOptions, workspace: Workspace) -> str:
-    """It runs the method's code, which the user must have accepted."""
+    """Checks that the weights give the stored scores. This runs the method's code, which the user must trust."""
     with ProgressDisplay() as display:
         gaps = [_score_again(folder, record, moved, workspace, display) for folder, record in claim.seeds]
     return f"The weights give the stored scores. No metric differs by more than {max(gaps):.2f} points."
@@ -55,11 +58,12 @@ def scores(claim: Claim, moved: RestoreOptions, workspace: Workspace) -> str:
 def _score_again(
     folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace, display: ProgressDisplay
 ) -> float:
-    """Returns the largest difference between a stated metric and the same metric now."""
+    """Scores one seed again, and returns the largest difference between a stored metric and its new value."""
     try:
         trained = TrainedRun(folder, record, moved, workspace)
         with trained.evaluator(display.bank) as evaluator:
-            marks, on_gpu = evaluator.experiment.run.marks, evaluator.rank.device.type != "cpu"
+            marks = evaluator.experiment.run.marks
+            on_gpu = evaluator.rank.device.type != "cpu"
             summaries, chosen = final_figures(evaluator)
     except (Exception, SystemExit) as error:  # it is someone else's code, and may raise anything
         reason = str(error) if isinstance(error, UserError) else repr(error)
@@ -79,7 +83,8 @@ def _score_again(
                 )
     gaps = []
     for part, summary in summaries.items():
-        stated, now = getattr(record.metrics, part), metrics(summary)
+        stated = getattr(record.metrics, part)
+        now = metrics(summary)
         _require_same_areas(f"seed {record.seed} a {part}", stated, now, summary)
         gaps += [abs(stated[key] - now[key]) for key in stated.keys() & now.keys()]
         if plain := record.without_adaptation.get(part):
@@ -91,7 +96,8 @@ def _score_again(
 def _differing_images(stored: Summary, now: Summary, tolerance: Tolerance) -> np.ndarray:
     first, second = (np.column_stack([each.true, each.seen_rivals, each.unseen_rivals]) for each in (stored, now))
     finite = second[np.isfinite(second)]
-    spread, size = np.ptp(np.quantile(finite, [0.25, 0.75])), np.median(abs(finite))
+    spread = np.ptp(np.quantile(finite, [0.25, 0.75]))
+    size = np.median(abs(finite))
     allowed = tolerance.of_spread * spread + tolerance.of_size * size
     differs = ~np.isclose(first, second, rtol=tolerance.of_size, atol=allowed).all(axis=1)
     if tolerance == FULL_PRECISION:  # in half precision, close pairs often change places
@@ -100,7 +106,7 @@ def _differing_images(stored: Summary, now: Summary, tolerance: Tolerance) -> np
 
 
 def _require_same_areas(subject: str, stated: dict[str, float], now: dict[str, float], summary: Summary) -> None:
-    """Small changes to many scores could add up. The exact AUC shows that, and rounding hardly moves it."""
+    """Compares the exact AUCs, which show many small changes to the scores but are hardly moved by rounding."""
     one_image = 100 / min(summary.seen.sum(), (~summary.seen).sum())
     for key in sorted(stated.keys() & now.keys()):
         if key.startswith("auc_exact") and abs(stated[key] - now[key]) > val_tolerance(now[key]) + one_image:

@@ -1,4 +1,7 @@
-"""The checks that need only the stored files. None of them runs a method's code."""
+"""The checks that need only the stored files. None of them runs a method's code.
+
+Each check returns a sentence that says what it has shown, or raises Failed or NotChecked.
+"""
 
 import hashlib
 import zipfile
@@ -30,7 +33,7 @@ SPLITS = ("val", "test")
 
 @dataclass(frozen=True)
 class Claim:
-    """An experiment to verify, with its records as their files have them."""
+    """An experiment to verify, with the unchanged record of each seed."""
 
     result: ResultSet
     seeds: list[tuple[SeedFolder, Record]]
@@ -45,10 +48,12 @@ class Claim:
 
 
 def stored_summaries(folder: SeedFolder) -> dict[str, Summary]:
+    """Returns the score summaries that a seed's folder has, by split."""
     return {split: Summary.load(folder.summary(split)) for split in SPLITS if folder.summary(split).exists()}
 
 
 def checksums(pack: Path, manifest: packs.Manifest) -> str:
+    """Checks that the pack's files are exactly those that its manifest lists."""
     if not manifest.files:
         raise NotChecked("The pack lacks a list of its files' checksums, as all packs from before 0.3.0 do.")
     found = {}
@@ -68,7 +73,7 @@ def checksums(pack: Path, manifest: packs.Manifest) -> str:
 
 
 def readable(problems: list[str], claims: list[Claim], expected: Collection[str]) -> str:
-    """`problems` are those of the scan, and `expected` are the ids that the pack lists."""
+    """Checks that the scan had no `problems`, and that it found the `expected` ids, which the pack lists."""
     if problems:
         raise Failed(problems[0].removesuffix(" It is left out."))
     if absent := set(expected) - {claim.result.identity for claim in claims}:
@@ -79,6 +84,7 @@ def readable(problems: list[str], claims: list[Claim], expected: Collection[str]
 
 
 def identity(claim: Claim) -> str:
+    """Checks that each record gives the id in its folder's name."""
     expected = f"{file_name(claim.record.method)}-{claim.result.identity}"
     for folder, record in claim.seeds:
         if folder.path.parent.name != expected:
@@ -89,7 +95,7 @@ def identity(claim: Claim) -> str:
 
 
 def seeds(claim: Claim, finished: Collection[int]) -> str:
-    """`finished` are the seeds that the pack says had finished."""
+    """Checks that no seed was left out. `finished` are the seeds that the pack lists as finished."""
     result = claim.result
     for folder, record in claim.seeds:
         if folder.path.name != f"seed-{record.seed}":
@@ -102,6 +108,7 @@ def seeds(claim: Claim, finished: Collection[int]) -> str:
 
 
 def metrics_follow(claim: Claim) -> str:
+    """Checks that every stated metric follows from the stored per-image scores."""
     unsupported: dict[str, None] = {}
     for folder, record in claim.seeds:
         summaries = stored_summaries(folder)
@@ -123,7 +130,7 @@ def metrics_follow(claim: Claim) -> str:
 
 
 def _other_numbers(folder: SeedFolder, record: Record, summaries: dict[str, Summary]) -> Iterator[str]:
-    """Checks the numbers that `require_consistent` passes over, and yields what is lacking to check the rest."""
+    """Checks the numbers that `require_consistent` skips, and yields the name of each missing input."""
     judged = {split: summary.judged(record.filtered) for split, summary in summaries.items()}
     curve = metrics.Thresholds.of(judged["test"], record.k).curve()
     points = np.stack([curve.unseen, curve.seen], axis=1)
@@ -134,7 +141,8 @@ def _other_numbers(folder: SeedFolder, record: Record, summaries: dict[str, Summ
     elif not np.isclose(metrics.balancing_bias(judged["val"], record.k), record.details.bias, rtol=1e-9, atol=0):
         raise Failed(f"The bias of seed {record.seed} is not the one that its val scores choose.")
     for split, summary in summaries.items():
-        stated, computed = getattr(record.metrics, split), metrics.metrics(summary)
+        stated = getattr(record.metrics, split)
+        computed = metrics.metrics(summary)
         if stated.keys() & metrics.GROUP_METRICS.keys():
             if names := SplitNames.stored_in(folder):
                 # An image whose pair is no candidate has no score for it, and belongs to no group.
@@ -149,10 +157,11 @@ def _other_numbers(folder: SeedFolder, record: Record, summaries: dict[str, Summ
 
 
 def epoch(claim: Claim) -> str:
+    """Checks that each seed reports its best epoch on val."""
     if claim.record.marks.imported or claim.record.marks.trained_elsewhere:
         raise NotChecked("The model was trained by another program, so nothing shows how its checkpoint was chosen.")
     if claim.record.marks.rescored:
-        return "It scores the checkpoints that its parent chose."
+        return "The experiment scores the checkpoints that its parent chose."
     if not claim.record.marks.trained or claim.record.settings.train.get("epochs") == 0:
         if any(record.parameters and record.settings.train.get("epochs") for _, record in claim.seeds):
             raise Failed("The record says that nothing was trained, but it has trained parameters and epochs.")
@@ -172,7 +181,7 @@ def _require_best_epoch(record: Record) -> None:
     if record.epoch != best:
         raise Failed(f"Seed {record.seed} reports epoch {record.epoch}, but epoch {best} was best on val.")
     reported = record.metrics.val.get(record.auc_key, 0)
-    # A test-time option is chosen on val afterwards, and can only gain. Adaptation can also lose.
+    # A test-time option is chosen on val after training, so it can only raise the AUC. Adaptation can also lower it.
     plain = record.without_adaptation.get("val", {}).get(record.auc_key, reported)
     may_gain = record.option is not None or bool(record.without_adaptation)
     if abs(plain - aucs[best]) > metrics.val_tolerance(aucs[best]) and not (may_gain and plain > aucs[best]):
@@ -180,6 +189,7 @@ def _require_best_epoch(record: Record) -> None:
 
 
 def weights(claim: Claim) -> str:
+    """Checks that each seed's weights have the digest that its record names."""
     if claim.record.marks.imported:
         raise NotChecked("The scores were imported, so there are no weights.")
     present = [(folder, record) for folder, record in claim.seeds if folder.model.exists()]
@@ -196,7 +206,9 @@ def weights(claim: Claim) -> str:
 
 
 def source(claim: Claim) -> str:
-    record, row = claim.record, claim.row
+    """Checks that the method's source and side files have the digests that the records name."""
+    record = claim.record
+    row = claim.row
     if record.marks.imported:
         raise NotChecked("The scores were imported, so there is no source.")
     for name, wanted in record.content.files.items():
@@ -220,11 +232,12 @@ def source(claim: Claim) -> str:
             f"The code is as recorded, but it also read files that it did not declare: {some(undeclared)}."
         )
     if record.built_in:
-        return f"It is the built-in method {record.method}, version {record.method_version}."
+        return f"The method is the built-in method {record.method}, version {record.method_version}."
     return "The source has the digest that the id holds."
 
 
 def parent(claim: Claim, found: ResultSet | None) -> str:
+    """Checks that a derived experiment used the weights of its parent, which is `found`."""
     if found is None:
         raise NotChecked("The experiment whose weights it used is not here.")
     compared = True
@@ -232,16 +245,18 @@ def parent(claim: Claim, found: ResultSet | None) -> str:
         # A parent that has nothing to train has one seed, from which all seeds start.
         own = found.records.get(record.seed if found.marks.trained else 0)
         if own is None:
-            raise NotChecked(f"Its parent {found.identity} has no seed {record.seed} here.")
+            raise NotChecked(f"The parent {found.identity} has no seed {record.seed} here.")
         if record.marks.rescored and record.epoch != own.epoch:
             raise Failed(f"Seed {record.seed} reports epoch {record.epoch}, but its parent chose epoch {own.epoch}.")
-        used = {record.parent_weights, *([record.weights] if record.marks.rescored else [])}
+        used = {record.parent_weights}
+        if record.marks.rescored:
+            used.add(record.weights)
         if not (record.parent_weights and own.weights):
             compared = False
         elif used != {own.weights}:
             raise Failed(f"Seed {record.seed} used other weights than its parent {found.identity} has.")
     if not compared:
         raise NotChecked(
-            f"Its parent {found.identity} is here, but records from before 0.3.0 lack the weights' digest."
+            f"The parent {found.identity} is here, but records from before 0.3.0 lack the weights' digest."
         )
     return f"Each seed used the weights of its parent {found.identity}."

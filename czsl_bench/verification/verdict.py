@@ -7,7 +7,7 @@ from typing import Any, Literal
 from czsl_bench.errors import UserError
 from czsl_bench.records.formats import Run
 
-# From the least to the most.
+# The levels of verification, from the lowest to the highest.
 LEVELS = {
     "failed": "A check has failed.",
     "partial": "The test metrics follow from the stored scores, but something is lacking to check the other metrics.",
@@ -32,13 +32,15 @@ class NotChecked(Exception):
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one check."""
+
     name: str
     status: Literal["passed", "failed", "not checked"]
     detail: str
 
     @classmethod
     def of(cls, name: str, check: Callable[..., str], *arguments: Any) -> "Check":
-        """Runs a function that returns what it has shown, or raises Failed or NotChecked. A damaged file fails."""
+        """Runs a check, which returns what it has shown or raises Failed or NotChecked. A damaged file fails it."""
         try:
             return cls(name, "passed", check(*arguments))
         except NotChecked as lack:
@@ -51,6 +53,8 @@ class Check:
 
 @dataclass(frozen=True)
 class ExperimentVerdict:
+    """The checks of one experiment."""
+
     identity: str
     run: Run
     checks: list[Check]
@@ -61,6 +65,7 @@ class ExperimentVerdict:
 
     @property
     def level(self) -> str:
+        """The key of LEVELS that the experiment has reached."""
         passed = {check.name for check in self.checks if check.status == "passed"}
         if not self.passed:
             return "failed"
@@ -73,8 +78,10 @@ class ExperimentVerdict:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The checks of a pack or a run, and of each experiment in it."""
+
     subject: str
-    checks: list[Check]  # those of the pack as a whole
+    checks: list[Check]  # the checks that concern the whole pack
     experiments: list[ExperimentVerdict]
 
     @property
@@ -86,6 +93,7 @@ class Verdict:
         return all(check.status != "failed" for check in self.all_checks)
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns the verdict as `verify --json` prints it."""
         is_whole = all(check.status != "failed" for check in self.checks)
         experiments = [
             {

@@ -1,4 +1,4 @@
-"""Finds what is to be verified, and runs the checks on it in order."""
+"""Finds the experiments to verify, and runs the checks on them in order."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -38,13 +38,15 @@ def verify(
     Args:
         wanted: A pack, or a method, a variant, an id or a folder.
         paths: Where runs, datasets and feature banks are.
-        dataset: The name that narrows a method to one experiment.
-        data: The datasets on which to score the weights again. Without any, no code of a method runs.
-        accepts: It is asked before source runs that the user has not trained or accepted.
-        backbone: Where the backbone is on this machine, if its recorded name does not find it.
-        all_data_is_claimed: If false, a dataset may be meant for other packs, unless an experiment has its name.
+        dataset: A dataset's name, which selects one of a method's experiments.
+        data: The datasets on which to compute the scores again. If there are none, no method's code runs.
+        accepts: It is called to ask the user before running source that they have not trained or trusted.
+        backbone: Where the backbone is on this machine, if it cannot be found by its recorded name.
+        all_data_is_claimed: If false, a dataset in `data` may be meant for other packs. It then applies only to the
+            experiments that have its split or its name.
     """
-    manifest, checks = packs.Manifest(), []
+    manifest = packs.Manifest()
+    checks = []
     if is_pack(wanted):
         if dataset:
             raise UserError(
@@ -52,7 +54,8 @@ def verify(
             )
         pack = Path(wanted).expanduser()
         folder = packs.unpacked(pack)
-        manifest, found = packs.Manifest.of(folder), scan(folder)
+        manifest = packs.Manifest.of(folder)
+        found = scan(folder)
         checks.append(Check.of("checksums", stored.checksums, pack, manifest))
     else:
         found = _scan_of_run(wanted, paths, dataset)
@@ -85,7 +88,7 @@ def verify(
 
 
 def _scan_of_run(wanted: str, paths: Paths, dataset: str | None) -> Scan:
-    """Scans the experiment's folders again, so as to find a seed whose edited record gives another id."""
+    """Scans the experiment's folders again, to also find a seed whose edited record gives another id."""
     if (path := Path(wanted).expanduser()).is_dir() and any(path.glob("seed-*")):
         return scan(path)
     selection = select(paths.runs, wanted, dataset, None, trained=True, by_val=True)
@@ -124,7 +127,7 @@ def _scores_check(claim: Claim, moved: RestoreOptions, has_failed: bool, workspa
 
 
 def _require_backbone(claim: Claim, name: str, workspace: Workspace) -> None:
-    """A backbone that this machine lacks says nothing against the result, so it fails no check."""
+    """Raises UserError if this machine lacks the backbone. That says nothing about the result, so no check fails."""
     values = dict(claim.record.settings.protocol) | {"backbone": name, "views": 0, "augment": Protocol().augment}
     try:
         workspace.extractor(validated(Protocol, values, "The record's protocol"))
