@@ -1,4 +1,4 @@
-"""A benchmark harness for compositional zero-shot learning. docs/python-api.md says what is public."""
+"""A benchmark harness for compositional zero-shot learning. docs/reference/python-api.md says what is public."""
 
 from czsl_bench.errors import UserError
 from czsl_bench.scripting import dataset, evaluate, load, load_results, run

@@ -30,7 +30,8 @@ INTRODUCTION = """\
 | Verified | Meaning |
 |---|---|
 """
-# By a pack's content and an experiment's id: the level that it has reached with --data. Only maintainers commit it.
+# This file holds the level that each experiment has reached with --data, by the pack's digest and the experiment's id.
+# Only maintainers commit it.
 EARLIER_LEVELS = "verified.json"
 RANKS = {level: rank for rank, level in enumerate(LEVELS)}
 
@@ -45,6 +46,7 @@ def verified_levels(pack: Path, data: tuple[str, ...], trust_source: bool) -> di
 
 
 def with_levels(table: Table, levels: dict[str, str]) -> Table:
+    """Returns the table with one more column, which shows each experiment's level of verification."""
     blocks = []
     for block in table.blocks:
         lines = []
@@ -56,6 +58,7 @@ def with_levels(table: Table, levels: dict[str, str]) -> Table:
 
 
 def page(folders: list[Path], levels: dict[str, str]) -> str:
+    """Returns the text of README.md for the unpacked packs in `folders`."""
     legend = "".join(f"| {level} | {meaning} |\n" for level, meaning in LEVELS.items() if level != "failed")
     if not folders:
         return f"{INTRODUCTION}{legend}\nThere are no submissions yet.\n"
@@ -97,7 +100,8 @@ def main(folder: Path, data: tuple[str, ...], trust_source: bool, check: bool) -
     lowest: dict[str, str] = {}  # two packs may each hold seeds of one experiment
     for levels in by_content.values():
         lowest |= {key: min(level, lowest.get(key, level), key=RANKS.__getitem__) for key, level in levels.items()}
-    text, readme = page(list(by_content), lowest), folder / "README.md"
+    text = page(list(by_content), lowest)
+    readme = folder / "README.md"
     if check:
         if not readme.exists() or read_text(readme) != text:
             raise click.ClickException(f"{readme} is not current. Run this script without --check.")

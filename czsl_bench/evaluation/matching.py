@@ -115,7 +115,7 @@ class MatchedScores:
         return np.where((theirs < 0).any(2, keepdims=True), -1, theirs)
 
     def order(self) -> np.ndarray | None:
-        """Returns the file's row for each image of the split, or None if the file does not name the dataset's images."""
+        """Returns the file's row for each image of the split, or None if the file names none of those images."""
         if self.labelling.images is None:
             return None
         if self.labelling.images.shape != self.labelling.labels.shape:

@@ -50,6 +50,7 @@ class Thresholds:
     @classmethod
     def of(cls, summary: Summary, k: int) -> "Thresholds":
         """Computes the thresholds for top-k accuracy."""
+
         def lead_needed(images: np.ndarray, own_side: np.ndarray, other_side: np.ndarray) -> np.ndarray:
             """Returns by how much the true pair trails the competing pair that it must beat to reach the top k.
 

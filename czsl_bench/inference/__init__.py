@@ -1,1 +1,1 @@
-"""What can be done with a finished run."""
+"""Uses a finished run: loading, predicting, inspecting, rescoring, packing, and exporting or importing scores."""

@@ -1,4 +1,4 @@
-"""`export`: a run's scores, as a score file."""
+"""Implements `czsl-bench export`, which writes a run's scores as a score file."""
 
 import tempfile
 from collections.abc import Callable
@@ -17,56 +17,65 @@ from czsl_bench.sweeps.banking import BankProgress
 
 
 def export_scores(trained: TrainedRun, part: str, output: Path, show: BankProgress) -> None:
+    """Writes the run's scores on val or test to `output`."""
     output.parent.mkdir(parents=True, exist_ok=True)
     # An open world's matrix may not fit in memory.
     with trained.evaluator(show) as evaluator, tempfile.TemporaryFile(dir=output.parent) as scratch:
 
-        def room(images: int, pairs: int) -> np.ndarray:
+        def allocate(images: int, pairs: int) -> np.ndarray:
             require_disk(output.parent, 2 * 4 * images * pairs, "Writing the scores", "Choose another --output.")
             return np.memmap(scratch, np.float32, "w+", shape=(images, pairs))
 
-        scores_of(trained, evaluator, part, room).save(output)
+        scores_of(trained, evaluator, part, allocate).save(output)
 
 
 def scores_of(
-    trained: TrainedRun, evaluator: Evaluator, part: str, room: Callable[[int, int], np.ndarray]
+    trained: TrainedRun, evaluator: Evaluator, part: str, allocate: Callable[[int, int], np.ndarray]
 ) -> ScoreFile:
-    """`room` makes the matrix."""
-    split = evaluator.experiment.dataset.split
-    rows, codes = (
-        split.rows(part),
-        np.concatenate([split.seen, split.unseen(trained.record.settings.protocol.world, part)]),
-    )
-    strays = np.setdiff1d(split.labels[rows], codes)  # true pairs that are no candidates, as one published split has
-    scores = room(len(rows), len(codes) + len(strays))
+    """Returns the run's scores on val or test. `allocate(images, pairs)` returns the empty matrix to fill."""
+    dataset = evaluator.experiment.dataset
+    split = dataset.split
+    world = trained.record.settings.protocol.world
+    rows = split.rows(part)
+    codes = np.concatenate([split.seen, split.unseen(world, part)])
+    # One published split has true pairs that are not candidates. They get a column with a very low score.
+    non_candidates = np.setdiff1d(split.labels[rows], codes)
+    scores = allocate(len(rows), len(codes) + len(non_candidates))
     _fill(scores[:, : len(codes)], trained, evaluator, part, codes)
-    if len(strays):
-        scores[:, len(codes) :], codes = never_first(scores[:, : len(codes)]), np.concatenate([codes, strays])
-    order, also = np.argsort(codes), None
+    if len(non_candidates):
+        scores[:, len(codes) :] = never_first(scores[:, : len(codes)])
+        codes = np.concatenate([codes, non_candidates])
+    order = np.argsort(codes)
 
-    def columns_of(some: np.ndarray) -> np.ndarray:
-        return order[np.searchsorted(codes, some, sorter=order)]
+    def columns_of(wanted: np.ndarray) -> np.ndarray:
+        return order[np.searchsorted(codes, wanted, sorter=order)]
 
-    if (dataset := evaluator.experiment.dataset).has_other_pairs:
+    also = None
+    if dataset.has_other_pairs:
         also = np.zeros(scores.shape, dtype=bool)
         if (others := dataset.other_pairs(part)) is not None:
-            also[np.nonzero(known := np.isin(others, codes))[0], columns_of(others[known])] = True
-    seen, names = np.arange(len(codes)) < len(split.seen), split.images[rows].astype(str)
-    world = trained.record.settings.protocol.world
+            has_column = np.isin(others, codes)
+            also[np.nonzero(has_column)[0], columns_of(others[has_column])] = True
+    seen = np.arange(len(codes)) < len(split.seen)
+    names = split.images[rows].astype(str)
     return ScoreFile(scores, np.array(split.names(codes)), seen, columns_of(split.labels[rows]), names, also, world)
 
 
 def _fill(scores: np.ndarray, trained: TrainedRun, evaluator: Evaluator, part: str, codes: np.ndarray) -> None:
-    """As the run scored them. `codes` are the seen pairs, and then the unseen ones."""
-    split, option = evaluator.experiment.dataset.split, trained.record.option
+    """Fills in the scores as the run computed them. `codes` are the seen pairs, followed by the unseen ones."""
+    split = evaluator.experiment.dataset.split
+    option = trained.record.option
     if evaluator.model.needs.adapts:
-        order, done = adapted_order(evaluator, part).numpy(), 0
+        order = adapted_order(evaluator, part).numpy()
+        done = 0
         pairs = torch.tensor(split.decode(codes), device=evaluator.rank.device)
-        for some in adapted_scores(evaluator, trained.weights, part, codes):
-            some = some if option is None else evaluator.model.method.apply_option(some, pairs, option)
-            scores[order[done : (done := done + len(some))]] = some.cpu().numpy()
+        for batch in adapted_scores(evaluator, trained.weights, part, codes):
+            batch = batch if option is None else evaluator.model.method.apply_option(batch, pairs, option)
+            scores[order[done : done + len(batch)]] = batch.cpu().numpy()
+            done += len(batch)
         return
-    method, seen = evaluator.model.method, len(split.seen)
+    method = evaluator.model.method
+    seen = len(split.seen)
     blockwise.start(evaluator.model)
     # The groups and blocks are those that the run used, so that the rounding is the same.
     for group in blockwise.embed_in_groups(evaluator.model, evaluator.reader(part), torch.arange(len(scores))):

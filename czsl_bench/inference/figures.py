@@ -1,4 +1,4 @@
-"""`inspect --show`: figures of the test images that any method can give."""
+"""Implements `inspect --show`: the figures of test images that can be drawn for any method."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,19 +20,25 @@ from czsl_bench.inference.restore import TrainedRun
 from czsl_bench.scoring import blockwise
 from czsl_bench.scoring.evaluator import Evaluator
 
-_INCHES = 1.35  # for an image
-_IMAGES_SEARCHED, _IMAGES_AT_ONCE, _MOST_POINTS = 256, 256, 2000
-_TOP_PAIRS, _NEAREST, _COLOURED_NAMES = 3, 5, 10
-_RIGHT, _WRONG = "#1b7837", "#b2182b"
+_INCHES = 1.35  # the width of one image
+_IMAGES_SEARCHED = 256
+_IMAGES_AT_ONCE = 256
+_MOST_POINTS = 2000
+_TOP_PAIRS = 3
+_NEAREST = 5
+_COLOURED_NAMES = 10
+_RIGHT = "#1b7837"
+_WRONG = "#b2182b"
 UNSEEN_NOTE = "* marks an unseen pair."
 
 
 def shuffled(images: int, draw: int) -> torch.Tensor:
+    """Returns a random order of this many images. The same `draw` always gives the same order."""
     return draws.subkeys(torch.arange(images), "shown", draw).argsort()
 
 
 def show_photo(axes: Axes, split: Split, row: int) -> None:
-    """It is not cropped or scaled to the model's input. A PDF or an SVG holds all its pixels."""
+    """Shows the whole photo, not the model's cropped and scaled input. A PDF or an SVG holds all its pixels."""
     axes.imshow(read_image(split.folder / split.images[row]), interpolation="none")
 
 
@@ -41,39 +47,37 @@ def pair_text(pair: Sequence[str], is_seen: bool) -> str:
 
 
 def verdict(right: bool) -> tuple[str, str]:
-    """A sign as well as a colour, for print in grey."""
+    """Returns the sign and the colour for a right or wrong answer. The sign is still visible in a grey print."""
     return ("✓", _RIGHT) if right else ("✗", _WRONG)
 
 
 class Figures:
+    """Draws the figures of one trained model. Each figure shows up to `count` examples, which `draw` selects."""
+
     def __init__(self, trained: TrainedRun, evaluator: Evaluator, count: int, draw: int) -> None:
-        self.trained, self.evaluator, self.count, self.split = (
-            trained,
-            evaluator,
-            count,
-            evaluator.experiment.dataset.split,
-        )
+        self.trained = trained
+        self.evaluator = evaluator
+        self.count = count
+        self.split = evaluator.experiment.dataset.split
         self.rows = self.split.rows("test")
         self.labels = self.split.labels[self.rows]
         self.shuffled = shuffled(len(self.rows), draw)
         blockwise.start(evaluator.model)
 
     def top_pairs_of(self, images: Sequence[int]) -> list[list[Prediction]]:
-        """For these places among the test images, and among the candidates that the test metrics have."""
+        """Returns the top pairs, among the test candidates, for the test images with these indices."""
         unseen = self.split.decode(self.split.unseen(self.trained.record.settings.protocol.world, "test"))
         embedded = self._embedded(torch.tensor(images))
         return top_pairs(self.trained, self.evaluator.model, embedded, unseen, _TOP_PAIRS, None)
 
     def predictions(self) -> Figure:
-        """A line of images whose top pair is right, and a line where it is wrong."""
+        """Draws one row of images whose top pair is right, and one row of images whose top pair is wrong."""
         chosen = self.shuffled[:_IMAGES_SEARCHED]
         found = self.top_pairs_of(chosen.tolist())
         shown = list(zip(chosen.tolist(), self.split.names(self.labels[chosen.numpy()]), found, strict=True))
-        lines = {
-            name: [each for each in shown if (each[2][0][:2] == each[1]) == right]
-            for name, right in (("Right", True), ("Wrong", False))
-        }
-        lines = {name: own[: self.count] for name, own in lines.items() if own}
+        right = [(image, truth, pairs) for image, truth, pairs in shown if pairs[0][:2] == truth]
+        wrong = [(image, truth, pairs) for image, truth, pairs in shown if pairs[0][:2] != truth]
+        lines = {name: own[: self.count] for name, own in (("Right", right), ("Wrong", wrong)) if own}
         figure = Figure((_INCHES * self.count + 0.3, (_INCHES + 0.7) * len(lines) + 0.2), layout="constrained")
         for all_axes, (name, own) in zip(self._grid(figure, len(lines), self.count), lines.items(), strict=True):
             all_axes[0].set_ylabel(name)
@@ -86,12 +90,15 @@ class Figures:
         return figure
 
     def retrieval(self) -> Figure:
-        """For some unseen pairs, the images with the highest scores."""
+        """Draws the images with the highest scores for some unseen pairs."""
         codes = [code for code in dict.fromkeys(self.labels[self.shuffled.numpy()]) if code not in self.split.seen]
-        codes, method = codes[: self.count], self.evaluator.model.method
+        codes = codes[: self.count]
+        method = self.evaluator.model.method
         pairs = torch.tensor(self.split.decode(np.array(codes)))
         batches = torch.arange(len(self.rows)).split(_IMAGES_AT_ONCE)
-        scores = torch.cat([blockwise.all_scores(method, self._embedded(some), pairs, None).cpu() for some in batches])
+        scores = torch.cat(
+            [blockwise.all_scores(method, self._embedded(batch), pairs, None).cpu() for batch in batches]
+        )
         nearest = scores.topk(min(_NEAREST, len(scores)), dim=0).indices.T.tolist()
         figure = Figure((_INCHES * _NEAREST + 0.3, (_INCHES + 0.2) * len(codes)), layout="constrained")
         for all_axes, code, images in zip(self._grid(figure, len(codes), _NEAREST), codes, nearest, strict=True):
@@ -101,8 +108,9 @@ class Figures:
         return figure
 
     def embedding(self) -> Figure:
-        """One t-SNE, coloured by the commonest attributes and by the commonest objects."""
-        chosen, figure = self.shuffled[:_MOST_POINTS], Figure((7.0, 3.9), layout="constrained")
+        """Draws one t-SNE twice, coloured by the most common attributes and by the most common objects."""
+        chosen = self.shuffled[:_MOST_POINTS]
+        figure = Figure((7.0, 3.9), layout="constrained")
         vectors = self._embedded(chosen, first_only=True).reshape(len(chosen), -1).float().cpu().numpy()
         points = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), random_state=0).fit_transform(normalize(vectors))
         words = np.array(self.split.names(self.labels[chosen.numpy()])).T

@@ -1,4 +1,4 @@
-"""`import`: another program's scores, as an experiment in the tables."""
+"""Implements `czsl-bench import`, which stores another program's scores as an experiment."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,13 +26,15 @@ from czsl_bench.records.split_names import SPLIT_NAMES, SplitNames
 
 
 def _refuse_repeat(run: Run, test: Summary, path: Path, runs: Path) -> None:
-    """Seeds that are one run would give an error bar of nothing."""
-    values, scores = metrics(test), np.sort(test.true)
+    """Refuses scores that another seed already has, because the repeat would make the error bar too small."""
+    values = metrics(test)
+    scores = np.sort(test.true)
     for result in scan(runs).experiments:
         if result.identity != run.identity():
             continue
         for seed, folder in result.folders.items():
-            stored, kept = result.records[seed].metrics.test, SeedFolder(folder).summary("test")
+            stored = result.records[seed].metrics.test
+            kept = SeedFolder(folder).summary("test")
             if seed == run.seed or any(stored[key] != values[key] for key in stored.keys() & values.keys()):
                 continue
             if not kept.exists() or np.array_equal(np.sort(Summary.load(kept).true), scores):
@@ -51,6 +53,7 @@ def import_scores(
     world: str | None = None,
     declared: Mapping[str, str] | None = None,
 ) -> Record:
+    """Checks the val and test score `files` against the dataset, and stores them as one seed of the method `name`."""
     location, dataset = workspace.dataset(wanted_dataset)
     loaded = {part: ScoreFile.load(files[part]) for part in ("val", "test")}
     matched = {
@@ -65,7 +68,7 @@ def import_scores(
     summaries |= {part: summaries[part].take(order) for part, order in orders.items() if order is not None}
     unknown = {"backbone": "", "backbone_precision": "", "words": [], "views": 0, "image_size": 0, "finetune": False}
     shared = None
-    with suppress(UserError):  # scores can be judged although an image cannot be read
+    with suppress(UserError):  # scores can be evaluated even if an image cannot be read
         shared = shared_with_train(dataset, workspace.paths.cache)
     run = Run(
         format=FORMAT,
@@ -96,11 +99,8 @@ def import_scores(
         return write_result(folder, run, summaries, names, orders["test"] is not None, dataset.split)
 
 
-def imported_predictions(folder: Path, split: Split, top: int) -> dict[int, list[NamedPair]]:
-    """Returns an imported seed's best pair at the val bias, for each test image by its index in `split.images`.
-
-    An import keeps only the best pair, so each list has one pair, however large `top` is.
-    """
+def imported_predictions(folder: Path, split: Split) -> dict[int, NamedPair]:
+    """Returns an imported seed's best pair at the val bias, for each test image by its index in `split.images`."""
     seed = SeedFolder(folder)
     record = read_run(Record, seed.result)
     best = top_pairs(Summary.load(seed.summary("test")), record.details.bias)
@@ -110,6 +110,6 @@ def imported_predictions(folder: Path, split: Split, top: int) -> dict[int, list
             "Import them again, with the array 'images'."
         )
     return {
-        row: [(split.attrs[attr], split.objs[obj])][:top]
+        row: (split.attrs[attr], split.objs[obj])
         for row, (attr, obj) in zip(split.rows("test").tolist(), best.tolist(), strict=True)
     }

@@ -1,6 +1,7 @@
-"""The pictures of `inspect` and of a paper's plots: those of one model, or several models' answers side by side."""
+"""Draws the figures of `inspect` and of a paper: those of one model, or several models' answers side by side."""
 
 import itertools
+import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,9 @@ from czsl_bench.sweeps.progress import ProgressDisplay
 NamedSeed = tuple[str, Path, Record]  # the name to show, the record's file and the record
 Pair = tuple[str, str]
 _PHOTOS_IN_A_LINE = 6
-_PHOTO_INCHES, _TEXT_LINE_INCHES, _LETTER_INCHES = 1.1, 0.125, 0.06
+_PHOTO_INCHES = 1.1
+_TEXT_LINE_INCHES = 0.125
+_LETTER_INCHES = 0.06
 _LETTERS_UNDER_A_PHOTO = 20
 
 
@@ -35,7 +38,7 @@ class _Answers(NamedTuple):
 def inspected(
     seeds: Sequence[NamedSeed], show: str, count: int, draw: int, moved: RestoreOptions, workspace: Workspace
 ) -> Figure:
-    """Call it within czsl_bench.plotting.plain_text."""
+    """Returns the figure that `show` names. Call this within `czsl_bench.plotting.plain_text`."""
     _, file, record = seeds[0]
     if show == "predictions" and (len(seeds) > 1 or record.marks.imported):
         return _compared(seeds, count, draw, moved, workspace)
@@ -61,8 +64,8 @@ def _compared(seeds: Sequence[NamedSeed], count: int, draw: int, moved: RestoreO
     answers = []
     for name, file, record in seeds:
         if record.marks.imported:
-            best = imported_predictions(file.parent, split, 1)
-            answers.append(_Answers(name, [best[row][0] for row in split.rows("test")[places].tolist()]))
+            best = imported_predictions(file.parent, split)
+            answers.append(_Answers(name, [best[row] for row in split.rows("test")[places].tolist()]))
             continue
         trained = TrainedRun(SeedFolder(file.parent), record, moved, workspace)
         with ProgressDisplay() as display, trained.evaluator(display.bank) as evaluator:
@@ -72,8 +75,9 @@ def _compared(seeds: Sequence[NamedSeed], count: int, draw: int, moved: RestoreO
 
 
 def _photos(split: Split, count: int, draw: int) -> list[int]:
-    """Places among the test images, of unseen and seen pairs in turn. No model's answer has a part in the choice."""
-    labels, seen = split.labels[split.rows("test")].tolist(), set(split.seen.tolist())
+    """Returns the indices of test images, of unseen and seen pairs in turn. The choice uses no model's answer."""
+    labels = split.labels[split.rows("test")].tolist()
+    seen = set(split.seen.tolist())
     shuffled = figures.shuffled(len(labels), draw).tolist()
     kinds = [[place for place in shuffled if (labels[place] in seen) == is_seen] for is_seen in (False, True)]
     in_turn = itertools.chain.from_iterable(itertools.zip_longest(*kinds))
@@ -81,8 +85,9 @@ def _photos(split: Split, count: int, draw: int) -> list[int]:
 
 
 def _drawn(split: Split, places: Sequence[int], answers: Sequence[_Answers]) -> Figure:
-    """The positions are fixed in inches, so that the answers line up although the photos differ in shape."""
-    rows, seen = split.rows("test")[list(places)], set(split.names(split.seen))
+    """Draws the photos with their answers. Positions are in inches, so answers line up for photos of any shape."""
+    rows = split.rows("test")[list(places)]
+    seen = set(split.names(split.seen))
     truths = split.names(split.labels[rows])
     captions = [
         [textwrap.fill(printable(figures.pair_text(pair, pair in seen)), _LETTERS_UNDER_A_PHOTO) for pair in pairs]
@@ -91,15 +96,18 @@ def _drawn(split: Split, places: Sequence[int], answers: Sequence[_Answers]) -> 
     heights = [_TEXT_LINE_INCHES * max(text.count("\n") + 1 for text in line) + 0.03 for line in captions]
     names = ["Label", *(printable(each.name) for each in answers)]
     columns = min(len(rows), _PHOTOS_IN_A_LINE)
-    margin, band = _LETTER_INCHES * max(12, *map(len, names)), _PHOTO_INCHES + sum(heights) + 0.15
-    width, height = margin + columns * _PHOTO_INCHES, band * -(-len(rows) // columns) + _TEXT_LINE_INCHES
+    margin = _LETTER_INCHES * max(12, *map(len, names))
+    band = _PHOTO_INCHES + sum(heights) + 0.15  # the height of one row of photos with their captions
+    width = margin + columns * _PHOTO_INCHES
+    height = band * math.ceil(len(rows) / columns) + _TEXT_LINE_INCHES
     figure = Figure((width, height))
 
     def write(x: float, y: float, text: str, align: str, colour: str = "black") -> None:
         figure.text(x / width, y / height, text, ha=align, va="top", fontsize=7, color=colour)
 
     for at, row in enumerate(rows):
-        left, bottom = margin + at % columns * _PHOTO_INCHES, height - at // columns * band - _PHOTO_INCHES
+        left = margin + at % columns * _PHOTO_INCHES
+        bottom = height - at // columns * band - _PHOTO_INCHES
         side = _PHOTO_INCHES - 0.06
         axes = figure.add_axes(((left + 0.03) / width, (bottom + 0.04) / height, side / width, side / height))
         figures.show_photo(axes, split, row)

@@ -1,4 +1,4 @@
-"""`pack`: finished experiments as one file, which holds no path of this machine and no image."""
+"""Implements `czsl-bench pack`, which writes finished experiments into one file without images or local paths."""
 
 import hashlib
 import json
@@ -30,15 +30,17 @@ from czsl_bench.version import __version__
 
 log = logging.getLogger(__name__)
 Content = Path | bytes
-# From the root, the home folder or a drive, at the start of a word.
+# Matches a word that starts with the root folder, the home folder or a drive.
 _ABSOLUTE_PATH = re.compile(r"(?:^|[\s=,;:'\"])(?:/[^/\s]+/|~\w*/|[A-Za-z]:(?:\\|/(?!/))|\\\\\w)|file://")
 
 
 @dataclass(frozen=True)
 class PackedExperiment:
-    results: list[ResultSet]  # the packed seeds as a table shows them: one part, unless some may not be averaged
+    """An experiment to write into a pack."""
+
+    results: list[ResultSet]  # the packed seeds as a table shows them: one result, unless some may not be averaged
     seeds: list[tuple[SeedFolder, Record]]
-    finished: list[int]  # all its finished seeds, with those that are left out
+    finished: list[int]  # all its finished seeds, including those that are not packed
     is_parent: bool = False  # it is packed only because another experiment derives from it
 
     @classmethod
@@ -73,9 +75,9 @@ def with_parents(selections: Sequence[Selection]) -> list[PackedExperiment]:
 
 
 def find_parent(child: ResultSet, others: Sequence[ResultSet]) -> ResultSet | None:
-    """Looks among `others`, and then in the folders beside the child's."""
+    """Returns the child's parent, from `others` or else from the folders beside the child's. None if it is absent."""
     for results in (others, scan(next(iter(child.folders.values())).parents[1]).experiments):
-        # A record of an earlier format learns who its parent is only from a scan that has both.
+        # A record of an earlier format gets its parent's id only from a scan that includes both.
         runs = (result.run for result in (child, *results) if result.identity == child.identity)
         wanted = next((run.parent.id for run in runs if run.parent), None)
         if parent := next((result for result in results if result.identity == wanted and result.records), None):
@@ -86,6 +88,7 @@ def find_parent(child: ResultSet, others: Sequence[ResultSet]) -> ResultSet | No
 def write_pack(
     experiments: Sequence[PackedExperiment], method_file: str | None, output: Path, readme: str, weights: bool
 ) -> None:
+    """Writes the experiments into the zip file `output`. Their models are included only if `weights` is true."""
     if output.suffix.lower() != ".zip":
         raise UserError(f"A pack is a zip file. End {output} with .zip.")
     files: dict[str, Content] = {}
@@ -186,10 +189,13 @@ def _is_path(text: str) -> bool:
 
 
 def _source_and_files(row: StoredRow, method_file: str | None, weights: bool) -> Iterator[tuple[str, Content]]:
-    """None of it is run. The side files may be checkpoints, so they go only with the weights."""
+    """Yields the method's source and side files, without running them.
+
+    Side files may be large checkpoints, so they are included only with the weights.
+    """
     plugin = source_of(row, method_file)
     if not is_the_rows(plugin, row):
-        raise UserError(f"{plugin.home} is not the code that this run had. Give that to --method-file.")
+        raise UserError(f"{plugin.home} is not the code that this run had. Give the run's own source to --method-file.")
     if not plugin.built_in:
         kept = plugin.kept_in(Path())
         for name, content in plugin.snapshot.contents.items():
@@ -199,7 +205,9 @@ def _source_and_files(row: StoredRow, method_file: str | None, weights: bool) ->
                 yield card.name, card
     places, lost = side_file_places(row, plugin.snapshot.root)
     if lost and weights:
-        raise UserError(f"{row.run.method} needs {some(lost)} as the run had it. Put that in the working folder.")
+        raise UserError(
+            f"{row.run.method} needs {some(lost)} as the run had it. Put the unchanged file in the working folder."
+        )
     side_files = row.run.content.files if weights else {}
     declared = {digest: (Path(places[name]).expanduser(), Path(name).name) for name, digest in side_files.items()}
     if (code := row.run.content.augment) and (transform := next((row.folder / packs.FILES / code).glob("*.py"), None)):

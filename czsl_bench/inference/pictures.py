@@ -1,4 +1,4 @@
-"""`inspect`: draws the pictures that a method offers, for a few training images."""
+"""Implements `czsl-bench inspect`, which draws a method's own pictures for a few training images."""
 
 import textwrap
 from collections.abc import Iterator
@@ -26,14 +26,19 @@ _ROLES = {"image": 0, "same_attr": 1, "same_obj": -1}
 
 
 class Panel(NamedTuple):
+    """One image in the grid, with its heatmap or with whether it was rightly retrieved."""
+
     title: str
-    row: int  # of the image in the split
+    row: int  # the image's index in the split
     weights: np.ndarray | None = None
     right: bool | None = None
 
 
 def _examples(evaluator: Evaluator, loader: TrainLoader, count: int, seed: int) -> EpochPlan:
-    """With partners, those come first whose partners make up an unseen pair that val has images of."""
+    """Chooses the training images to show.
+
+    If the method uses partners, it prefers images whose partners combine into an unseen pair that occurs in val.
+    """
     split = evaluator.experiment.dataset.split
     epoch = Sampler(loader.pairs, 0, seed, evaluator.model.needs).epoch(0)
     order = np.arange(len(epoch.keys))
@@ -48,7 +53,9 @@ def _examples(evaluator: Evaluator, loader: TrainLoader, count: int, seed: int) 
 
 
 def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel]]:
-    experiment, model, device = evaluator.experiment, evaluator.model, evaluator.rank.device
+    experiment = evaluator.experiment
+    model = evaluator.model
+    device = evaluator.rank.device
     loader = TrainLoader(
         experiment, open_reader(experiment, "train", device, evaluator.pool), device, model.method.task.seed
     )
@@ -74,7 +81,8 @@ def _vectors(embeddings: blockwise.Embeddings) -> np.ndarray:
 
 def _nearest(evaluator: Evaluator, picture: Retrieval) -> Iterator[list[Panel]]:
     split = evaluator.experiment.dataset.split
-    rows, reader = split.rows("val"), open_reader(evaluator.experiment, "val", evaluator.rank.device, evaluator.pool)
+    rows = split.rows("val")
+    reader = open_reader(evaluator.experiment, "val", evaluator.rank.device, evaluator.pool)
     blockwise.start(evaluator.model)
     embedded = _vectors(blockwise.embed_images(evaluator.model, reader, torch.arange(len(rows))))
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(rows)), metric="cosine").fit(embedded)
@@ -88,7 +96,9 @@ def _nearest(evaluator: Evaluator, picture: Retrieval) -> Iterator[list[Panel]]:
 
 
 def draw_pictures(evaluator: Evaluator, count: int, seed: int) -> Figure:
-    split, framing = evaluator.experiment.dataset.split, evaluator.experiment.viewing.framing
+    """Draws the result of the method's `pictures` hook for `count` training images."""
+    split = evaluator.experiment.dataset.split
+    framing = evaluator.experiment.viewing.framing
     columns = list(_columns(evaluator, count, seed))
     with plain_text():
         figure = Figure((1.5 * len(columns), 2.0 * len(columns[0])), layout="constrained")

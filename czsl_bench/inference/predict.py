@@ -1,4 +1,4 @@
-"""A trained run's top pairs for new images."""
+"""Predicts a trained run's top pairs for new images."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +23,8 @@ from czsl_bench.system import usable_cores
 
 
 class Prediction(NamedTuple):
+    """One of an image's top pairs. The score of an unseen pair includes the calibration bias."""
+
     attr: str
     obj: str
     seen: bool
@@ -30,13 +32,16 @@ class Prediction(NamedTuple):
 
 
 def image_files(paths: Sequence[Path]) -> Iterator[Path]:
+    """Yields the given files, and the images in the given folders."""
     for path in paths:
         yield from images_in(path) if path.is_dir() else [path]
 
 
 @contextmanager
 def reader_of(trained: TrainedRun, files: list[Path], device: torch.device) -> Iterator[InputReader]:
-    spec, keys = trained.model_spec, np.array([image_id(file) for file in files])
+    """Opens a reader that computes the method's inputs for the centre view of these files."""
+    spec = trained.model_spec
+    keys = np.array([image_id(file) for file in files])
     viewing = Viewing.of(spec.settings.updated({"protocol.views": 0}).protocol)
     with ThreadPoolExecutor(usable_cores()) as pool:
         store = PixelStore(ImageSet("new images", files, keys), viewing, trained.frozen_backbone(device), device, pool)
@@ -46,7 +51,7 @@ def reader_of(trained: TrainedRun, files: list[Path], device: torch.device) -> I
 def predict(
     trained: TrainedRun, model: Model, files: list[Path], top: int, bias: float | None
 ) -> list[list[Prediction]]:
-    """Among the run's own world's pairs. Call it inside `trained.prepared`."""
+    """Returns each file's top pairs among the pairs of the run's world. Call this inside `trained.prepared`."""
     blockwise.start(model)
     unseen = trained.model_spec.vocabulary.unseen_in(trained.record.settings.protocol.world)
     with reader_of(trained, files, model.method.seen.device) as reader:
@@ -65,21 +70,22 @@ def top_pairs(
     bias: float | None,
     pair_cache: PairCache | None = None,
 ) -> list[list[Prediction]]:
-    """Among the seen pairs and these. Without a bias, the one that balanced seen and unseen on val is used."""
-    record, vocabulary = trained.record, trained.model_spec.vocabulary
-    candidates, bias = (
-        torch.tensor(np.concatenate([vocabulary.seen, unseen])),
-        record.details.bias if bias is None else bias,
-    )
-    top, seen_count = min(top, len(candidates)), len(vocabulary.seen)
+    """Returns each image's top pairs among the seen pairs and `unseen`. The default bias is the best one on val."""
+    record = trained.record
+    vocabulary = trained.model_spec.vocabulary
+    candidates = torch.tensor(np.concatenate([vocabulary.seen, unseen]))
+    if bias is None:
+        bias = record.details.bias
+    top = min(top, len(candidates))
+    seen_count = len(vocabulary.seen)
     best = torch.full((len(tree_leaves(embedded)[0]), top), -torch.inf, dtype=torch.float64)
     where = torch.zeros_like(best, dtype=torch.long)
     for block in blockwise.score_blocks(model.method, embedded, candidates, pair_cache):
         columns = torch.arange(block.columns.start, block.columns.stop)
         scores = blockwise.under_option(model.method, block, record.option).cpu().double()
         scores[:, columns >= seen_count] += bias
-        best[block.rows], samples = torch.cat([best[block.rows], scores], dim=1).topk(top, dim=1)
-        where[block.rows] = torch.cat([where[block.rows], columns.expand(len(scores), -1)], dim=1).gather(1, samples)
+        best[block.rows], kept = torch.cat([best[block.rows], scores], dim=1).topk(top, dim=1)
+        where[block.rows] = torch.cat([where[block.rows], columns.expand(len(scores), -1)], dim=1).gather(1, kept)
     return [
         [
             Prediction(vocabulary.attrs[attr], vocabulary.objs[obj], column < seen_count, score)

@@ -1,4 +1,4 @@
-"""Brings a finished run back: its model alone, or with the dataset that it was trained on."""
+"""Restores a finished run: its model alone, or together with the dataset that it was trained on."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -40,11 +40,11 @@ from czsl_bench.system import usable_cores
 
 @dataclass(frozen=True)
 class RestoreOptions:
-    """Where the dataset and the method's file are now, if not where the run had them; and whose code may run."""
+    """Says where a run's dataset, method and backbone are now, if they have moved, and which source may run."""
 
     data: str | None = None
     method: str | None = None
-    accepts: Accepts = lambda _: False  # asked of source that the user has neither trained nor named
+    accepts: Accepts = lambda _: False  # it is called for source that the user has neither trained nor named
     backbone: str | None = None  # where the backbone is now
 
 
@@ -58,7 +58,9 @@ class TrainedRun:
             raise UserError(
                 f"{folder.model} is missing. If it is from a pack made with --no-weights, ask for the whole pack."
             )
-        self.folder, self.record, self.workspace = folder, record, workspace
+        self.folder = folder
+        self.record = record
+        self.workspace = workspace
         row = StoredRow(record, folder.path.parent)
         origin = Origin.of(record, row.folder)
         self.origin = dataclasses.replace(
@@ -84,9 +86,11 @@ class TrainedRun:
         return experiment.annotated(seeds=self.record.seeds, variant=self.record.variant)
 
     def model(self, device: torch.device) -> Model:
+        """Builds the method on this device, and loads the saved weights."""
         return self.model_spec.restored(self.record.seed, device, self.weights)
 
     def frozen_backbone(self, device: torch.device) -> Backbone | None:
+        """Returns the backbone if the method needs its frozen features, and otherwise None."""
         return backbone_of(self.model_spec.settings.protocol).to(device) if self.model_spec.frozen_kinds else None
 
     def experiment(self, show: BankProgress) -> ExperimentSpec:
@@ -106,6 +110,7 @@ class TrainedRun:
 
     @contextmanager
     def evaluator(self, show: BankProgress) -> Iterator[Evaluator]:
+        """Opens an Evaluator of the saved model on the run's dataset."""
         experiment = self.experiment(show)
         with self.prepared() as rank, ThreadPoolExecutor(usable_cores()) as pool:
             yield Evaluator(experiment, self.model(rank.device), rank, pool)
@@ -121,14 +126,17 @@ class TrainedRun:
             )
         places, lost = side_file_places(row, self.plugin.snapshot.root)
         if lost:
-            raise UserError(f"{record.method} needs {some(lost)} as the run had it. Put that in the working folder.")
+            raise UserError(
+                f"{record.method} needs {some(lost)} as the run had it. Put the unchanged file in the working folder."
+            )
         values = record.settings.model_dump() | {"method": renamed(method, places)}
         values["protocol"]["backbone"] = self.origin.backbone
         return values
 
     def _require_same_files(self) -> None:
-        """A file that is gone may have been needed only for training."""
-        root, reads = self.plugin.snapshot.root, reads_of(self.record, self.folder.path)
+        """Refuses changed files that the method read. A missing file is allowed, as only training may have read it."""
+        root = self.plugin.snapshot.root
+        reads = reads_of(self.record, self.folder.path)
         present = {name: found for name, found in reads.items() if opened_files.still_exists(name, root)}
         if names := opened_files.changed(present, root):
             raise opened_files.FileChanged(names)
@@ -147,6 +155,7 @@ class TrainedRun:
             )
 
     def probe(self, experiment: ExperimentSpec) -> Probe:
+        """Computes the experiment's probe now, without the losses."""
         with self.prepared():
             return compute_probe(experiment, with_losses=False)
 
@@ -154,7 +163,7 @@ class TrainedRun:
 def _trusted_source(row: StoredRow, moved: RestoreOptions) -> Plugin:
     plugin = source_of(row, moved.method, [row.folder.resolve().parents[1]])
     if not is_the_rows(plugin, row):
-        raise UserError(f"{plugin.home} is not the code that this run had. Give that to --method-file.")
+        raise UserError(f"{plugin.home} is not the code that this run had. Give the run's own source to --method-file.")
     if not moved.method:
         require_trust(plugin, moved.accepts)
     return dataclasses.replace(plugin, experiment_folder=row.folder)

@@ -1,1 +1,1 @@
-"""The stored formats, a run's identity, and the runs folder."""
+"""The stored formats, the ids of experiments, and the runs folder."""

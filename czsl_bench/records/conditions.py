@@ -13,11 +13,11 @@ from czsl_bench.records.formats import Run
 
 @dataclass(unsafe_hash=True)
 class Versioned:
-    """Something that a setting only names, such as a file or a backbone. Two are equal if their content is."""
+    """Something that a setting only names, such as a file or a backbone. Two are equal if their digests are equal."""
 
     name: str = field(compare=False)
     digest: str
-    # If one name has stood for several contents, the scan numbers them in the order of their first use.
+    # If one name has been used for different contents, the scan numbers them in the order of their first use.
     version: int = field(default=1, compare=False)
     versions: int = field(default=1, compare=False)
 
@@ -26,6 +26,7 @@ class Versioned:
 
 
 def versioned_in(value: Any) -> Iterator[Versioned]:
+    """Yields each Versioned in a value, including those in nested dicts and lists."""
     if isinstance(value, Versioned):
         yield value
     elif isinstance(value, dict | list):
@@ -34,26 +35,29 @@ def versioned_in(value: Any) -> Iterator[Versioned]:
 
 
 def as_typed(value: Any) -> str:
-    """A value as a user would type it after `--set KEY=`."""
+    """Returns a value as a user would type it after `--set KEY=`."""
     if isinstance(value, str | Versioned):
         return str(value)
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def differing(descriptions: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The keys on which the descriptions do not all agree."""
+    """Returns the keys on which the descriptions do not all agree."""
     keys = dict.fromkeys(key for description in descriptions for key in description)
     return [key for key in keys if any(other.get(key) != descriptions[0].get(key) for other in descriptions)]
 
 
 @functools.cache
 def _defaults() -> dict[str, dict[str, Any]]:
-    """A setting that an older record lacks was added later, and that record ran as its default does."""
+    """Returns the defaults. If an older record lacks a setting, it ran with what is now that setting's default."""
     return {"protocol": Protocol().model_dump(mode="json"), "train": Train().model_dump(mode="json"), "method": {}}
 
 
 def settings_of(run: Run) -> dict[str, Any]:
-    """The settings by their dotted keys, with defaults filled in. Imported scores have a world and declared facts."""
+    """Returns a run's settings by their dotted keys, with the defaults filled in.
+
+    Imported scores have only a world and the facts that their author declared.
+    """
     if run.marks.imported:
         declared = {f"declared.{name}": value for name, value in run.declared.items()}
         return {"protocol.world": run.settings.protocol.world, **declared}
@@ -65,8 +69,9 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 
 def conditions_of(run: Run, settings: Mapping[str, Any], hashed: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings and all else that `hashed` holds, with a Versioned in place of each name or digest."""
-    content, protocol = run.content, run.settings.protocol
+    """Merges the settings with the other `hashed` values, and puts a Versioned in place of each name or digest."""
+    content = run.content
+    protocol = run.settings.protocol
     conditions = {**hashed, **settings, "split": Versioned(run.dataset, content.split), "filtered": run.filtered}
     conditions.pop("preset", None)  # it only says where some values came from
     if run.marks.imported:
@@ -84,7 +89,7 @@ def conditions_of(run: Run, settings: Mapping[str, Any], hashed: Mapping[str, An
 
 
 def describe(key: str, value: Any) -> str:
-    """One condition in a few words, for a label. It is empty if there is nothing to say."""
+    """Describes one condition in a few words, for a label. The result is empty if there is nothing to say."""
     if key == "source":
         return f"revision {value.version}" if value else "built in"
     if value is None and (key in ("outdated", "probe", "parent") or key.startswith("read ")):

@@ -10,13 +10,18 @@ ROUNDING = 1e-6  # points
 
 
 class EditedRecord(UserError):
+    """A record's metrics do not follow from its stored scores."""
+
     def __init__(self, folder: SeedFolder, finding: str) -> None:
         super().__init__(f"In {folder.path}, {finding} Restore the seed's files, or remove the seed and run it again.")
         self.finding = finding
 
 
 def require_consistent(record: Record, folder: SeedFolder) -> None:
-    """Compares each metric that both the record and this release have, on each split whose scores are there."""
+    """Raises EditedRecord if a stored metric differs from its value as computed from the stored scores.
+
+    Only the metrics that both the record and this release have are compared, on each split whose scores are stored.
+    """
     paths = {split: folder.summary(split) for split in ("val", "test")}
     summaries = {split: Summary.load(path) for split, path in paths.items() if path.exists()}
     try:

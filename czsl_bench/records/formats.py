@@ -1,4 +1,4 @@
-"""What a run leaves behind. docs/records.md describes the format."""
+"""The formats of a seed's record, a failure and a plan. docs/reference/records.md describes them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,11 +13,14 @@ from czsl_bench.records.headline import Headline
 from czsl_bench.records.probes import Probe
 
 FORMAT: Final = 4
-RESULT, FAILURE = "result.json", "failure.json"
+RESULT = "result.json"
+FAILURE = "failure.json"
 _BACKBONE_CONFIG = "content.backbone_config"
 
 
 class StoredProtocol(Stored):
+    """The `protocol` settings, as a record stores them."""
+
     model_config = ConfigDict(extra="allow")  # settings that were added later
 
     backbone: str
@@ -30,6 +33,8 @@ class StoredProtocol(Stored):
 
 
 class StoredSettings(Stored):
+    """All settings of a seed, as its record stores them."""
+
     preset: str | None = None
     protocol: StoredProtocol
     train: dict[str, Any]
@@ -37,28 +42,30 @@ class StoredSettings(Stored):
 
 
 class Content(Stored):
-    """Digests of what the settings only name."""
+    """The digests of the inputs that the settings only name."""
 
     split: str
-    backbone: str  # of its weights
-    backbone_config: str = ""  # of all else that affects its output; empty if its weights say everything
+    backbone: str  # the digest of its weights
+    backbone_config: str = ""  # the digest of all else that affects its output; empty if there is nothing else
     words: str
     source: str
-    code: str = ""  # of a plugin's own files, without comments and formatting
-    augment: str = ""  # of a transform file's code
-    files: dict[str, str] = Field(default_factory=dict)  # those that the method's settings name
+    code: str = ""  # the digest of a plugin's own files, without comments and formatting
+    augment: str = ""  # the digest of a transform file's code
+    files: dict[str, str] = Field(default_factory=dict)  # the digests of the files that the method's settings name
 
 
 class Budget(Stored):
+    """The size of the hyperparameter search that chose an experiment's settings."""
+
     trials: int
     epochs: int
-    # Only if the search ran under another protocol: what it had instead, such as "protocol.world=open".
+    # If the search ran under another protocol, this says how that differed, such as "protocol.world=open".
     origin: str | None = None
 
 
 @dataclass(frozen=True)
 class Inherited:
-    """On a field of Marks: an experiment that starts from another one's weights gets that one's mark too."""
+    """Annotates a field of Marks that an experiment also gets from its parent, whose weights it starts from."""
 
     combine: Callable[[Any, Any], Any] = lambda own, parents: own or parents
 
@@ -72,25 +79,25 @@ def _union(own: tuple[str, ...] | None, parents: tuple[str, ...] | None) -> tupl
 
 
 class Marks(Stored):
-    """What a run had, beyond the protocol. None where an earlier format did not record it."""
+    """The advantages and caveats of a run that tables mark. A mark is None if an earlier format did not record it."""
 
     heldout_names: Annotated[bool, Inherited()] = False
     trained: bool = True
     imported: bool = False
     rescored: bool = False
-    adapted: Annotated[bool, Inherited()] = False  # the method trained parts of its own inside the backbone
-    test_time: bool = False  # it adapted to val's and to test's images
-    weighted: Annotated[bool, Inherited()] = False  # it chose how often to see each training image
-    trained_elsewhere: Annotated[bool, Inherited()] = False  # it was scored with weights that it loaded from a file
-    closed_vocabulary: bool = False  # val or test has new words, and it has nothing to know one by
+    adapted: Annotated[bool, Inherited()] = False  # the method trained its own modules inside the backbone
+    test_time: bool = False  # the method adapted to the val and test images
+    weighted: Annotated[bool, Inherited()] = False  # the method chose how often to see each training image
+    trained_elsewhere: Annotated[bool, Inherited()] = False  # the method was scored with weights from a file
+    closed_vocabulary: bool = False  # val or test has new words, which the method has no way to recognise
     tuned: Annotated[Budget | None, Inherited()] = None
     reads_from_backbone: Annotated[tuple[str, ...] | None, Inherited(_union)] = None  # as Needs.inputs names them
-    own_network: Annotated[bool, Inherited()] = False  # it got pixels or ids, but no tower to put them through
-    backbone_trained: Annotated[float | None, Inherited(_larger)] = None  # the share of its pretrained parameters
-    shared_images: int | None = None  # in val and test, with the pixels of a training image
-    unseen_in_training: int | None = None  # how many training images show an unseen pair, by the column `also`
+    own_network: Annotated[bool, Inherited()] = False  # the method got pixels or image ids, but no image tower
+    backbone_trained: Annotated[float | None, Inherited(_larger)] = None  # the share of pretrained weights trained
+    shared_images: int | None = None  # how many val and test images have the same pixels as a training image
+    unseen_in_training: int | None = None  # how many training images show an unseen pair in the column `also`
     changed: tuple[str, ...] | None = None  # the settings in which the user departed from the preset, for all datasets
-    outdated: bool = False  # its results are from before a correction, or from weights that its parent no longer has
+    outdated: bool = False  # the results are from before a correction, or from weights that the parent no longer has
 
 
 class Parent(Stored):
@@ -98,22 +105,24 @@ class Parent(Stored):
 
     id: str
     method: str
-    protocol: dict[str, Any] = Field(default_factory=dict)  # what it, or its own parent, had in place of the child's
+    # The protocol settings in which the parent, or its own parent, differs from the child.
+    protocol: dict[str, Any] = Field(default_factory=dict)
 
 
 class IdRule(Stored):
-    """The settings that do not enter the id as they stand, by their dotted keys."""
+    """The settings, by their dotted keys, that the id leaves out or hashes with another value."""
 
     omitted: tuple[str, ...] = ()
     counted_as: dict[str, Any] = Field(default_factory=dict)
 
     def apply(self, table: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the settings of one table, such as "train", as they are hashed into the id."""
         keys = {name: f"{table}.{name}" for name in values}
         return {name: self.counted_as.get(key, values[name]) for name, key in keys.items() if key not in self.omitted}
 
 
 class Run(Stored):
-    """What a record and a failure have in common."""
+    """The fields that a record, a failure and a plan have in common."""
 
     format: Literal[1, 2, 3, 4]
     method: str
@@ -126,18 +135,20 @@ class Run(Stored):
     settings: StoredSettings
     content: Content
     k: Literal[1, 3, 5]
-    filtered: bool = False  # its images have several true attributes, and the filtered figures chose its checkpoint
+    filtered: bool = False  # images have several true attributes, so the filtered metrics chose the checkpoint
     published_split: bool
     processes: int
     marks: Marks
     id_rule: IdRule = IdRule()
     parent: Parent | None = None
-    parent_version: int | None = None  # of the built-in method that a plugin extends, if its own version hides that
-    former_choices: dict[str, Any] | None = None  # what the id holds, if its row was started under an earlier format
+    # The version of the built-in method that a plugin extends, if the plugin also sets a version of its own.
+    parent_version: int | None = None
+    # What the id holds in place of `choices()`, if the experiment was started under an earlier format.
+    former_choices: dict[str, Any] | None = None
     declared: dict[str, str] = Field(default_factory=dict)  # what the author of imported scores says about them
 
     def conditions(self) -> dict[str, Any]:
-        """What runs must share to be ranked together."""
+        """Returns the values that runs must share to be ranked together."""
         protocol = self.id_rule.apply("protocol", dict(self.settings.protocol))
         protocol |= {"backbone": self.content.backbone, "words": self.content.words}
         if self.content.backbone_config:
@@ -149,7 +160,7 @@ class Run(Stored):
         return {"split": self.content.split, "k": self.k, "imported": self.marks.imported, **protocol}
 
     def choices(self) -> dict[str, Any]:
-        """What else runs of one method must share to be averaged."""
+        """Returns the other values that runs of one method must share to be averaged."""
         tables = {"train": self.settings.train, "method": self.settings.method}
         if self.content.files:
             tables["method"] = renamed(self.settings.method, self.content.files)
@@ -167,11 +178,14 @@ class Run(Stored):
         }
 
     def declared_id(self) -> str:
-        """A pure function of all that was declared and can change the figures, but for the seed."""
+        """Returns a hash of every declared input that can change the results, except the seed."""
         return digest([self.method, self.conditions(), self.choices()])[:12]
 
     def identity(self) -> str:
-        """The id under which the experiment is stored and shown. One that an earlier format started keeps its id."""
+        """Returns the id under which the experiment is stored and shown.
+
+        An experiment that was started under an earlier format keeps the id that it had then.
+        """
         conditions = self.conditions()
         if self.keeps_id_without_backbone_config:
             conditions["backbone"] = self.content.backbone
@@ -182,6 +196,7 @@ class Run(Stored):
         return digest([self.method, conditions, choices])[:12]
 
     def marked(self, **marks: object) -> Self:
+        """Returns a copy with these marks set."""
         return self.model_copy(update={"marks": self.marks.model_copy(update=marks)})
 
     def inheriting(self, parents: Marks) -> Self:
@@ -202,10 +217,12 @@ class Run(Stored):
 
     @property
     def keeps_id_without_backbone_config(self) -> bool:
+        """Whether the id is from before the backbone's configuration was hashed into ids."""
         return _BACKBONE_CONFIG in self.id_rule.omitted
 
     @property
     def is_derived(self) -> bool:
+        """Whether the run starts from another experiment's weights, or rescores them."""
         return self.marks.rescored or bool(self.settings.train.get("init_from"))
 
     @property
@@ -219,14 +236,18 @@ class Run(Stored):
 
     @property
     def borrowed_preset(self) -> str | None:
+        """The name of the preset, if the run was trained with a preset from another dataset."""
         preset = self.settings.preset
         return preset if self.marks.trained and preset != self.dataset else None
 
     def header(self) -> dict[str, Any]:
+        """Returns only the fields of `Run`."""
         return {name: getattr(self, name) for name in Run.model_fields}
 
 
 class EpochRecord(Stored):
+    """The losses and the val AUC of one epoch."""
+
     epoch: int
     losses: dict[str, float]
     val_auc: float | None = None  # at the dataset's k
@@ -234,31 +255,36 @@ class EpochRecord(Stored):
 
 
 class Record(Run):
+    """The result of one finished seed, as result.json stores it."""
+
     metrics: Metrics
-    epoch: int | None = None  # of the chosen checkpoint
+    epoch: int | None = None  # the epoch of the chosen checkpoint
     option: float | None = None
-    without_adaptation: dict[str, dict[str, float]] = Field(default_factory=dict)  # val's and test's figures
+    without_adaptation: dict[str, dict[str, float]] = Field(default_factory=dict)  # the val and test metrics
     val_curve: list[EpochRecord] = Field(default_factory=list)
-    stream: str | None = None
+    stream: str | None = None  # a digest of the sample order
     resumed: list[int] = Field(default_factory=list)
     details: Details
-    notes: list[str] = Field(default_factory=list)  # for the user, on how it was trained
+    notes: list[str] = Field(default_factory=list)  # remarks for the user on how the seed was trained
     inference: dict[str, float] = Field(default_factory=dict)  # the costs of one image, which seed 0 measures
-    parameters: int | None = None  # how many were trained
+    parameters: int | None = None  # the number of trained parameters
     weights: str = ""  # a digest of the saved model
     scores: dict[str, str] = Field(default_factory=dict)  # digests of the per-image scores of val and test
     parent_weights: str = ""  # a digest of the saved model that a derived seed started from
     probe: Probe | None = None
-    reads: dict[str, str] = Field(default_factory=dict)  # digests of what the method read and had not declared
+    reads: dict[str, str] = Field(default_factory=dict)  # digests of the files that the method read but did not declare
     versions: dict[str, str] = Field(default_factory=dict)
     hardware: dict[str, Any] = Field(default_factory=dict)
     times: dict[str, Any] = Field(default_factory=dict)
 
     def headline(self, part: str) -> str:
+        """Returns the headline metric as text, such as "val AUC@1 12.3"."""
         return f"{self.headline_metric.name(part)} {getattr(self.metrics, part)[self.auc_key]:.1f}"
 
 
 class Failure(Run):
+    """A seed that failed, as failure.json stores it."""
+
     error: str
 
 

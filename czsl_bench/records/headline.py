@@ -11,15 +11,15 @@ class Headline:
     k: int
 
     def key(self, metric: str = "auc", k: int | None = None) -> str:
-        """The key in a record's metrics, such as `auc@1` or `hm_filtered@3`."""
+        """Returns the key in a record's metrics, such as `auc@1` or `hm_filtered@3`."""
         suffix = "_filtered" if self.filtered else ""
         return f"{metric}{suffix}@{k or self.k}"
 
     def name(self, split: str, heading: str = "AUC") -> str:
-        """The name for people, such as "val AUC@1" or "test filtered AUC@3"."""
+        """Returns the name that is shown to users, such as "val AUC@1" or "test filtered AUC@3"."""
         kind = "filtered " if self.filtered else ""
         return f"{split} {kind}{heading}@{self.k}"
 
     def title(self, split: str, heading: str = "AUC") -> str:
-        """The name with a capital, for an axis or a heading."""
+        """Returns the name with a capital letter, for an axis or a heading."""
         return self.name(split.title(), heading)

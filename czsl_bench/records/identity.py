@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 
 def id_rule(settings: Settings, config: BaseModel, trained_in_open_world: bool = False) -> IdRule:
-    """Reads from the settings' markers which of them the id leaves out, and which it holds with another value."""
-    omitted, counted_as = [], {}
+    """Reads from the settings' markers which of them the id leaves out, and which it hashes with another value."""
+    omitted = []
+    counted_as = {}
     for table, values in {"protocol": settings.protocol, "train": settings.train, "method": config}.items():
         for name, field in type(values).model_fields.items():
-            key, value = f"{table}.{field.serialization_alias or name}", getattr(values, name)
+            key = f"{table}.{field.serialization_alias or name}"
+            value = getattr(values, name)
             effective = _effective_value(field, value, settings)
             if not _is_in_id(field, effective, settings, trained_in_open_world):
                 omitted.append(key)
@@ -62,7 +64,7 @@ def _is_in_id(field: FieldInfo, value: Any, settings: Settings, trained_in_open_
 
 
 def stored(settings: Settings, files: Iterable[SideFile] = ()) -> StoredSettings:
-    """Returns the settings as a record has them. Files have only their names, as a record holds no absolute path."""
+    """Returns the settings as a record stores them. Paths become file names, as a record holds no absolute path."""
     values = settings.model_dump(mode="json")
     family, _, model = settings.protocol.backbone.partition(":")
     values["protocol"]["words"] = [Path(source).name for source in settings.protocol.words]
@@ -92,6 +94,7 @@ def declared(
 
 
 def open_world_settings(config: type[BaseModel]) -> list[str]:
+    """Returns the names of the method's settings that have an effect only in the open world."""
     return [config.model_fields[name].alias or name for name, _ in marked_fields(config, OpenWorldOnly)]
 
 
@@ -101,9 +104,10 @@ def rescored(trained: Run, settings: Settings, plugin: "Plugin", needs: "Needs")
     fields["content"] = trained.content.model_copy(update={"code": fields["content"].code})
     protocol = fields["settings"].protocol.model_copy(update={"backbone": trained.settings.protocol.backbone})
     fields["settings"] = fields["settings"].model_copy(update={"protocol": protocol})
-    former, own = trained.former_choices, open_world_settings(plugin.load().Config)
+    former = trained.former_choices
+    own = open_world_settings(plugin.load().Config)
     if former and any(former.get(f"method.{name}") != settings.method[name] for name in own):
-        former = None  # an earlier format's id would not tell them apart
+        former = None  # an id of an earlier format would not tell the two values apart
     run = Run.model_validate(trained.header() | fields | {"format": FORMAT, "former_choices": former})
     if trained.keeps_id_without_backbone_config:
         run = run.with_backbone_config(trained.content.backbone_config)
@@ -112,7 +116,7 @@ def rescored(trained: Run, settings: Settings, plugin: "Plugin", needs: "Needs")
 
 
 def under_stored_id(run: Run, earlier: Run) -> Run:
-    """Returns `run` with the id of a stored experiment that declared the same under an earlier format."""
+    """Returns `run` with the id of `earlier`, a stored experiment of an earlier format with the same inputs."""
     if earlier.keeps_id_without_backbone_config and not run.keeps_id_without_backbone_config:
         run = run.with_backbone_config(run.content.backbone_config)
     if run.identity() == earlier.identity():

@@ -11,15 +11,16 @@ from czsl_bench.files import write_atomically
 from czsl_bench.records.formats import FAILURE, FORMAT, RESULT, AnyRun, Failure, Record
 from czsl_bench.records.migrations import ledger_reads, migrated
 
-_READS = "reads.json"  # beside a record that had to leave an absolute path out
+_READS = "reads.json"  # it holds the absolute paths that the record beside it must leave out
 _ELSEWHERE = ".../"
 
 
 class NewerFormat(UserError):
-    pass
+    """A record has a format that only a newer release can read."""
 
 
 def read_run(kind: type[AnyRun], path: Path) -> AnyRun:
+    """Reads and migrates a record, a failure or a plan. Raises UserError if the file is missing or damaged."""
     try:
         return migrated(kind.model_validate_json(path.read_bytes()))
     except OSError as error:
@@ -34,6 +35,7 @@ def read_run(kind: type[AnyRun], path: Path) -> AnyRun:
 
 
 def write_run(run: Record | Failure, folder: Path) -> None:
+    """Writes a record or a failure into a seed's folder. A record replaces an earlier failure."""
     if isinstance(run, Record) and any(Path(name).anchor for name in run.reads):
         write_atomically(folder / _READS, json.dumps(run.reads, indent=1))
         reads = {_ELSEWHERE + Path(name).name if Path(name).anchor else name: x for name, x in run.reads.items()}
@@ -45,7 +47,7 @@ def write_run(run: Record | Failure, folder: Path) -> None:
 
 
 def reads_of(record: Record, folder: Path) -> dict[str, str]:
-    """Those of a seed's undeclared reads whose place is known."""
+    """Returns the digests of the undeclared files that a seed read, leaving out those whose path is unknown."""
     if record.format < 3 and (ledger := ledger_reads(folder.parent)) is not None:
         return ledger
     if any(name.startswith(_ELSEWHERE) for name in record.reads):

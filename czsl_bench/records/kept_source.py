@@ -1,4 +1,4 @@
-"""The source and the side files of a stored run, as this machine has them."""
+"""Finds the source and the side files of a stored run on this machine."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -14,16 +14,23 @@ from czsl_bench.records import migrations
 from czsl_bench.records.layout import Origin, StoredRow
 from czsl_bench.records.packs import FILES
 
-Accepts = Callable[[Plugin], bool]  # whether the user will run this source
+Accepts = Callable[[Plugin], bool]  # returns whether the user agrees to run this source
 
 
 def is_the_rows(plugin: Plugin, row: StoredRow) -> bool:
-    """Whether the row was made by this code, but for comments and formatting. A built-in method goes by its version."""
+    """Returns whether the experiment was run with this code, ignoring comments and formatting.
+
+    The result is always true for a built-in method, which is identified by its version.
+    """
     return row.run.built_in or migrations.has_code(row.run, row.folder, plugin)
 
 
 def source_of(row: StoredRow, method_file: str | None, skipped: Collection[Path] = ()) -> Plugin:
-    """The one named; else the present one if it is the row's; else the row's copy; else the present one."""
+    """Returns the method's source for a stored experiment.
+
+    It is the first that exists of: `method_file`; the current source, if it has the experiment's code; the experiment's
+    own copy, if that has the code; and any other source of that name.
+    """
     if method_file:
         return _named(row, method_file, skipped)
     found = []
@@ -34,7 +41,9 @@ def source_of(row: StoredRow, method_file: str | None, skipped: Collection[Path]
     if own := next((plugin for plugin in found if is_the_rows(plugin, row)), None):
         return own
     kept = kept_copy(row)
-    if plugin := kept if kept and is_the_rows(kept, row) else next(iter(found), kept):
+    if kept and is_the_rows(kept, row):
+        return kept
+    if plugin := next(iter(found), kept):
         return plugin
     raise UserError(
         f"The method {row.run.method} is not here, and the run has no copy of it. Give it to --method-file."
@@ -42,6 +51,7 @@ def source_of(row: StoredRow, method_file: str | None, skipped: Collection[Path]
 
 
 def require_trust(plugin: Plugin, accepts: Accepts) -> None:
+    """Asks the user about source that they have not trusted yet. Raises UserError if they decline."""
     if not is_trusted(plugin):
         if not accepts(plugin):
             raise UserError(
@@ -52,7 +62,9 @@ def require_trust(plugin: Plugin, accepts: Accepts) -> None:
 
 
 def kept_copy(row: StoredRow) -> Plugin | None:
-    origin, folder = Origin.of(row.run, row.folder), row.folder.resolve()
+    """Returns the copy of the method's source in the experiment's folder, or None if there is none."""
+    origin = Origin.of(row.run, row.folder)
+    folder = row.folder.resolve()
     if origin.target:
         stem = folder.joinpath(KEPT_SOURCE, *origin.target.partition(":")[0].split("."))
         paths = [stem / "__init__.py", stem.with_suffix(".py")]
@@ -61,15 +73,18 @@ def kept_copy(row: StoredRow) -> Plugin | None:
     if row.run.built_in or not (path := next(filter(Path.is_file, paths), None)):
         return None
     plugin = Plugin.read(registry.Entry(row.run.method, path, KEPT_SOURCE if origin.target else None, origin.target))
-    plugin, original = replace(plugin, copied_from=plugin.home), Path(origin.method)
+    plugin = replace(plugin, copied_from=plugin.home)
+    original = Path(origin.method)
     home = original.parent if plugin.snapshot.is_folder else original
-    if original.is_absolute() and home.parent.is_dir():  # it finds what lay beside it only from where it was
+    # The source can find the files that were beside it only if it runs as if at its original path.
+    if original.is_absolute() and home.parent.is_dir():
         return plugin.as_if_at(original)
     return plugin
 
 
 def _named(row: StoredRow, wanted: str, skipped: Collection[Path]) -> Plugin:
-    path, folder = Path(wanted).resolve(), row.folder.resolve()
+    path = Path(wanted).resolve()
+    folder = row.folder.resolve()
     if path.exists() and path.is_relative_to(folder) and path != folder and (kept := kept_copy(row)):
         return kept
     entries = registry.method_entries(wanted)
@@ -78,8 +93,12 @@ def _named(row: StoredRow, wanted: str, skipped: Collection[Path]) -> Plugin:
 
 
 def side_file_places(row: StoredRow, root: Path) -> tuple[dict[str, str], list[str]]:
-    """Where each side file is now, by its name in the record; and the names of those that are nowhere as they were."""
-    places, lost = dict(Origin.of(row.run, row.folder).files), []
+    """Returns the current path of each side file by its name in the record, and the names of the lost files.
+
+    A file is lost if no copy with the recorded digest is found.
+    """
+    places = dict(Origin.of(row.run, row.folder).files)
+    lost = []
     for name, wanted in row.run.content.files.items():
         candidates = [
             name,

@@ -1,4 +1,4 @@
-"""Where a run's files lie, and what they say about its state."""
+"""The layout of the runs folder."""
 
 import json
 import re
@@ -19,12 +19,13 @@ ORIGIN = "origin.json"  # beside the seeds' folders
 
 
 def file_name(name: str) -> str:
+    """Returns a name in a form that is safe as the name of a file or a folder."""
     return re.sub(r"[^\w+.-]", "_", name).lstrip(".")[:100] or "_"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where this machine had a run's inputs. It is kept out of the record, which holds no path."""
+    """The paths of a run's inputs on this machine. They are stored apart from the record, which holds no path."""
 
     dataset: str
     method: str
@@ -38,6 +39,7 @@ class Origin:
 
     @classmethod
     def of(cls, run: Run, folder: Path) -> "Origin":
+        """Reads origin.json from an experiment's folder. Without that file, the names in the record are used."""
         path = folder / ORIGIN
         if not path.exists():
             return cls(run.dataset, run.method, run.settings.protocol.backbone)
@@ -49,9 +51,11 @@ class Origin:
 
 @dataclass(frozen=True)
 class StoredRow:
+    """An experiment's folder, with the header that says which experiment it holds."""
+
     run: Run  # its plan, or any of its seeds
-    folder: Path  # the one above its seeds'
-    finished: Sequence[Path] = ()  # the folders of its seeds that have a record, wherever they lie
+    folder: Path  # the folder that holds the seeds' folders
+    finished: Sequence[Path] = ()  # the folders of its finished seeds, wherever they are
 
     def reads(self) -> dict[str, str]:
         """Returns the digests of the undeclared files that its finished seeds read."""
@@ -60,14 +64,14 @@ class StoredRow:
 
 
 class RunsFolder:
-    """RUNS/dataset/method-identity/seed-N, or wherever under RUNS a finished seed has been copied to."""
+    """Finds each seed's folder: RUNS/DATASET/METHOD-ID/seed-N, or wherever under RUNS a finished seed was copied."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
-        # The finished seeds' folders, by the names of the experiment's folder and of their own.
+        # The finished seeds' folders, by the name of the experiment's folder and then by their own name.
         self._finished = defaultdict[str, dict[str, Path]](dict)
         self._headers: dict[Path, Path] = {}  # a file for each experiment, by its folder
-        # Only the files' places are taken from the scan, as planning reads just the records that it needs.
+        # Only the paths are collected here, because planning reads just the records that it needs.
         for path in stored_files(self.root):
             folder = path.parent
             if path.name == RESULT:
@@ -77,7 +81,7 @@ class RunsFolder:
                 self._headers[folder] = path
 
     def rows_of(self, method: str) -> Iterator[StoredRow]:
-        """Each experiment of this method that has been started."""
+        """Yields each experiment of this method that has been started."""
         for folder, path in self._headers.items():
             if folder.name.rpartition("-")[0] == file_name(method):
                 with suppress(UserError):  # the sweep reports damage, where it matters
@@ -88,8 +92,10 @@ class RunsFolder:
         return StoredRow(run, folder, [seeds[name] for name in seeds if re.fullmatch(r"seed-\d+", name)])
 
     def experiment(self, run: Run) -> Path:
+        """Returns the usual folder of the run's experiment."""
         return self.root / file_name(run.dataset) / f"{file_name(run.method)}-{run.identity()}"
 
     def seed(self, run: Run, seed: int) -> SeedFolder:
+        """Returns the folder in which the seed has finished, or otherwise its usual folder."""
         usual = self.experiment(run) / f"seed-{seed}"
         return SeedFolder(self._finished[usual.parent.name].get(usual.name, usual))

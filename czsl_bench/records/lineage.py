@@ -11,14 +11,16 @@ PROBE = "probe"  # the key in `reads` that keeps apart the seeds whose probes di
 
 
 def completed(runs: Sequence[AnyRun]) -> list[AnyRun]:
-    """Returns the same runs in the same order, with what only the other runs can tell about each."""
+    """Returns the runs in the same order, each completed with the facts that only the other runs can supply."""
     return _with_probe_groups(_with_parents(_with_backbone_configs(runs)))
 
 
 def parent_of(child: Run, parent: Run) -> Parent:
     """Describes the experiment whose weights `child` starts from or rescores."""
-    child_conditions, parent_conditions = child.conditions(), parent.conditions()
-    parent_settings, child_settings = dict(parent.settings.protocol), dict(child.settings.protocol)
+    child_conditions = child.conditions()
+    parent_conditions = parent.conditions()
+    parent_settings = dict(parent.settings.protocol)
+    child_settings = dict(child.settings.protocol)
     differing = {
         name: parent_settings.get(name, "default")
         for name in parent_settings | child_settings
@@ -33,7 +35,7 @@ def parent_of(child: Run, parent: Run) -> Parent:
 
 
 def is_outdated(child: Record, parents: Sequence[Record]) -> bool:
-    """Whether a derived seed came from other weights than its parent has now.
+    """Returns whether a derived seed came from other weights than its parent has now.
 
     Args:
         child: The record of a second stage or of a rescored model.
@@ -42,8 +44,8 @@ def is_outdated(child: Record, parents: Sequence[Record]) -> bool:
     same_seed = [parent for parent in parents if parent.seed == child.seed]
     if same_seed and child.parent_weights and all(parent.weights for parent in same_seed):
         return all(parent.marks.outdated or parent.weights != child.parent_weights for parent in same_seed)
-    # An earlier format has no digest of the weights, and a seed that was removed has left none. A parent that finished
-    # after its child was trained again.
+    # There is no digest to compare if the format is older, or if the parent's seed was removed. The times then decide:
+    # a parent that finished after its child must have been trained again.
     finished = child.times.get("finished")
     if same_seed and all(parent.marks.outdated for parent in same_seed):
         return True
@@ -52,7 +54,7 @@ def is_outdated(child: Record, parents: Sequence[Record]) -> bool:
 
 
 def _with_backbone_configs(runs: Sequence[AnyRun]) -> list[AnyRun]:
-    """An old record is taken to have the configuration of the newer records with the same weights and name."""
+    """Gives an old record the backbone configuration of the newer records that have the same weights and name."""
     configs = defaultdict(set)
     for run in runs:
         if run.content.backbone_config:
@@ -73,11 +75,12 @@ def _with_parents(runs: list[AnyRun]) -> list[AnyRun]:
     if not derived:
         return runs
     ids = [run.identity() for run in runs]
-    places = defaultdict(list)  # in `runs`, by id
+    places = defaultdict(list)  # the indices into `runs`, by id
     for index, identity in enumerate(ids):
         places[identity].append(index)
     parent_ids = {identity: _parent_id(runs[own[0]], runs, places) for identity, own in places.items()}
-    runs, done = list(runs), set[int]()
+    runs = list(runs)
+    done = set[int]()
 
     def complete(index: int) -> None:
         if index in done:
@@ -103,7 +106,7 @@ def _parent_id(run: Run, runs: Sequence[Run], places: dict[str, list[int]]) -> s
 
 
 def _was_rescored_as(trained: Run, rescored: Run) -> bool:
-    """Before format 4, a rescored experiment did not name its parent."""
+    """Returns whether `rescored` came from `trained`. Before format 4, a rescored run did not name its parent."""
     if trained.marks.rescored or trained.method != rescored.method:
         return False
     if trained.settings.protocol.world == rescored.settings.protocol.world:
@@ -115,7 +118,7 @@ def _was_rescored_as(trained: Run, rescored: Run) -> bool:
 
 
 def _with_parent(child: AnyRun, parents: Sequence[Run]) -> AnyRun:
-    """`parents` are the stored seeds, failures and plans of the child's parent."""
+    """Gives the child its parent's description and marks. `parents` are the parent's records, failures and plans."""
     records = [run for run in parents if isinstance(run, Record)]
     same_seed = [record for record in records if record.seed == child.seed]
     if child.parent is None:
@@ -125,7 +128,10 @@ def _with_parent(child: AnyRun, parents: Sequence[Run]) -> AnyRun:
 
 
 def _with_probe_groups(runs: list[AnyRun]) -> list[AnyRun]:
-    """Two commands that run at the same time, or in two folders, can give one experiment seeds that behave unalike."""
+    """Separates the seeds of one experiment whose probes differ.
+
+    Such seeds can come from two commands that ran at the same time, or in two folders.
+    """
     probes = defaultdict[Any, dict[int, Probe]](dict)
     for index, run in enumerate(runs):
         if isinstance(run, Record) and run.probe:

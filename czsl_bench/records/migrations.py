@@ -1,4 +1,4 @@
-"""All that knows formats 1 to 3. Their records are migrated in memory, and their files stay as they are."""
+"""All code that knows formats 1 to 3. Their records are migrated in memory, and their files stay unchanged."""
 
 import functools
 import json
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from czsl_bench.plugins.plugin import Plugin
 
 _RULE_OF_FORMAT_1 = IdRule(omitted=("train.checkpoint_every", "train.workers"))
-_PROMPTS = "zero-shot"  # from which the other prompt methods descend
+_PROMPTS = "zero-shot"  # the method that the other prompt methods extend
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def _facts() -> dict[str, Any]:
 
 
 def migrated(run: AnyRun) -> AnyRun:
-    """As today's format would have it. It keeps its number, and the id that it shows."""
+    """Returns the run as the current format would have it. Its format number and its id stay the same."""
     if run.format >= 3:
         was_corrected = run.built_in and _facts()["trained_wrongly"].get(run.method) == run.method_version
         return run.marked(outdated=True) if was_corrected else run
@@ -59,7 +59,10 @@ def _marks(run: Run) -> dict[str, Any]:
 
 
 def _is_of_chosen_model(record: Record) -> bool:
-    """The trained model was scored, whose unsaved state might be that of a later epoch."""
+    """Returns whether the record's val AUC is that of its chosen epoch.
+
+    Earlier releases scored the model that was in memory, whose unsaved state could be that of a later epoch.
+    """
     chosen = next((entry.val_auc for entry in record.val_curve if entry.epoch == record.epoch), None)
     if chosen is None:
         return True
@@ -68,24 +71,31 @@ def _is_of_chosen_model(record: Record) -> bool:
 
 
 def checkpoint_notes(notes: dict[str, Any]) -> dict[str, Any]:
-    """Of a checkpoint or a model."""
+    """Returns the notes of a checkpoint or a saved model, with defaults for the keys that earlier releases lack."""
     return {"input_shapes": {}, "optimizers": {}} | notes
 
 
 def ledger_reads(row: Path) -> dict[str, str] | None:
-    """Format 2 listed a whole row's reads beside its seeds. A file's first digest stood, unless the method wrote it."""
+    """Reads reads.jsonl, in which format 2 listed the files that all seeds of an experiment read.
+
+    A file's first digest counts, unless the method itself wrote the file. The result is None if there is no list.
+    """
     if not (path := row / "reads.jsonl").exists():
         return None
     entries: dict[str, str | None] = {}
     for line in path.read_bytes().splitlines():
-        with suppress(ValueError, TypeError):  # a line that a kill cut short
+        with suppress(ValueError, TypeError):  # a killed process may have left half a line
             name, found = json.loads(line)
             entries[name] = found and entries.get(name, found)
     return {name: found for name, found in entries.items() if found}
 
 
 def has_code(run: Run, row: Path, plugin: "Plugin") -> bool:
-    """Whether this is the run's code. Format 1 knew it letter for letter, and its row's plan may have more."""
+    """Returns whether the plugin has the code that the run was made with.
+
+    Format 1 hashed the exact text, including comments. The experiment's plan or its copy of the source can still show
+    that only comments and formatting have changed.
+    """
     if run.content.code:
         return run.content.code in (plugin.snapshot.code, plugin.snapshot.exact_code)
     with suppress(OSError, ValueError, KeyError):
@@ -100,22 +110,25 @@ def has_code(run: Run, row: Path, plugin: "Plugin") -> bool:
 
 
 def _had_wrong_prompts(run: Run, plugin: "Plugin", names: Sequence[str]) -> bool:
-    """Format 1's took only dots for spaces."""
+    """Returns whether the run's prompts differ from the current ones. Format 1 turned only dots into spaces."""
     reworded = (as_words(name).split() != name.lower().replace(".", " ").split() for name in names)
     return run.format == 1 and _PROMPTS in plugin.built_in_lineage() and any(reworded)
 
 
 def computes_the_same(run: Run, row: Path, plugin: "Plugin", names: Sequence[str]) -> bool:
-    """Whether a run of an earlier format was trained by what this method is today. `names` are the dataset's."""
+    """Returns whether the method still computes what it did for a run of an earlier format.
+
+    `names` are the dataset's attributes and objects.
+    """
     if run.built_in != plugin.built_in or not (run.built_in or has_code(run, row, plugin)):
         return False
     lineage = plugin.built_in_lineage()
-    as_then = all(version == _facts()["versions"].get(name, 1) for name, version in lineage.items())
-    return as_then and not _had_wrong_prompts(run, plugin, names)
+    same_versions = all(version == _facts()["versions"].get(name, 1) for name, version in lineage.items())
+    return same_versions and not _had_wrong_prompts(run, plugin, names)
 
 
 def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[str, Any] | None:
-    """The method's settings under which it scores a stored model as its run did. None if no settings do."""
+    """Returns the method's settings that score a stored model as its run did, or None if no settings do."""
     if run.format >= 3:
         return run.settings.method if (run.method_version, run.parent_version) in _scoring_alike(plugin) else None
     settings = dict(run.settings.method)
@@ -128,7 +141,7 @@ def scoring_settings(run: Run, plugin: "Plugin", names: Sequence[str]) -> dict[s
 
 
 def _scoring_alike(plugin: "Plugin") -> Iterator[tuple[int, int | None]]:
-    """Yields the versions, of the method and of the built-in one that it extends, whose models it can score."""
+    """Yields each (version, version of the built-in base method) whose saved models the plugin can score."""
     version, parent_version = plugin.versions()
     yield version, parent_version
     if earlier := _facts()["trained_wrongly"].get(next(iter(plugin.built_in_lineage()), None)):
@@ -136,7 +149,10 @@ def _scoring_alike(plugin: "Plugin") -> Iterator[tuple[int, int | None]]:
 
 
 def for_the_other_world(run: Run, plugin: "Plugin") -> dict[str, Any]:
-    """A closed run recorded the nine thresholds that were then the default, and never used them."""
+    """Returns the method's settings that must change to rescore an old run.
+
+    Before format 3, a closed-world run recorded the default of nine thresholds, but never used them.
+    """
     unused = run.format < 3 and run.settings.protocol.world == "closed"
     ours = plugin.built_in_lineage().keys() & _facts()["with_thresholds"]
     if unused and ours and run.settings.method.get("thresholds") == 9:

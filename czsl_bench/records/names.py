@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Pointer(Stored):
-    """What a name means for one method on one dataset."""
+    """The experiments that a name points to, for one method on one dataset."""
 
     name: str  # the method's own name, a variant, or what --name gave
     method: str
@@ -34,12 +34,12 @@ class Pointer(Stored):
 class SuiteRun(Stored):
     """The experiment that a suite last ran for one method, variant, dataset and cell of its grids."""
 
-    suite: str  # the file's name, without its ending
+    suite: str  # the file's name, without its suffix
     method: str
     variant: str | None
     dataset: str
     cell: str  # as JSON
-    settings: str  # a digest of those that the suite gave it
+    settings: str  # a digest of the settings that the suite gave it
     rescored: bool
     id: str
     parent: str = ""  # the id of the experiment that a rescored one rescores
@@ -53,11 +53,14 @@ class SuiteRun(Stored):
 
 
 class Names(Stored):
+    """The content of names.json."""
+
     format: Literal[1] = 1
     pointers: list[Pointer] = Field(default_factory=list)
     suite_runs: list[SuiteRun] = Field(default_factory=list)
 
     def including(self, pointers: Sequence[Pointer], suite_runs: Sequence[SuiteRun]) -> "Names":
+        """Returns a copy with these entries added. Each replaces an existing entry with the same key."""
         return Names(
             pointers=list({pointer.key: pointer for pointer in (*self.pointers, *pointers)}.values()),
             suite_runs=list({run.key: run for run in (*self.suite_runs, *suite_runs)}.values()),
@@ -65,6 +68,7 @@ class Names(Stored):
 
 
 def read_names(runs: Path) -> Names:
+    """Reads names.json from a runs folder. If there is no such file, there are no names."""
     path = runs / NAMES
     if not path.exists():
         return Names()
@@ -78,7 +82,11 @@ def read_names(runs: Path) -> Names:
 
 
 def move_names(runs: Path, pointers: Sequence[Pointer], suite_runs: Sequence[SuiteRun]) -> None:
-    """The lock keeps two commands from losing each other's names. Readers need none, as the file is replaced whole."""
+    """Stores these entries in names.json.
+
+    The lock keeps two commands from losing each other's names. Readers need no lock, as the file is replaced
+    atomically.
+    """
     stored = read_names(runs)
     if stored.including(pointers, suite_runs) == stored:
         return

@@ -26,20 +26,21 @@ from czsl_bench.records.seed_folder import SeedFolder
 MANIFEST = "pack.json"
 FILES = "files"  # in an experiment's folder, with a folder for each declared file's digest
 PACK_FORMAT = 1
-MAX_BYTES, MAX_FILES = 50_000_000_000, 100_000
+MAX_BYTES = 50_000_000_000
+MAX_FILES = 100_000
 _LARGEST_MANIFEST = 500 * MAX_FILES  # bytes
 log = logging.getLogger(__name__)
 
 
 class Choice(NamedTuple):
-    """Where val placed a packed experiment among its method's experiments, in the folder that it came from."""
+    """A packed experiment's rank on val among its method's experiments, in the runs folder that it came from."""
 
     val_rank: int
     alternatives: int
 
 
 class Manifest(Stored):
-    """pack.json. A pack from before 0.3.0 has none of these fields."""
+    """The content of pack.json. A pack from before 0.3.0 has none of these fields."""
 
     choices: dict[str, Choice] = Field(default_factory=dict)  # by id
     seeds: dict[str, list[int]] = Field(default_factory=dict)  # by id: all that had finished, whether packed or not
@@ -49,7 +50,7 @@ class Manifest(Stored):
 
     @classmethod
     def of(cls, folder: Path) -> "Manifest":
-        """`folder` is an unpacked pack, or the folder of an experiment in one."""
+        """Reads the manifest. `folder` is an unpacked pack, or the folder of an experiment in one."""
         path = folder / MANIFEST if (folder / MANIFEST).exists() else folder.parents[1] / MANIFEST
         try:
             return cls.model_validate_json(path.read_bytes())
@@ -58,22 +59,25 @@ class Manifest(Stored):
 
 
 def choices(folder: Path) -> dict[str, Choice]:
-    """By id, for an opened pack."""
+    """Returns the rank on val of each experiment in an opened pack, by its id."""
     return Manifest.of(folder).choices
 
 
 def require_size(path: Path, files: int, total: int) -> None:
+    """Raises UserError if a pack has too many files, or if their `total` size in bytes is too large."""
     if files > MAX_FILES or total > MAX_BYTES:
         raise UserError(f"{path} is refused: a pack holds at most {size(MAX_BYTES)} in {MAX_FILES:,} files.")
 
 
 def opened(path: Path) -> Path:
-    """Returns the pack's folder in this user's cache or, if it holds one experiment and its parents, that one's folder.
+    """Unpacks a pack into the user's cache, and returns its folder.
 
-    It refuses a pack whose metrics do not follow from its scores.
+    If the pack holds just one experiment and its parents, the result is that experiment's folder. Raises UserError if
+    the pack's metrics do not follow from its scores.
     """
     folder = unpacked(path)
-    experiments, parents = scan(folder).experiments, Manifest.of(folder).parents
+    experiments = scan(folder).experiments
+    parents = Manifest.of(folder).parents
     for result in experiments:
         for file, run in result.files.items():
             if not isinstance(run, Record):
@@ -92,7 +96,7 @@ def opened(path: Path) -> Path:
 
 
 def unpacked(path: Path) -> Path:
-    """A pack is unpacked once for its content."""
+    """Unpacks a pack into a cache folder that is named by its digest, unless that folder exists, and returns it."""
     if not os.path.isfile(path):
         raise UserError(f"There is no pack {path}. Check the path.")
     try:
@@ -113,7 +117,7 @@ def unpacked(path: Path) -> Path:
         scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".unpacking-"))
         try:
             unpack(path, scratch)
-            with suppress(OSError):  # another command was quicker
+            with suppress(OSError):  # another command has just unpacked the same pack
                 scratch.rename(folder)
         except BadFile as error:
             raise UserError(f"{path} is damaged: it {error}. Get it again.") from None

@@ -10,6 +10,8 @@ from czsl_bench.records.figures import Stored
 
 
 class Probe(Stored):
+    """The numbers that one probe computed."""
+
     torch_version: str  # such as "2.9". Another version may draw other random numbers from the same seed.
     half_precision: bool = False
     numbers: dict[str, list[float]] = Field(default_factory=dict)  # by what they are, such as "scores"

@@ -17,8 +17,13 @@ from czsl_bench.records.selection import Selection
 
 
 def _paths_of(selection: Selection) -> Iterator[Path]:
-    """A folder goes whole only if it has a name that we gave it. From any other, just the record goes."""
-    row, seed, named = selection.row, selection.seed, selection.path
+    """Yields the paths to delete.
+
+    A whole folder is deleted only if it has a name that czsl-bench gave it. In any other folder, only the record is.
+    """
+    row = selection.row
+    seed = selection.seed
+    named = selection.path
     if named and not row.files:  # the folder of a seed that has no record yet
         yield named
     for file, run in row.files.items():
@@ -39,8 +44,9 @@ def _link_above(path: Path, root: Path) -> Path | None:
 
 
 def _dependants(selection: Selection) -> list[ResultSet]:
-    """Its children, their children, and so on."""
-    found, parents = list[ResultSet](), {selection.row.identity}
+    """Returns the experiments that derive from the selected one, directly or through others."""
+    found: list[ResultSet] = []
+    parents = {selection.row.identity}
     while children := [
         result
         for result in selection.others
@@ -53,15 +59,20 @@ def _dependants(selection: Selection) -> list[ResultSet]:
 
 @dataclass(frozen=True)
 class Removal:
+    """What `czsl-bench remove` is about to delete."""
+
     title: str
     paths: list[Path]
     finished_seeds: int
-    left: list[Path]  # copies that lie behind a link, and so may be someone else's
+    left: list[Path]  # copies that are kept, because they are behind a link and so may be someone else's
     dependants: list[ResultSet]  # the experiments that were derived from this one's weights
 
     @classmethod
     def of(cls, selection: Selection, runs: Path) -> "Removal":
-        row, seed, root = selection.row, selection.seed, runs.absolute()
+        """Plans the removal. Raises UserError if there is nothing that may be deleted."""
+        row = selection.row
+        seed = selection.seed
+        root = runs.absolute()
         if selection.path and not selection.path.is_relative_to(root):
             root = selection.path.parent
         found = sorted({path for path in _paths_of(selection) if path.exists()})
@@ -105,11 +116,12 @@ class Removal:
             yield
 
     def require_idle(self) -> None:
+        """Raises UserError if one of the seeds is being trained."""
         with self._locked():
             pass
 
     def carry_out(self) -> None:
-        """Of a link, only the link goes."""
+        """Deletes the paths. For a symbolic link, only the link is deleted."""
         with self._locked():
             for path in self.paths:
                 if path.is_symlink() or path.is_file():

@@ -1,4 +1,4 @@
-"""The one description of an experiment's results. Tables, plots, comparisons, packs and `status` all read it."""
+"""Describes an experiment's results. Tables, plots, comparisons, packs and `status` all use this description."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -15,7 +15,10 @@ from czsl_bench.records.headline import Headline
 from czsl_bench.records.lineage import PROBE
 
 # What an experiment takes from the backbone, in the order of a table's blocks.
-LAST_STAGE, EARLIER_STAGES, OWN_NETWORK = READS = "the last stage", "earlier stages", "features of its own"
+LAST_STAGE = "the last stage"
+EARLIER_STAGES = "earlier stages"
+OWN_NETWORK = "features of its own"
+READS = (LAST_STAGE, EARLIER_STAGES, OWN_NETWORK)
 _EARLIER_STAGES = ("stage1", "stage2", "stage3")
 _NEARLY_ALL = 0.99  # of the backbone's weights
 _LATE = 0.9  # of the epochs
@@ -25,6 +28,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Groups the items by a key, and keeps their order."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -32,7 +36,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def metric_of(record: Record, key: str) -> float | None:
-    """One seed's metric, by a key such as `test_auc@1`. None if the record lacks it."""
+    """Returns one seed's metric by a key such as `test_auc@1`, or None if the record lacks it."""
     split, _, name = key.partition("_")
     values = record.metrics.val if split == "val" else record.metrics.test
     if "_at_val_bias" in name:
@@ -52,11 +56,11 @@ class ResultSet:
     files: dict[Path, Run] = field(default_factory=dict)  # copies included
     apart: dict[str, Any] = field(default_factory=dict)  # how these seeds differ from other seeds with the same id
     wanted_seeds: int = 0  # how many a suite wants, if that is known
-    # The scan fills these in, from the other experiments:
+    # The scan fills in these fields, which depend on the other experiments:
     held_names: Sequence[str] = ()  # the names that point to it now
-    shared_images: int | None = None  # as any record on its split has it
-    alternatives: int = 1  # how many experiments its method has in its protocol, with this one
-    val_rank: int = 1  # its place among those
+    shared_images: int | None = None  # `Marks.shared_images` of any record on the same split
+    alternatives: int = 1  # how many experiments its method has under its protocol, including this one
+    val_rank: int = 1  # its rank on val among those
 
     @classmethod
     def of(cls, identity: str, files: dict[Path, Run]) -> "ResultSet":
@@ -65,12 +69,13 @@ class ResultSet:
 
     @cached_property
     def record_files(self) -> dict[int, Path]:
-        """The record of each finished seed, in the order of the seeds. Of a seed and its copies, the first counts."""
+        """The path of each finished seed's record, ordered by seed. If a seed has copies, the first is used."""
         found = {run.seed: path for path, run in reversed(self.files.items()) if isinstance(run, Record)}
         return dict(sorted(found.items()))
 
     @cached_property
     def records(self) -> dict[int, Record]:
+        """The record of each finished seed, ordered by seed."""
         return {seed: run for seed, path in self.record_files.items() if isinstance(run := self.files[path], Record)}
 
     @property
@@ -79,10 +84,12 @@ class ResultSet:
 
     @property
     def runs(self) -> Sequence[Run]:
+        """The records or, if no seed has finished, a failure or the plan."""
         return list(self.records.values()) or [self.run]
 
     @cached_property
     def failed(self) -> list[int]:
+        """The seeds that have failed, and have not finished since."""
         return sorted({run.seed for run in self.files.values() if isinstance(run, Failure)} - self.records.keys())
 
     @cached_property
@@ -105,24 +112,24 @@ class ResultSet:
 
     @cached_property
     def variants(self) -> list[str]:
-        """Those that its seeds were trained as, and the other names that point to it."""
+        """The variants under which its seeds were trained, and the other names that point to it."""
         stored = [run.variant for run in (*self.runs, *self.files.values()) if run.variant]
         return list(dict.fromkeys([*stored, *(name for name in self.held_names if name != self.method)]))
 
     @property
     def names(self) -> list[str]:
-        """What a user may call this experiment, beside its id."""
+        """The names that a user may give for this experiment, besides its id."""
         with_method = [f"{self.method} ({variant})" for variant in self.variants]
         return [self.method, f"{self.method}-{self.run.identity()}", *self.variants, *with_method]
 
     def holds(self, name: str) -> bool:
-        """Whether this name points to it now, and is not just one that it has had."""
+        """Returns whether this name points to the experiment now. A name that it had earlier does not count."""
         spellings = [*self.held_names, *(f"{self.method} ({held})" for held in self.held_names)]
         return name.lower() in map(str.lower, spellings)
 
     @cached_property
     def marks(self) -> Marks:
-        """Each mark that any seed has."""
+        """The marks of all seeds together. The experiment has a mark if any seed has it."""
         first, *others = (run.marks for run in self.runs)
         if all(marks == first for marks in others):
             return first
@@ -134,12 +141,14 @@ class ResultSet:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
+        """The settings by their dotted keys."""
         return settings_of(self.run)
 
     @cached_property
     def protocol(self) -> dict[str, Any]:
         """What experiments must share to be ranked together: the split, the protocol, and their use of the backbone."""
-        protocol, marks = self.run.conditions(), self.marks
+        protocol = self.run.conditions()
+        marks = self.marks
         protocol["finetune"] |= (marks.backbone_trained or 0) >= _NEARLY_ALL
         protocol["test_time"] = marks.test_time
         protocol["trained_elsewhere"] = marks.trained_elsewhere
@@ -155,11 +164,12 @@ class ResultSet:
 
     @cached_property
     def protocol_key(self) -> str:
+        """The protocol as a string, for grouping."""
         return repr(sorted(self.protocol.items()))
 
     @cached_property
     def _acting(self) -> dict[str, Any]:
-        """The conditions as far as they affect the results. A setting with no effect is absent."""
+        """The conditions that affect the results. A setting without effect is left out."""
         names = dict(self.run.settings.protocol)
         protocol = {f"protocol.{name}" if name in names else name: value for name, value in self.protocol.items()}
         return protocol | self.run.choices() | self.apart
@@ -170,29 +180,30 @@ class ResultSet:
         return conditions_of(self.run, self.settings, self._acting)
 
     def described(self, keys: Iterable[str]) -> list[str]:
+        """Describes each of these conditions in a few words."""
         return [self.identity if key == "id" else describe(key, self.conditions.get(key)) for key in keys]
 
     def headline(self) -> Headline:
         return self.run.headline_metric
 
     def metric(self, key: str) -> Seeds:
-        """It is empty if any seed lacks the metric, so that a mean is always over all seeds."""
+        """Returns a metric of each seed. It has no values if any seed lacks it, so a mean is always over all seeds."""
         values = [value for record in self.records.values() if (value := metric_of(record, key)) is not None]
         return Seeds(values if len(values) == len(self.records) else [], exact=not self.marks.trained)
 
     def auc(self, split: str) -> Seeds:
-        """The headline metric of each seed, on val or test."""
+        """Returns the headline metric of each seed, on val or test."""
         return self.metric(f"{split}_{self.headline().key()}")
 
     @cached_property
     def val_order(self) -> tuple[bool, bool, float, str]:
-        """Sorts a method's experiments so that val's choice comes first. Test plays no part, not even in a tie."""
+        """A sort key that puts the best experiment on val first. The test split is not used, not even for a tie."""
         val = self.auc("val")
         return not val.values, self.marks.outdated, -val.mean if val.values else 0, self.identity
 
     @property
     def takes_steps(self) -> bool:
-        """A method without parameters may still study the training set, but it has no epochs."""
+        """Whether training has epochs. A method without parameters may study the training set, but it has none."""
         return self.marks.trained and all(record.parameters != 0 for record in self.records.values())
 
     @property
@@ -204,7 +215,7 @@ class ResultSet:
 
     @property
     def still_improving(self) -> bool:
-        """On a plateau a few seeds peak late by chance, so half of them must."""
+        """Whether at least half of the seeds peaked late. On a plateau, a few seeds do so by chance."""
         return bool(self.records) and 2 * len(self.late_seeds) >= len(self.records)
 
     @cached_property
@@ -217,17 +228,18 @@ class ResultSet:
 
     @property
     def first_run(self) -> str:
+        """The time at which the first seed ended, or "never"."""
         return min(self._times, default="never")
 
     @property
     def last_run(self) -> str:
-        """It is empty if that is unknown."""
+        """The time at which the last seed ended, or an empty string if that is unknown."""
         return max((time for time in self._times if time != "never"), default="")
 
     def parts(self) -> list["ResultSet"]:
-        """Splits the seeds into those that may be averaged. Nearly always, that is all of them.
+        """Divides the seeds into groups that may be averaged. There is nearly always just one group.
 
-        Outdated seeds stand apart from current ones, and so do seeds that read other content under one name.
+        Outdated seeds are separated from current ones. So are seeds that read different content from one file name.
         """
         records = [(path, run) for path, run in self.files.items() if isinstance(run, Record)]
         parts: list[tuple[dict[str, Any], dict[Path, Run]]] = []
@@ -262,7 +274,7 @@ def _reads(record: Record) -> dict[str, Any]:
 
 
 def _epochs(record: Record) -> int:
-    """A rescored seed has no curve."""
+    """Returns the number of epochs. A rescored seed has no val curve, so its setting is used."""
     return record.val_curve[-1].epoch if record.val_curve else record.settings.train.get("epochs", 0)
 
 
@@ -274,7 +286,7 @@ def _modified(path: Path) -> str:
 
 
 def differences(results: Sequence[ResultSet]) -> list[str]:
-    """The conditions in which these experiments differ, without settings that have no effect."""
+    """Returns the keys of the conditions in which these experiments differ, without settings that have no effect."""
     if len(results) < 2:
         return []
     acting = set(differing([result._acting for result in results]))
@@ -282,14 +294,14 @@ def differences(results: Sequence[ResultSet]) -> list[str]:
 
 
 def distinguishing(results: Sequence[ResultSet]) -> list[str]:
-    """The conditions that give each of these experiments a label of its own. The id is the last resort."""
+    """Returns the keys that give each of these experiments a different label. "id" is added if they do not suffice."""
     keys = differences(results)
     labels = {tuple(result.described(keys)) for result in results}
     return keys if len(labels) == len(results) else [*keys, "id"]
 
 
 def labels(results: Iterable[ResultSet]) -> dict[ResultSet, str]:
-    """For each experiment, what sets it apart from the others of its method and dataset."""
+    """Returns a label for each experiment that sets it apart from the others of its method and dataset."""
     found: dict[ResultSet, str] = {}
     for group in grouped(results, lambda result: (result.run.dataset, result.method)).values():
         keys = distinguishing(group)
@@ -298,5 +310,6 @@ def labels(results: Iterable[ResultSet]) -> dict[ResultSet, str]:
 
 
 def title(run: Run) -> str:
+    """Returns a title for messages, such as "compcos (big) on shapes"."""
     variant = f" ({run.variant})" if run.variant else ""
     return f"{run.method}{variant} on {run.dataset}"

@@ -1,4 +1,4 @@
-"""The part of a record that follows from the val and test summaries."""
+"""Computes the fields of a record that follow from the val and test score summaries, and writes the record."""
 
 import logging
 from collections import Counter
@@ -15,9 +15,10 @@ from czsl_bench.records.formats import Record, Run
 from czsl_bench.records.io import write_run
 from czsl_bench.records.seed_folder import SeedFolder
 
-_WORST_PAIRS, _MISTAKES_OF_A_PAIR = 25, 3  # enough that the seeds' lists share their worst ten
-_NAMES_IN_A_CONFUSION = 20  # more could not be read, and every table has to load them
-Names = tuple[Sequence[str], Sequence[str]]  # of the attributes and the objects
+_WORST_PAIRS = 25  # enough that the lists of all seeds contain the worst ten pairs
+_MISTAKES_OF_A_PAIR = 3
+_NAMES_IN_A_CONFUSION = 20  # a larger table would be unreadable, and would slow down the loading of records
+Names = tuple[Sequence[str], Sequence[str]]  # the names of the attributes and of the objects
 log = logging.getLogger(__name__)
 
 
@@ -26,7 +27,8 @@ def _worst_pairs(test: Summary, right: np.ndarray, top: np.ndarray | None, names
     _, first, group, images = np.unique(
         test.pairs @ [len(objs), 1], return_index=True, return_inverse=True, return_counts=True
     )
-    accuracy, worst = 100 * np.bincount(group, right) / images, []
+    accuracy = 100 * np.bincount(group, right) / images
+    worst = []
     for pair in np.lexsort((accuracy, -np.bincount(group, ~right)))[:_WORST_PAIRS]:
         attr, obj = test.pairs[first[pair]]
         mistakes = Counter([] if top is None else sorted(map(tuple, top[(group == pair) & ~right].tolist())))
@@ -38,8 +40,8 @@ def _worst_pairs(test: Summary, right: np.ndarray, top: np.ndarray | None, names
                 images=int(images[pair]),
                 accuracy=accuracy[pair],
                 taken_for=tuple(
-                    Mistake(attr=attrs[rival[0]], obj=objs[rival[1]], images=count)
-                    for rival, count in mistakes.most_common(_MISTAKES_OF_A_PAIR)
+                    Mistake(attr=attrs[predicted[0]], obj=objs[predicted[1]], images=count)
+                    for predicted, count in mistakes.most_common(_MISTAKES_OF_A_PAIR)
                 ),
             )
         )
@@ -47,7 +49,10 @@ def _worst_pairs(test: Summary, right: np.ndarray, top: np.ndarray | None, names
 
 
 def _confusion(true: np.ndarray, taken: np.ndarray, names: Sequence[str]) -> Confusion:
-    """Which names are kept depends on the labels alone, so that the seeds' counts can be added."""
+    """Counts the images by true and predicted name.
+
+    The labels alone decide which names are kept, so that the counts of several seeds can be added.
+    """
     commonest = Counter(np.sort(true).tolist()).most_common(_NAMES_IN_A_CONFUSION)
     kept = {index: names[index] for index, _ in sorted(commonest)}
     return {
@@ -57,7 +62,8 @@ def _confusion(true: np.ndarray, taken: np.ndarray, names: Sequence[str]) -> Con
 
 
 def _details(val: Summary, test: Summary, k: int, names: Names, same_rows: bool) -> Details:
-    bias, curve = metrics.balancing_bias(val, k), metrics.Thresholds.of(test, k).curve()
+    bias = metrics.balancing_bias(val, k)
+    curve = metrics.Thresholds.of(test, k).curve()
     top = metrics.top_pairs(test, bias)
     attr_confusion, obj_confusion = (
         None if top is None else _confusion(test.pairs[:, side], top[:, side], names[side]) for side in (0, 1)
@@ -82,7 +88,7 @@ def write_result(
     split: Split | None = None,
     **history: Any,
 ) -> Record:
-    """Saves the summaries and then the record, whose presence means that the run is done."""
+    """Saves the summaries and then the record. The record comes last, because it marks the seed as done."""
     val, test = (summaries[part].judged(run.filtered) for part in ("val", "test"))
     world = run.settings.protocol.world
     values = {

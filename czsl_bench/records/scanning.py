@@ -1,4 +1,4 @@
-"""The one scan of a runs folder, which gives a ResultSet for each experiment."""
+"""Scans a runs folder, and builds a ResultSet for each experiment."""
 
 import gc
 import os
@@ -21,14 +21,14 @@ _KINDS: dict[str, type[Run]] = {RESULT: Record, FAILURE: Failure, PLAN: Run}
 
 
 def stored_files(runs: Path) -> Iterator[Path]:
-    """For each folder that has one, its record, or else its failure or its plan."""
+    """Yields one file from each folder that has any: its record, or else its failure, or else its plan."""
     for folder, files in folders_under(runs):
         if name := next((name for name in _KINDS if name in files), None):
             yield folder / name
 
 
 def folders_under(runs: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder and its files, in a fixed order. Links are followed, once."""
+    """Yields each folder with the names of its files, in a fixed order. Links are followed, but never twice."""
     visited = set()
     for folder, children, files in os.walk(runs, followlinks=True):
         status = os.stat(folder)
@@ -36,14 +36,14 @@ def folders_under(runs: Path) -> Iterator[tuple[Path, list[str]]]:
             children.clear()
             continue
         visited.add((status.st_dev, status.st_ino))
-        # Beside its origin.json, an experiment keeps its method's own files, which may have any names.
+        # An experiment's folder, which has origin.json, keeps copies of the method's files. They are not records.
         children[:] = sorted(name for name in children if name not in ("source", "files") or "origin.json" not in files)
         yield Path(folder), files
 
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Records are many small objects with no cycles. Searching them for garbage would take most of the time."""
+    """Pauses the garbage collector, which would spend most of the time on the many small objects of records."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -55,11 +55,16 @@ def without_collection() -> Iterator[None]:
 
 @dataclass
 class Scan:
+    """The result of scanning a runs folder."""
+
     experiments: list[ResultSet]  # one for each id, finished or not
-    problems: list[str]  # about the files that were left out
+    problems: list[str]  # a message for each file that was left out
 
     def results(self) -> list[ResultSet]:
-        """What tables show: the experiments with a finished or a failed seed, split where seeds may not be averaged."""
+        """Returns what tables show: each experiment with a finished or failed seed.
+
+        An experiment whose seeds may not be averaged is divided into several results.
+        """
         results = [part for each in self.experiments if each.records or each.failed for part in each.parts()]
         number_versions(results)
         relate(results)
@@ -68,7 +73,9 @@ class Scan:
 
 @without_collection()
 def scan(*roots: Path) -> Scan:
-    stored, problems = dict[Path, Run](), list[str]()
+    """Reads every record, failure and plan under these folders, and groups them by experiment."""
+    stored: dict[Path, Run] = {}
+    problems: list[str] = []
     for root in roots:
         for path in stored_files(root.absolute()):
             try:
@@ -86,7 +93,7 @@ def scan(*roots: Path) -> Scan:
 
 
 def _attach_names(experiments: Sequence[ResultSet], pointers: Sequence[Pointer]) -> None:
-    """A rescored experiment has the names of the one that it rescores."""
+    """Gives each experiment the names that point to it. A rescored experiment gets the names of its parent."""
     held = defaultdict[str, dict[str, None]](dict)
     for pointer in pointers:
         for identity in pointer.ids:
@@ -97,32 +104,34 @@ def _attach_names(experiments: Sequence[ResultSet], pointers: Sequence[Pointer])
 
 
 def unequal_copies(results: Iterable[ResultSet]) -> Iterator[str]:
-    """A message for each seed that is stored twice with different metrics."""
+    """Yields a message for each seed that is stored twice with different metrics."""
     for result in results:
         for path, run in result.files.items():
-            if isinstance(run, Record) and run is not (kept := result.records[run.seed]):
-                theirs, ours = (run.metrics.val, run.metrics.test), (kept.metrics.val, kept.metrics.test)
-                if theirs != ours:
-                    yield f"{path.parent} repeats {result.folders[run.seed]} with other metrics. It is left out."
+            if not isinstance(run, Record):
+                continue
+            kept = result.records[run.seed]
+            if (run.metrics.val, run.metrics.test) != (kept.metrics.val, kept.metrics.test):
+                yield f"{path.parent} repeats {result.folders[run.seed]} with other metrics. It is left out."
 
 
 def number_versions(results: Sequence[ResultSet]) -> None:
-    """Where one name has stood for several contents, numbers them in the order in which they were first run."""
+    """Numbers the different contents that one name has had, in the order in which they were first run."""
     uses = defaultdict[tuple[str, ...], list[Versioned]](list)
     for result in sorted(results, key=lambda result: (result.first_run, result.identity)):
         for key, value in result.conditions.items():
-            # A file belongs to its method, where a split or a backbone is the same for all methods.
+            # A file belongs to one method, but a split or a backbone is the same for all methods.
             owner = "" if key == "split" or key.startswith("protocol.") else result.method
             for content in versioned_in(value) if isinstance(value, Versioned | list | dict) else ():
                 uses[owner, key, content.name].append(content)
     for contents in uses.values():
         numbers = {digest: number for number, digest in enumerate(dict.fromkeys(each.digest for each in contents), 1)}
         for content in contents:
-            content.version, content.versions = numbers[content.digest], len(numbers)
+            content.version = numbers[content.digest]
+            content.versions = len(numbers)
 
 
 def relate(results: Sequence[ResultSet]) -> None:
-    """Fills in what an experiment learns from the others."""
+    """Fills in the fields of each ResultSet that depend on the other experiments."""
     counted = (result for result in results if result.marks.shared_images is not None)
     shared = {result.run.content.split: result.marks.shared_images for result in counted}
     for result in results:
@@ -130,5 +139,6 @@ def relate(results: Sequence[ResultSet]) -> None:
     for alternatives in grouped(results, lambda result: (result.method, result.protocol_key)).values():
         ranks: dict[object, int] = {}
         for place, result in enumerate(sorted(alternatives, key=lambda result: result.val_order), 1):
-            # Equal results share a rank. The last part of the order is the id.
-            result.alternatives, result.val_rank = len(alternatives), ranks.setdefault(result.val_order[:-1], place)
+            result.alternatives = len(alternatives)
+            # Equal results share a rank, so the id at the end of the sort key is left out.
+            result.val_rank = ranks.setdefault(result.val_order[:-1], place)

@@ -17,6 +17,8 @@ State = Literal["done", "outdated", "running", "failed", "interrupted", "missing
 
 @dataclass(frozen=True)
 class SeedProgress:
+    """The progress of a seed that is being trained, as progress.json stores it."""
+
     epoch: int
     epochs: int
     loss: float | None
@@ -26,6 +28,8 @@ class SeedProgress:
 
 @dataclass(frozen=True)
 class SeedFolder:
+    """The folder of one seed."""
+
     path: Path
 
     @property
@@ -45,10 +49,11 @@ class SeedFolder:
         return self.path / "model.safetensors"
 
     def summary(self, part: str) -> Path:
+        """Returns the path of the score summary of val or test."""
         return self.path / f"{part}.npz"
 
     def lock(self) -> Lock:
-        """Held while the seed trains. The system frees it when its holder dies."""
+        """Returns the lock that is held while the seed trains. The system frees it if its holder dies."""
         return Lock(self.path / "lock", f"working on the seed in {self.path}")
 
     def record(self) -> Record | None:
@@ -65,7 +70,10 @@ class SeedFolder:
                 path.replace(path.with_suffix(".outdated"))
 
     def is_done(self) -> bool:
-        """A record that cannot be read is left for the sweep to set aside or refuse."""
+        """Returns whether the seed has a current record.
+
+        A record that cannot be read counts as done here. The sweep later sets it aside or refuses it.
+        """
         with suppress(UserError):
             return not read_run(Record, self.result).marks.outdated
         return self.result.exists()
@@ -76,12 +84,14 @@ class SeedFolder:
         with suppress(OSError), (self.path / "lock").open("rb") as file:
             if not try_lock(file.fileno(), shared=True):
                 return "running"
-        return "failed" if self.failure.exists() else "interrupted" if self.checkpoint.exists() else "missing"
+        if self.failure.exists():
+            return "failed"
+        return "interrupted" if self.checkpoint.exists() else "missing"
 
     def write_progress(self, progress: SeedProgress) -> None:
         scratch = self.path / ".progress.partial"
         scratch.write_text(json.dumps(asdict(progress)))
-        with suppress(PermissionError):  # on Windows, while a command reads the last one
+        with suppress(PermissionError):  # Windows refuses this while another command is reading the file
             scratch.replace(self.path / "progress.json")
 
     def read_progress(self) -> SeedProgress | None:
@@ -91,6 +101,7 @@ class SeedFolder:
             return None
 
     def clear_scratch(self) -> None:
+        """Deletes the progress file and any half-written files."""
         for path in [*self.path.glob(".*.partial"), self.path / "progress.json"]:
             with suppress(FileNotFoundError, PermissionError):
                 path.unlink()

@@ -1,4 +1,4 @@
-"""What RUN means, for every command: a name, an id, or the path of an experiment or a seed."""
+"""Resolves the RUN argument of every command: a name, an id, or the path of an experiment or a seed."""
 
 import logging
 import os
@@ -27,7 +27,10 @@ def _name_in(wanted: str) -> str:
 
 
 def matching(results: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
-    """The experiments that have or had this name, this id or start of an id, or whose method has this file's name."""
+    """Returns the experiments that `wanted` fits.
+
+    `wanted` may be a current or earlier name, an id, the start of an id, or the name of a method's file.
+    """
     name = _name_in(wanted)
     return (
         [result for result in results if name in result.names or name == result.identity]
@@ -37,12 +40,12 @@ def matching(results: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
 
 
 def holders(found: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
-    """Those of the matching experiments to which the name points now."""
+    """Returns those of the matching experiments to which the name points now."""
     return [] if wanted.endswith(BY_VAL) else [result for result in found if result.holds(_name_in(wanted))]
 
 
 def followed(found: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
-    """For each method and dataset, the experiments that the name points to. Where it points to none, all of them."""
+    """Returns, for each method and dataset, the experiments that the name points to, or all if it points to none."""
     groups = grouped(found, lambda result: (result.method, result.run.dataset)).values()
     return [result for own in groups for result in holders(own, wanted) or own]
 
@@ -53,14 +56,16 @@ def is_pack(wanted: str) -> bool:
 
 @dataclass(frozen=True)
 class Selection:
-    row: ResultSet  # if a path was given, with the files at that path alone
-    seed: int | None  # None for all
+    """The experiment and the seeds that a RUN argument means."""
+
+    row: ResultSet  # if a path was given, it has only the files at that path
+    seed: int | None  # None means all seeds
     path: Path | None = None
     others: Sequence[ResultSet] = ()  # all other experiments of the runs folder
-    passed_over: Sequence[ResultSet] = ()  # those that the name also fits, but does not point to
+    passed_over: Sequence[ResultSet] = ()  # the experiments that the name also fits, but does not point to
 
     def finished(self) -> list[tuple[Path, Record]]:
-        """The file and the record of each finished seed, in order. Each record is as its file has it."""
+        """Returns the path and the unchanged record of each selected, finished seed, in the order of the seeds."""
         files = _record_files(self.row)
         if not files or self.seed not in (None, *files):
             which = "" if self.seed is None else f" {self.seed}"
@@ -69,20 +74,21 @@ class Selection:
         return [(files[seed], read_run(Record, files[seed])) for seed in sorted(files) if self.seed in (None, seed)]
 
     def results(self) -> list[ResultSet]:
-        """The selected seeds as a table would show them, with the experiment's place on val among its method's."""
+        """Returns the selected seeds as a table would show them, with the experiment's rank on val."""
         whole = Scan([self.row, *self.others], []).results()
-        standing = next(result for result in whole if result.identity == self.row.identity)
+        ranked = next(result for result in whole if result.identity == self.row.identity)
         files = {path: run for path, run in self.row.files.items() if self.seed in (None, run.seed)}
         parts = [part for part in ResultSet.of(self.row.identity, files).parts() if part.records]
         number_versions(parts)
         for part in parts:
-            part.val_rank, part.alternatives = standing.val_rank, standing.alternatives
-            part.shared_images = standing.shared_images
+            part.val_rank = ranked.val_rank
+            part.alternatives = ranked.alternatives
+            part.shared_images = ranked.shared_images
         return parts
 
 
 def _record_files(result: ResultSet) -> dict[int, Path]:
-    """It includes damaged records, so that reading one says what is wrong with it."""
+    """Returns each seed's record file. Damaged records are included, so that reading one reports its fault."""
     return {run.seed: path for path, run in reversed(result.files.items()) if path.name not in (PLAN, FAILURE)}
 
 
@@ -97,20 +103,23 @@ def select(
 ) -> Selection:
     """Finds the one experiment that `wanted` means.
 
-    A name means the experiment that it points to. If it points to none and fits several, then `trained` keeps those
-    with trained seeds of their own, `preferred` narrows them further, and `by_val` takes the one that val chooses.
+    A name means the experiment that it points to. If it points to none but fits several, three options narrow them:
+    `trained` keeps those with trained seeds of their own, `preferred` keeps those for which it returns True, and
+    `by_val` takes the best on val.
     """
     if trained and is_pack(wanted):
         wanted = str(opened(Path(wanted).expanduser()))
     everything = scan(runs).experiments
     on_dataset = [result for result in everything if dataset in (None, result.run.dataset)]
-    found, path = matching(on_dataset, wanted), None
+    found = matching(on_dataset, wanted)
+    path = None
     if not found and any(pointer.name == wanted for pointer in read_names(runs).pointers):
-        # It must not turn into a path, which `remove` would delete.
+        # A known name must not be taken as a path, which `remove` would delete.
         where = f" on {dataset}" if dataset else " any more"
         raise UserError(f"There is no run '{wanted}'{where}. `czsl-bench status` shows the experiments and names.")
     if not found and wanted and os.path.lexists(given := os.path.abspath(os.path.expanduser(wanted))):
-        found, own_seed = at_path(path := Path(given))
+        path = Path(given)
+        found, own_seed = at_path(path)
         found = [result for result in found if dataset in (None, result.run.dataset)]
         if seed is not None and own_seed not in (None, seed):
             raise UserError(f"{wanted} is seed {own_seed}, not {seed}. Leave --seed out.")
@@ -141,7 +150,7 @@ def select(
 
 
 def chosen_on_val(found: list[ResultSet], wanted: str) -> list[ResultSet]:
-    """Val's choice alone, if a name stands for several experiments of one method and protocol. Otherwise all."""
+    """Returns only the best on val, if a name fits several experiments of one method and protocol, or else all."""
     is_name = wanted.endswith(BY_VAL) or _name_in(wanted).lower() == found[0].method.lower() or holders(found, wanted)
     if is_name and len({(result.method, result.protocol_key) for result in found}) == 1:
         return [min(found, key=lambda result: result.val_order)]
@@ -149,13 +158,15 @@ def chosen_on_val(found: list[ResultSet], wanted: str) -> list[ResultSet]:
 
 
 def described(result: ResultSet, label: str) -> str:
-    """One line with its id, the time of its last seed, its title and what sets it apart."""
+    """Returns one line with the experiment's id, the time of its last seed, its title and its label."""
     when = f"{result.last_run[:16].replace('T', ' ')} UTC" if result.last_run else "no date"
     return "  ".join(filter(None, [result.identity, when, title(result.run), label]))
 
 
 def ambiguous(wanted: str, found: Sequence[ResultSet]) -> UserError:
-    apart, newest_first = labels(found), sorted(found, key=lambda result: result.last_run, reverse=True)
+    """Returns the error for a name that fits several experiments."""
+    apart = labels(found)
+    newest_first = sorted(found, key=lambda result: result.last_run, reverse=True)
     lines = "".join(f"\n  {described(result, apart[result])}" for result in newest_first)
     if len({result.run.dataset for result in found}) > 1:
         fix = "Give --dataset"
@@ -169,7 +180,7 @@ def ambiguous(wanted: str, found: Sequence[ResultSet]) -> UserError:
 
 
 def several_at_path(found: Sequence[ResultSet]) -> UserError:
-    """An id that lies outside the runs folder, as in a pack, cannot be given as RUN."""
+    """Returns the error for a path with several experiments. It lists folders, as ids work only in the runs folder."""
     lines = []
     for result, label in labels(found).items():
         file = next(iter(result.files))
@@ -179,7 +190,7 @@ def several_at_path(found: Sequence[ResultSet]) -> UserError:
 
 
 def at_path(path: Path) -> tuple[list[ResultSet], int | None]:
-    """The experiments at a path, and the seed if it is the path of one."""
+    """Returns the experiments at a path, and the seed if the path is that of one seed."""
     if path.is_file() and path.name not in (PLAN, RESULT, FAILURE):
         if path.suffix != ".json":
             raise UserError(f"{path} is not a record. Give a result.json, a run's folder, or a method, variant or id.")

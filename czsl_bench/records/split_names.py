@@ -1,4 +1,4 @@
-"""The names and training pairs of a seed's split, for the commands that have no dataset at hand."""
+"""The names and training pairs of a seed's split, for the commands that do not load the dataset."""
 
 import json
 
@@ -15,10 +15,12 @@ SPLIT_NAMES = "split.json"  # in the folder of a seed that has no model
 
 
 class SplitNames(Stored):
+    """The vocabulary and the training pairs of a split."""
+
     attrs: list[str]
     objs: list[str]
     seen: list[tuple[NonNegativeInt, NonNegativeInt]]  # the attribute and object of each training pair
-    seen_counts: list[NonNegativeInt]  # its number of training images
+    seen_counts: list[NonNegativeInt]  # the number of training images of each training pair
 
     @classmethod
     def of(cls, split: Split) -> "SplitNames":

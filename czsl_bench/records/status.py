@@ -1,4 +1,4 @@
-"""What is done, running, failed and missing under a runs folder."""
+"""Finds the seeds that are done, running, failed or missing under a runs folder."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ Seed = tuple[ResultSet, int, SeedFolder]
 
 @dataclass(frozen=True)
 class SeedStatus:
+    """One line of `czsl-bench status`."""
+
     dataset: str
     method: str
     id: str
@@ -24,8 +26,8 @@ class SeedStatus:
     state: str
     detail: str
     variant: str | None
-    differences: str  # from the other experiments of this method and dataset
-    names: list[str]  # those that point to it
+    differences: str  # how the experiment differs from the others of this method and dataset
+    names: list[str]  # the names that point to the experiment
 
 
 def statuses(seeds: Iterable[Seed]) -> list[SeedStatus]:
@@ -47,7 +49,8 @@ def statuses(seeds: Iterable[Seed]) -> list[SeedStatus]:
 
 
 def _state(folder: SeedFolder) -> tuple[str, str]:
-    state, detail = str(folder.state()), ""
+    state = str(folder.state())
+    detail = ""
     try:
         if state == "done":
             read_run(Record, folder.result)
@@ -61,14 +64,16 @@ def _state(folder: SeedFolder) -> tuple[str, str]:
 
 
 def planned_seeds(experiments: Iterable[tuple[Run, Sequence[SeedFolder]]]) -> list[Seed]:
+    """Returns the seeds of planned experiments, in the form that `statuses` takes."""
     folders = {ResultSet(run.identity(), run): own for run, own in experiments}
     number_versions(list(folders))
     return [(result, seed, folder) for result, own in folders.items() for seed, folder in enumerate(own)]
 
 
 def everything_under(root: Path, problems: list[str]) -> Iterator[Seed]:
-    """The seeds that commands have asked for, whether or not they have started."""
-    runs, found = RunsFolder(root), scan(root)
+    """Yields the seeds that commands have asked for, started or not. Messages on bad files are added to `problems`."""
+    runs = RunsFolder(root)
+    found = scan(root)
     problems += found.problems
     number_versions(found.experiments)
     for result in found.experiments:

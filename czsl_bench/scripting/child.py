@@ -1,4 +1,7 @@
-"""The process behind `czsl_bench.run`. It reads one request from standard input, and ends if its parent does."""
+"""The process that does the work of `czsl_bench.run`.
+
+It reads one request from standard input, and exits if its parent process exits.
+"""
 
 import json
 import os
@@ -21,7 +24,8 @@ def _end_with_parent(lifeline: int) -> None:
 
 def main() -> None:
     use_utf8_output()
-    request, answer = json.loads(sys.stdin.readline()), dict[str, Any]()
+    request = json.loads(sys.stdin.readline())
+    answer: dict[str, Any] = {}
     # On Windows, loading a library blocks for as long as another thread reads standard input itself.
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

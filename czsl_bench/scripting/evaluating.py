@@ -1,4 +1,4 @@
-"""`czsl_bench.evaluate`: the metrics of scores that are in memory, or that come batch by batch."""
+"""Implements `czsl_bench.evaluate`, for scores that are in memory or that arrive batch by batch."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +20,7 @@ _SOURCE = "evaluate"
 
 
 def without_dataset(scores: Any, given: Mapping[str, Any], all_candidates: bool) -> dict[str, float]:
-    """`given` holds the caller's `labels`, `pairs`, `seen`, `images` and `also`, unless they are None."""
+    """Evaluates scores without a dataset. `given` holds the caller's other arrays, by their argument names."""
     if absent := [name for name in ("labels", "pairs", "seen") if name not in given]:
         raise UserError(f"{_SOURCE} needs '{absent[0]}'. Give labels=, pairs= and seen=, or give dataset= and split=.")
     arrays = {name: _array(name, value) for name, value in given.items()}
@@ -89,7 +89,8 @@ def _warn_of_close_scores(summary: Summary) -> None:
 
 
 def _named(pairs: np.ndarray, dataset: "Dataset") -> np.ndarray:
-    attrs, objs = np.array(dataset.split.attrs), np.array(dataset.split.objs)
+    attrs = np.array(dataset.split.attrs)
+    objs = np.array(dataset.split.objs)
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise UserError(f"{_SOURCE}: 'pairs' is {list(pairs.shape)}. It must be [candidates, 2].")
     if ((pairs < 0) | (pairs >= [len(attrs), len(objs)])).any():
@@ -137,7 +138,7 @@ def _checked_batches(scores: Any, labelling: Labelling) -> Iterator[np.ndarray]:
 
 
 def _batches(scores: Any, labelling: Labelling) -> Iterable[Any]:
-    """A whole matrix is cut into blocks, so that a tensor on a GPU is never copied to the host all at once."""
+    """Returns the batches of rows. A whole matrix is cut up, so that it is never copied from a GPU all at once."""
     if not isinstance(scores, torch.Tensor) and (hasattr(scores, "__array__") or _is_list_of_rows(scores)):
         scores = _array("scores", scores)
     if isinstance(scores, torch.Tensor | np.ndarray):

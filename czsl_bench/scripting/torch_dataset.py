@@ -23,10 +23,19 @@ from czsl_bench.training.sampler import Sampler
 
 
 class Sample(NamedTuple):
-    image: Tensor  # [3, H, W]
-    attr: int  # an index into `attrs`
-    obj: int  # an index into `objs`
-    pair: int  # an index into `pairs`
+    """One item of a `SplitDataset`.
+
+    Attributes:
+        image: The [3, H, W] image, after the transform.
+        attr: The index of its attribute in the dataset's `attrs`.
+        obj: The index of its object in the dataset's `objs`.
+        pair: The index of its pair in the dataset's `pairs`.
+    """
+
+    image: Tensor
+    attr: int
+    obj: int
+    pair: int
 
 
 def normalize_as_imagenet(pixels: Tensor) -> Tensor:
@@ -58,25 +67,38 @@ class SplitDataset(data.Dataset[Sample]):
         seed: int,
         transform: Callable[[Tensor], Tensor],
     ) -> None:
-        split, images = dataset.split, dataset.images(part)
+        split = dataset.split
+        images = dataset.images(part)
         chosen = dataset.shots(protocol.shots, seed) if part == "train" else np.arange(len(images.paths))
         codes, labels = columns_and_labels(dataset, part, protocol.world)
-        self.source, self.part, self.world = dataset, part, protocol.world  # for `czsl_bench.evaluate`
-        self.attrs, self.objs = split.attrs, split.objs
-        self.pairs, self.pair_names = torch.tensor(split.decode(codes)), split.names(codes)
+        # `czsl_bench.evaluate` reads these three attributes.
+        self.source = dataset
+        self.part = part
+        self.world = protocol.world
+        self.attrs = split.attrs
+        self.objs = split.objs
+        self.pairs = torch.tensor(split.decode(codes))
+        self.pair_names = split.names(codes)
         self.seen = torch.arange(len(codes)) < len(split.seen)
         self.labels = torch.tensor(labels[chosen])
         self.images = split.images[split.rows(part)][chosen].tolist()
-        self._paths, self._keys = [images.paths[row] for row in chosen], images.keys[chosen]
-        self._viewing, self._transform = viewing.for_split(part), transform
+        self._paths = [images.paths[row] for row in chosen]
+        self._keys = images.keys[chosen]
+        self._viewing = viewing.for_split(part)
+        self._transform = transform
         self._sampler = Sampler(self.pairs[self.labels], self._viewing.count, seed, Needs())
         self._view_keys = torch.zeros(len(chosen), dtype=torch.long).share_memory_()  # so that workers see set_epoch
         self._augmentation: Augmentation | None = None
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
-        """Gives each training image its view for this epoch, counted from 0. Call it before each epoch."""
-        numbers, count = self._sampler.in_order(epoch).roles[0].views, self._viewing.count
+        """Gives each training image its view for an epoch. Call it before each epoch.
+
+        Args:
+            epoch: The number of the epoch, counted from 0.
+        """
+        numbers = self._sampler.in_order(epoch).roles[0].views
+        count = self._viewing.count
         if isinstance(count, int) and count:
             numbers = crops.view_keys(torch.tensor(self._keys), count).gather(1, numbers[:, None])[:, 0]
         self._view_keys.copy_(numbers)
@@ -106,7 +128,8 @@ class SplitDataset(data.Dataset[Sample]):
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             yield

@@ -143,7 +143,7 @@ def test_an_import_gives_the_best_pair_of_the_images_that_it_names(toy):
     bias = imported(toy, "theirs", val, test)[0]["details"]["bias"]
     split, folder = Workspace(Paths()).dataset(str(toy))[1].split, next(Path("runs").rglob("seed-0"))
     best = test["pairs"][(test["scores"] + bias * ~test["seen"]).argmax(1)].tolist()
-    found = {split.images[row]: list(pair) for row, (pair,) in imported_predictions(folder, split, 1).items()}
+    found = {split.images[row]: list(pair) for row, pair in imported_predictions(folder, split).items()}
     assert found == dict(zip(test["images"], best, strict=True))
     invoke("inspect", "theirs", "--show", "predictions", "--data", toy, "--output", "theirs.png")
     assert Path("theirs.png").stat().st_size
