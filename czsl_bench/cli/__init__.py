@@ -1,1 +1,1 @@
-"""Arguments, progress and exit codes."""
+"""The command line: it parses arguments, prints results, and sets the exit status."""

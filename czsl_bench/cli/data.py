@@ -1,6 +1,7 @@
 """The commands data fetch, data verify, data split, data export and cache."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,17 @@ def data() -> None:
     "brought",
     multiple=True,
     type=click.Path(exists=True, path_type=Path),
-    help="An archive, a folder, or a folder of archives that you have; repeatable.",
+    help="Use this archive, folder, or folder of archives in place of a download. You can repeat this option.",
 )
-@click.option("--url", "addresses", multiple=True, metavar="[PART=]ADDRESS", help="Another address for an archive.")
+@click.option(
+    "--url", "addresses", multiple=True, metavar="[PART=]ADDRESS", help="Download an archive from this address."
+)
 @options.settings(*options.PATHS)
 def fetch(name: str, brought: tuple[Path, ...], addresses: tuple[str, ...], overrides: dict[str, Any]) -> None:
-    """Get a published dataset, or glove, fasttext or word2vec, into paths.data.
+    """Download a published dataset, or word vectors.
 
-    A folder that is already there is given what it lacks.
+    D is the name of a dataset, or glove, fasttext or word2vec. The files go into paths.data. If the dataset's folder
+    already exists, the command adds what is missing.
     """
     from czsl_bench.data.fetching.fetch import fetch
     from czsl_bench.sweeps.progress import ProgressDisplay
@@ -46,8 +50,8 @@ def fetch(name: str, brought: tuple[Path, ...], addresses: tuple[str, ...], over
 @options.as_json
 @options.settings(*options.PATHS)
 def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
-    """Check a dataset, every image included, and print its counts."""
-    from czsl_bench.console import print_table, say
+    """Check a dataset and all its images, and print its counts."""
+    from czsl_bench.console import say
     from czsl_bench.data import locations, verify
 
     location, loaded = locations.load_dataset(locations.locate(dataset, options.paths(overrides)))
@@ -60,33 +64,46 @@ def verify(dataset: str, as_json: bool, overrides: dict[str, Any]) -> None:
         report = {"fingerprint": loaded.fingerprint, "counts": counts, "published": published, "version": version}
         click.echo(json.dumps({**report, "digests": loaded.split.digests, "warnings": warnings}, indent=1))
         return
-    rows = [
-        (
-            key.replace("_", " "),
-            f"{found:,}",
-            f"{published[key]:,}{'' if published[key] == found else ' (differs)'}" if key in published else "",
-        )
-        for key, found in counts.items()
-    ]
-    print_table(
-        [loaded.name, "Found", "Published"][: 3 if published else 2], [row if published else row[:2] for row in rows]
-    )
+    _print_counts(loaded.name, counts, published)
     click.echo(f"\nFingerprint: {loaded.fingerprint}" + (f"\nVersion: {version}" if version else ""))
     if version and version != "published":
         click.echo("The card has no digest of this version's images, so their names and labels were not compared.")
 
 
+def _print_counts(dataset: str, counts: Mapping[str, int], published: Mapping[str, int]) -> None:
+    from czsl_bench.console import print_table
+
+    rows = []
+    for key, found in counts.items():
+        row = [key.replace("_", " "), f"{found:,}"]
+        if key in published:
+            remark = "" if published[key] == found else " (differs)"
+            row.append(f"{published[key]:,}{remark}")
+        rows.append(row)
+    print_table([dataset, "Found", "Published"] if published else [dataset, "Found"], rows)
+
+
 @data.command()
 @click.argument("labels", type=options.FILE, metavar="LABELS.csv")
 @click.option("--output", required=True, type=options.FILE, help="The labels CSV to write.")
-@click.option("--seed", type=int, default=0, show_default=True)
-@click.option("--group", metavar="COLUMN", help="Rows that agree in it stay together.  [default: 'group', if there]")
-@click.option("--unseen", type=_SHARE, default=0.25, show_default=True, help="The share of pairs never trained.")
+@click.option("--seed", type=int, default=0, show_default=True, help="The seed for drawing the split.")
 @click.option(
-    "--holdout", type=_SHARE, default=0.3, show_default=True, help="The share of a seen pair's images not trained."
+    "--group", metavar="COLUMN", help="Keep rows with the same value in this column in one split.  [default: group]"
 )
-@click.option("--new-words", type=_SHARE, help="The share of attributes, and of objects, never trained.")
-@click.option("--force", is_flag=True, help="Replace an existing output.")
+@click.option(
+    "--unseen", type=_SHARE, default=0.25, show_default=True, help="The share of the pairs that are not in training."
+)
+@click.option(
+    "--holdout",
+    type=_SHARE,
+    default=0.3,
+    show_default=True,
+    help="The share of each seen pair's images that go to val and test.",
+)
+@click.option(
+    "--new-words", type=_SHARE, help="The share of the attributes, and of the objects, that are not in training."
+)
+@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 def split(
     labels: Path,
     output: Path,
@@ -97,7 +114,7 @@ def split(
     new_words: float | None,
     force: bool,
 ) -> None:
-    """Make a compositional split from a CSV of image, attr and obj."""
+    """Split a CSV file with the columns image, attr and obj into train, val and test."""
     from czsl_bench.console import print_table
     from czsl_bench.data.labels_csv import read_labels
     from czsl_bench.data.split import SPLITS
@@ -105,7 +122,10 @@ def split(
 
     split_file(labels, output, seed, Shares(unseen, holdout, new_words or 0), group, force)
     counts = read_labels(output).counts()
-    rows = [(p, counts[f"{p}_images"], counts[f"{p}_pairs"], counts.get(f"{p}_unseen_pairs", 0)) for p in SPLITS]
+    rows = [
+        (name, counts[f"{name}_images"], counts[f"{name}_pairs"], counts.get(f"{name}_unseen_pairs", 0))
+        for name in SPLITS
+    ]
     print_table(["Set", "Images", "Pairs", "Unseen pairs"], rows)
 
 
@@ -127,20 +147,20 @@ def export(dataset: str, output: Path, overrides: dict[str, Any]) -> None:
 
 
 @click.command()
-@options.names("--remove", "doomed", "KEY[,KEY...|all]", "Remove these banks.")
+@options.names("--remove", "keys_to_remove", "KEY[,KEY...|all]", "Remove the banks with these keys.")
 @options.settings(*options.PATHS)
-def cache(doomed: list[str], overrides: dict[str, Any]) -> None:
+def cache(keys_to_remove: list[str], overrides: dict[str, Any]) -> None:
     """List the feature banks with their sizes, or remove some."""
     from czsl_bench.console import print_table
     from czsl_bench.features.bank import remove_banks, stored_banks
 
     folder = options.paths(overrides).cache
     banks = {bank.folder.name: bank for bank in stored_banks(folder)}
-    for key in doomed:
+    for key in keys_to_remove:
         if key != "all" and key not in banks:
             raise UserError(f"There is no bank '{key}'. {suggestion(key, banks)}")
-    if doomed:
-        chosen = [bank for key, bank in banks.items() if key in doomed or "all" in doomed]
+    if keys_to_remove:
+        chosen = [bank for key, bank in banks.items() if key in keys_to_remove or "all" in keys_to_remove]
         remove_banks(bank.folder for bank in chosen)
         click.echo(f"Freed {size(sum(bank.size for bank in chosen))}.")
         return

@@ -1,4 +1,4 @@
-"""doctor."""
+"""The command doctor."""
 
 import itertools
 import json
@@ -13,15 +13,16 @@ from czsl_bench.errors import printable
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="For a bug report.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for example for a bug report.")
 @options.settings(*options.PATHS)
 def doctor(as_json: bool, overrides: dict[str, Any]) -> None:
-    """Say what this machine will do, and train a tiny seed on each device."""
+    """Check this machine, and train a tiny model on each device."""
     from czsl_bench.doctor.downloads import data_findings
     from czsl_bench.doctor.machine import machine_findings
     from czsl_bench.doctor.tiny_seed import seed_findings
 
-    paths, findings = options.paths(overrides), []
+    paths = options.paths(overrides)
+    findings = []
     for finding in itertools.chain(machine_findings(paths), data_findings(paths), seed_findings()):
         findings.append(finding)
         if not as_json:

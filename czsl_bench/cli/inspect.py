@@ -1,4 +1,4 @@
-"""inspect: pictures of what trained models do."""
+"""The command inspect, which draws what trained models predict."""
 
 import os
 from pathlib import Path
@@ -13,19 +13,29 @@ from czsl_bench.errors import UserError
 @click.command()
 @click.argument("runs", metavar="RUN[,RUN...]")
 @options.one_dataset
-@click.option("--seed", type=click.IntRange(0), help="Which seed.  [default: the first]")
-@click.option("--data", metavar="D", help="Where the run's dataset is, if it has moved.")
-@click.option("--method-file", metavar="PATH", help="The method's file or folder, if the run has no copy of it.")
+@click.option("--seed", type=click.IntRange(0), help="The seed to use.  [default: the first]")
+@options.moved_data
+@options.method_file
 @options.trust_source
-@click.option("--output", type=options.FILE, default="inspect.png", show_default=True, help=".png, .svg or .pdf.")
-@click.option("--count", type=click.IntRange(1, 32), default=4, show_default=True, help="Images or pairs to show.")
+@click.option(
+    "--output",
+    type=options.FILE,
+    default="inspect.png",
+    show_default=True,
+    help="The .png, .svg or .pdf file to write.",
+)
+@click.option(
+    "--count", type=click.IntRange(1, 32), default=4, show_default=True, help="The number of images or pairs to show."
+)
 @click.option(
     "--show",
     type=click.Choice(["pictures", "predictions", "retrieval", "embedding"], False),
     default="pictures",
-    help="The method's own pictures, or a picture that any method can give.",
+    help="What to draw. `pictures` means those that the method itself offers.  [default: pictures]",
 )
-@click.option("--draw", type=int, default=0, help="Another number shows other images.")
+@click.option(
+    "--draw", type=int, default=0, help="The seed for choosing the images. Another number shows other images."
+)
 @outputs.force
 @options.settings(*options.PATHS)
 def inspect(
@@ -42,10 +52,10 @@ def inspect(
     force: bool,
     overrides: dict[str, Any],
 ) -> None:
-    """Draw predictions, retrieval, t-SNE, or a method's own pictures.
+    """Draw predictions, retrieved images, or a t-SNE plot.
 
-    RUN is a name, an id, a run folder or a pack. With several, `--show predictions` puts their answers under the
-    same photos.
+    RUN is the name, the id or the folder of an experiment, or a pack. With several of them, `--show predictions` puts
+    their answers under the same photos.
     """
     from czsl_bench.records.selection import select
     from czsl_bench.reporting.cards import Cards
@@ -54,7 +64,9 @@ def inspect(
     if method_file and len(wanted) > 1:
         raise UserError("--method-file is the source of one method, so it goes with one RUN.")
     outputs.require_replaceable(output, "picture", force)
-    paths, cards, seeds = options.paths(overrides), Cards(), []
+    paths = options.paths(overrides)
+    cards = Cards()
+    seeds = []
     for name in wanted:
         file, record = select(paths.runs, name, options.dataset_name(dataset), seed, trained=True).finished()[0]
         title = cards.title(record.method)
@@ -64,7 +76,7 @@ def inspect(
     from czsl_bench.inference.restore import RestoreOptions
     from czsl_bench.plotting import plain_text, save_figure
 
-    moved = RestoreOptions(data, method_file, options.accepts_source(trust_source))
+    restore_options = RestoreOptions(data, method_file, options.accepts_source(trust_source))
     with plain_text():
-        save_figure(inspected(seeds, show, count, draw, moved, Workspace(paths)), output)
+        save_figure(inspected(seeds, show, count, draw, restore_options, Workspace(paths)), output)
     click.echo(output)

@@ -74,11 +74,13 @@ for job_commands in COMMANDS_BY_JOB.values():
 
 
 def main() -> None:
+    """Runs the command line, and turns a user's mistake into a message and an exit status."""
+
     def tell(message: str) -> None:
         click.echo("\n".join(map(printable, message.splitlines())), err=True)
 
     use_utf8_output()
-    # Imports make a million objects that never die. Full collections, and those at exit, would go through them all.
+    # The imports create a million permanent objects. Each full garbage collection would visit all of them.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     atexit.register(gc.freeze)
     sys.exit(guarded(lambda: cli(prog_name="czsl-bench"), tell))

@@ -1,4 +1,4 @@
-"""status, reproduce and remove."""
+"""The commands status, reproduce and remove."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from czsl_bench.records.formats import Record
     from czsl_bench.records.status import SeedStatus
 
-_one_seed = click.option("--seed", type=click.IntRange(0), help="Only this seed.")
+_one_seed = click.option("--seed", type=click.IntRange(0), help="Use only this seed.")
 
 
 @click.command()
@@ -32,9 +32,9 @@ _one_seed = click.option("--seed", type=click.IntRange(0), help="Only this seed.
 @options.as_json
 @options.settings(*options.TRAINING)
 def status(as_json: bool, suite: Path | None, **spec: Any) -> None:
-    """Show what is done, running, failed and missing.
+    """Show which seeds are done, running, failed or missing.
 
-    With a suite, or methods and datasets, it shows just those, started or not.
+    With a suite, or with methods and datasets, it shows only those experiments, even if they have not started.
     """
     from czsl_bench.console import say
     from czsl_bench.records.status import everything_under, planned_seeds, statuses
@@ -94,15 +94,15 @@ def _show_statuses(found: list["SeedStatus"]) -> None:
 @click.argument("run")
 @options.one_dataset
 @_one_seed
-@click.option("--data", metavar="D", help="Where the run's dataset is, if it has moved.")
-@click.option("--method-file", metavar="PATH", help="The method to train, in place of the run's own.")
+@options.moved_data
+@click.option("--method-file", metavar="PATH", help="Train this code in place of the experiment's own.")
 @click.option(
     "--output",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Keep the new seeds in this runs folder, where they also resume.",
+    help="Keep the new seeds in this runs folder, so that they can resume.",
 )
 @options.trust_source
-@click.option("--dry-run", is_flag=True, help="Only say what differs, and run none of its code.")
+@click.option("--dry-run", is_flag=True, help="Only say what differs from the record. Run none of the method's code.")
 @options.as_json
 @options.settings(*options.RECORDED)
 def reproduce(
@@ -119,7 +119,7 @@ def reproduce(
 ) -> None:
     """Train a finished experiment again, and compare the metrics.
 
-    RUN is a method, a variant, an id, a run folder, a record or a pack. It is left as it is.
+    RUN is the name, the id or the folder of an experiment, or a record or a pack. The original is not changed.
     """
     from czsl_bench.config.precedence import UserSettings
     from czsl_bench.console import say, stdout_to_stderr
@@ -139,7 +139,8 @@ def reproduce(
     from czsl_bench.records.kept_source import require_trust
     from czsl_bench.sweeps import reproduction
 
-    original, pairs = reproduction.Original.of(selection), []
+    original = reproduction.Original.of(selection)
+    pairs = []
     folder = output or Path(tempfile.mkdtemp(prefix="czsl-reproduce-"))
     try:
         with stdout_to_stderr():
@@ -149,7 +150,8 @@ def reproduce(
             if not dry_run:
                 if not method_file:
                     require_trust(inputs.plugin, options.accepts_source(trust_source))
-                plan, unlike = reproduction.Reproduction(inputs), some(key for key in differences if differences[key])
+                plan = reproduction.Reproduction(inputs)
+                unlike = some(key for key in differences if differences[key])
                 for record in original.records:
                     say(f"Training {title(record)}, seed {record.seed}, again. What differs: {unlike or 'nothing'}.")
                     pairs.append((record, plan.train(record)))
@@ -158,19 +160,19 @@ def reproduce(
             shutil.rmtree(folder, ignore_errors=True)
     if pairs:
         differences["hardware"] = reproduction.hardware_differences(*pairs[0])
-    moved = {then.seed: reproduction.figure_differences(then, now) for then, now in pairs}
+    gaps = {then.seed: reproduction.metric_differences(then, now) for then, now in pairs}
     if as_json:
         seeds = [
-            {"seed": then.seed, "then": dict(then.metrics), "now": dict(now.metrics), "difference": moved[then.seed]}
+            {"seed": then.seed, "then": dict(then.metrics), "now": dict(now.metrics), "difference": gaps[then.seed]}
             for then, now in pairs
         ]
         click.echo(json.dumps({"id": row.run.identity(), "differences": differences, "seeds": seeds}, indent=1))
     else:
-        _show_reproduction(differences, pairs, moved)
+        _show_reproduction(differences, pairs, gaps)
 
 
 def _show_reproduction(
-    differences: dict[str, str], pairs: list[tuple["Record", "Record"]], moved: dict[int, dict[str, float]]
+    differences: dict[str, str], pairs: list[tuple["Record", "Record"]], gaps: dict[int, dict[str, float]]
 ) -> None:
     from czsl_bench.console import print_table
 
@@ -191,7 +193,7 @@ def _show_reproduction(
     ]
     click.echo()
     print_table(["Seed", "", "Epoch", headline.title("val"), headline.title("test"), "Seen", "Unseen", "HM"], rows)
-    gap, key, seed = max((abs(gap), key, seed) for seed in moved for key, gap in moved[seed].items())
+    gap, key, seed = max((abs(gap), key, seed) for seed in gaps for key, gap in gaps[seed].items())
     if gap < 1e-9:
         click.echo(f"\nEvery metric of {count(len(pairs), 'seed')} is the same.")
     else:
@@ -202,12 +204,12 @@ def _show_reproduction(
 @click.argument("run")
 @options.one_dataset
 @_one_seed
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
 @options.settings(*options.PATHS)
 def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides: dict[str, Any]) -> None:
-    """Delete an experiment, with its records and models, after asking.
+    """Delete an experiment with its records and models.
 
-    RUN is a name, an id or a run folder.
+    RUN is the name, the id or the folder of an experiment. The command asks before it deletes anything.
     """
     from czsl_bench.console import say
     from czsl_bench.records.removal import Removal

@@ -1,4 +1,4 @@
-"""list, new and check."""
+"""The commands list, new and check."""
 
 import re
 import sys
@@ -11,7 +11,7 @@ import click
 from czsl_bench.cli import options
 from czsl_bench.errors import UserError
 
-_ACT_ON_A_CHECK = (
+_SETTINGS_OF_CHECK = (
     "method.",
     "preset",
     "authors_protocol",
@@ -66,15 +66,15 @@ def new(name: str) -> None:
         raise UserError(f"There is already a method '{name}' ({taken[0].origin}). Choose another name.")
     class_name = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", name)).removesuffix("Method")
     path.parent.mkdir(exist_ok=True)
-    template = Path(registry.__file__).with_name("template.py").read_text()
-    with path.open("x") as file:
+    template = Path(registry.__file__).with_name("template.py").read_text(encoding="utf-8")
+    with path.open("x", encoding="utf-8") as file:
         file.write(template.replace("NewMethod", f"{class_name or 'My'}Method"))
     click.echo(f"Wrote {path}. Next:\n  czsl-bench check {name}\n  czsl-bench run --method {name} --dataset shapes")
 
 
 @click.command()
 @click.argument("method", metavar="M")
-@click.option("--dataset", metavar="D", help="Give the task this dataset's names, pairs and image ids.")
+@click.option("--dataset", metavar="D", help="Give the made-up task this dataset's names, pairs and image ids.")
 @click.option(
     "--stall-timeout",
     type=click.FloatRange(0, min_open=True),
@@ -83,9 +83,12 @@ def new(name: str) -> None:
     metavar="SECONDS",
     help="Stop a method that finishes no step or check in this time.",
 )
-@options.settings(*options.PATHS, *_ACT_ON_A_CHECK)
+@options.settings(*options.PATHS, *_SETTINGS_OF_CHECK)
 def check(method: str, dataset: str | None, stall_timeout: float, overrides: dict[str, Any]) -> None:
-    """Try a method on a small made-up task, and say what to fix."""
+    """Try a method on a small made-up task, and say what to fix.
+
+    M is the name of a method, or the path of its file or folder.
+    """
     from czsl_bench.plugins import registry
 
     entry = registry.only(registry.method_entries(method), "method")
@@ -98,7 +101,12 @@ def check(method: str, dataset: str | None, stall_timeout: float, overrides: dic
     faults = []
 
     def show(result: CheckResult) -> None:
-        verdict = "FAIL" if result.fault else "warn" if result.warning else "skip" if result.skipped else "ok"
+        if result.fault:
+            verdict = "FAIL"
+        elif result.warning:
+            verdict = "warn"
+        else:
+            verdict = "skip" if result.skipped else "ok"
         click.echo(f"{verdict:4}  {result.name}{' (nothing to train)' if result.skipped else ''}")
         if explanation := result.fault or result.warning:
             click.echo(textwrap.indent(explanation, " " * 6))

@@ -1,4 +1,4 @@
-"""pack and verify: the commands that give results to others, and check what others give."""
+"""The commands pack and verify, with which users share results and check them."""
 
 import json
 import textwrap
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option("--seed", type=click.IntRange(0), help="Pack only this seed. `verify` fails a pack that lacks seeds.")
 @click.option("--data", hidden=True, expose_value=False)  # every command that takes a run accepts it
 @click.option("--trust-source", is_flag=True, hidden=True, expose_value=False)
-@click.option("--method-file", metavar="PATH", help="The method's file or folder, if the run has no copy of it.")
+@options.method_file
 @click.option("--no-weights", is_flag=True, help="Leave out the models and side files, as for a pull request.")
 @click.option("--output", required=True, type=options.FILE, help="The .zip file to write.")
 @outputs.force
@@ -35,10 +35,11 @@ def pack(
     force: bool,
     overrides: dict[str, Any],
 ) -> None:
-    """Put the records, weights and source of some runs into one file, to give to others.
+    """Put experiments into one zip file, to give to others.
 
-    RUN is a name, an id or a run folder. METHOD@val means the method's experiment that is best on val.
-    The parent of a second stage or of a rescored experiment is packed too.
+    The file holds their records, weights and source. RUN is the name, the id or the folder of an experiment, and
+    METHOD@val means the method's experiment that is best on val. The parent of a second stage or of a rescored
+    experiment is packed too.
     """
     from czsl_bench.console import say
     from czsl_bench.inference.packing import with_parents, write_pack
@@ -49,7 +50,8 @@ def pack(
     outputs.require_replaceable(output, "pack", force)
     if method_file and len(runs) > 1:
         raise UserError("--method-file names the code of one method, so give one RUN with it.")
-    folder, name = options.paths(overrides).runs, options.dataset_name(dataset)
+    folder = options.paths(overrides).runs
+    name = options.dataset_name(dataset)
     experiments = with_parents([select(folder, run, name, seed, trained=True, by_val=True) for run in runs])
     results = [result for each in experiments if not each.is_parent for result in each.results]
     parents = [result for each in experiments if each.is_parent for result in each.results]
@@ -69,9 +71,14 @@ def pack(
 @click.command()
 @click.argument("wanted", metavar="PACK_OR_RUN")
 @options.one_dataset
-@click.option("--data", multiple=True, metavar="D", help="Also score this dataset again with the weights; repeatable.")
 @click.option(
-    "--backbone", metavar="NAME", help="Where the backbone is, such as hf:FOLDER, if its name does not find it."
+    "--data",
+    multiple=True,
+    metavar="D",
+    help="Also score this dataset again with the weights. You can repeat this option.",
+)
+@click.option(
+    "--backbone", metavar="NAME", help="Your copy of the backbone, such as hf:FOLDER, if the author had it in a folder."
 )
 @options.trust_source
 @options.as_json
@@ -85,16 +92,17 @@ def verify(
     as_json: bool,
     overrides: dict[str, Any],
 ) -> None:
-    """Check that a pack or a run holds what it claims. The exit status is 0 if it passes, and 1 if it fails.
+    """Check that a pack or an experiment holds what it claims.
 
-    Without --data, none of its code runs.
+    The exit status is 0 if it passes, and 1 if it fails. Without --data, none of the method's code runs.
     """
     from czsl_bench.console import stdout_to_stderr
     from czsl_bench.verification import verifying
 
     if backbone and not data:
         raise UserError("--backbone is used only to compute the scores again, so give --data too.")
-    paths, accepts = options.paths(overrides), options.accepts_source(trust_source)
+    paths = options.paths(overrides)
+    accepts = options.accepts_source(trust_source)
     with stdout_to_stderr():  # the method's code may print
         verdict = verifying.verify(wanted, paths, options.dataset_name(dataset), data, accepts, backbone)
     if as_json:

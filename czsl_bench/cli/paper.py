@@ -1,4 +1,4 @@
-"""paper: the tables, plots and numbers of a suite."""
+"""The command paper, which writes the tables, plots and numbers of a suite."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,12 @@ _STAMP = "% Written by `czsl-bench paper`. Change the suite, not this file. Chec
 
 @click.command()
 @click.argument("suite", type=click.Path(path_type=Path))
-@click.option("--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to fill.")
+@click.option(
+    "--output",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write the files into.",
+)
 @outputs.force
 @options.trust_source
 @options.settings(*options.PATHS)

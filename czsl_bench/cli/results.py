@@ -1,4 +1,4 @@
-"""table and compare."""
+"""The commands table and compare."""
 
 import gc
 import json
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from czsl_bench.reporting.tables import Style
 
 _SUFFIXES = {".txt": "terminal", ".md": "markdown", ".csv": "csv", ".json": "json", ".tex": "latex", ".html": "html"}
-_datasets = options.names("--dataset", "datasets", "D[,D...]", "Look only at runs on these datasets, in this order.")
+_datasets = options.names(
+    "--dataset", "datasets", "D[,D...]", "Look only at experiments on these datasets, in this order."
+)
 
 
 def _board(
@@ -35,7 +37,7 @@ def _board(
     with without_collection():
         folders = [opened(pack) for pack in packs]
         board = Leaderboard.read(options.paths(overrides).runs, names, methods, None, where, folders)
-        gc.freeze()  # the records last as long as the command
+        gc.freeze()  # the records live as long as the command, so the garbage collector can skip them
     for problem in board.problems:
         say(f"Warning: {problem}", "yellow")
     return board
@@ -44,36 +46,63 @@ def _board(
 @click.command()
 @click.argument("packs", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @_datasets
-@click.option("--where", multiple=True, metavar="KEY=VALUE", help="Keep the experiments with this setting; repeatable.")
-@options.names("--method", "methods", "M[,M...]", "Show only these methods, variants or ids, in this order.")
+@click.option(
+    "--where",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Keep the experiments with this setting. You can repeat this option.",
+)
+@options.names("--method", "methods", "M[,M...]", "Show only these methods, names or ids, in this order.")
 @click.option(
     "--layout",
     type=click.Choice(["ranking", "paper"], False),
     default="ranking",
     show_default=True,
-    help="A table for each ranking, or one with the datasets side by side.",
+    help="Print a table for each ranking, or one table with the datasets side by side.",
 )
-@click.option("--format", "kind", type=click.Choice(list(_SUFFIXES.values()), False), help="[default: by --output]")
-@click.option("--output", type=options.FILE, help="Write to this file.")
-@options.names("--columns", "columns", "C[,C...]", "Such as val_auc@1,hm,hm_at_val_bias,train.lr,params,time.")
-@click.option("--published", is_flag=True, help="Add the published results, unranked, and our means less those.")
-@options.names("--quote", "quoted", "M[,M...]|FILE.csv", "Add papers' rows, under their source and unranked.")
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(list(_SUFFIXES.values()), False),
+    help="The format of the table.  [default: from the suffix of --output]",
+)
+@click.option("--output", type=options.FILE, help="Write the table to this file.")
+@options.names(
+    "--columns", "columns", "C[,C...]", "The columns to show, such as val_auc@1,hm,hm_at_val_bias,train.lr,params,time."
+)
+@click.option("--published", is_flag=True, help="Add the published results, and the differences from them.")
+@options.names(
+    "--quote",
+    "quoted",
+    "M[,M...]|FILE.csv",
+    "Add results from papers. They are shown under their source, and not ranked.",
+)
 @click.option("--quote-heading", default="", metavar="TEXT", help="Put all quoted rows under this one heading.")
-@click.option("--label", "labelled", multiple=True, metavar="KEY=TEXT", help="Name a column; repeatable.")
-@click.option("--average", is_flag=True, help="Add the mean over the datasets, in the paper's layout.")
-@click.option("--by", type=click.Choice(["attr", "obj", "frequency"], False), help="Break test accuracy down.")
+@click.option(
+    "--label",
+    "labelled",
+    multiple=True,
+    metavar="KEY=TEXT",
+    help="Rename a column or an axis. You can repeat this option.",
+)
+@click.option("--average", is_flag=True, help="Add the mean over the datasets. This implies --layout paper.")
+@click.option(
+    "--by",
+    type=click.Choice(["attr", "obj", "frequency"], False),
+    help="Show the test accuracy for each attribute, object or frequency group.",
+)
 @click.option("--std/--no-std", default=True, help="Show or hide the ± standard deviation.")
 @click.option(
     "--highlight",
     type=click.Choice(["ties", "top2", "none"], False),
     default="ties",
     show_default=True,
-    help="Bold for the best and all that are within noise of it; or for the best, with the second underlined.",
+    help="`ties` makes the best and all within noise of it bold. `top2` marks the best and the second.",
 )
 @click.option("--mean-rank", is_flag=True, help="Add each row's mean rank over the metrics shown.")
-@click.option("--plot", type=options.FILE, help="Also draw the seeds and curves, as .png, .svg or .pdf.")
+@click.option("--plot", type=options.FILE, help="Also draw the seeds and curves into this .png, .svg or .pdf file.")
 @click.option("--x", metavar="KEY", help="Plot val AUC, or the first of --columns, against this setting.")
-@click.option("--y", metavar="KEY", help="And against this one, as a heat map.")
+@click.option("--y", metavar="KEY", help="Together with --x, draw a heat map over this second setting.")
 @outputs.force
 @options.settings(*options.PATHS)
 def table(
@@ -93,9 +122,9 @@ def table(
     overrides: dict[str, Any],
     **styling: Any,
 ) -> None:
-    """Print the leaderboards: mean ± standard deviation over seeds.
+    """Print the results as mean ± standard deviation over seeds.
 
-    The experiments of any PACKS, which `czsl-bench pack` makes, stand beside those of paths.runs.
+    The table has the experiments under paths.runs, and those of any PACKS from `czsl-bench pack`.
     """
     from rich.console import Console
 
@@ -121,7 +150,10 @@ def table(
         terminal.show(breakdowns(board, by, style) if by else Layout(board, style).tables(), Console())
     else:
         text = render.written(breakdowns(board, by, style), kind) if by else render.render(board, kind, style)
-        write_atomically(output, text) if output else click.echo(text, nl=False)
+        if output:
+            write_atomically(output, text)
+        else:
+            click.echo(text, nl=False)
     if plot and x:
         from czsl_bench.reporting.report.sensitivity import save_sensitivity
 
@@ -139,7 +171,8 @@ def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], sty
     labels = {key.strip(): text.strip() for key, _, text in (label.partition("=") for label in labelled)}
     if not all(labels.values()):
         raise UserError("--label takes KEY=TEXT, such as train.lr='Learning rate'.")
-    styling["layout"] = "paper" if styling["average"] else styling["layout"]
+    if styling["average"]:
+        styling["layout"] = "paper"
     return Style(**styling, quotes=fitting(board, quoted), labels=labels)
 
 
@@ -148,7 +181,10 @@ def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], sty
 @click.argument("others", metavar="B...", nargs=-1, required=True)
 @_datasets
 @options.names(
-    "--metric", "metrics", "M[,M...]", "Such as auc or hm_exact, with @1, @3 or @5.  [default: AUC at the dataset's k]"
+    "--metric",
+    "metrics",
+    "M[,M...]",
+    "The metrics, such as auc or hm_exact, with @1, @3 or @5.  [default: AUC at the dataset's k]",
 )
 @click.option(
     "--size",
@@ -167,10 +203,10 @@ def compare(
     as_json: bool,
     overrides: dict[str, Any],
 ) -> None:
-    """Say whether A is really better than B on test.
+    """Say whether A is better than B on test, beyond noise.
 
-    Each is a name, an id, a run folder or a pack. B can be several, or 'all'. A method's name means the experiment
-    last run at its defaults, and METHOD@val means its experiment that is best on val.
+    A and B are names, ids or folders of experiments, or packs. You can give several B, or 'all'. A method's name means
+    the experiment that you last ran at its defaults, and METHOD@val means its experiment that is best on val.
     """
     from czsl_bench.console import say
     from czsl_bench.records.selection import is_pack

@@ -1,4 +1,4 @@
-"""evaluate and import: the commands that take another program's scores."""
+"""The commands evaluate and import, which take the scores of another program."""
 
 import json
 import re
@@ -17,13 +17,13 @@ _LONGEST_DECLARED_VALUE = 200
 _world = click.option(
     "--world",
     type=click.Choice(["closed", "open"], False),
-    help="Whose candidates count.  [default: by the pairs that the files score]",
+    help="The world whose candidates count.  [default: from the pairs in the files]",
 )
 
 
 @click.command()
 @click.argument("file", type=options.FILE, metavar="FILE.npz")
-@click.option("--val", type=options.FILE, help="Val scores, to add the metrics at the bias that they choose.")
+@click.option("--val", type=options.FILE, help="The val scores. They add the metrics at the bias that is best on val.")
 @click.option("--dataset", metavar="D", help="The dataset that was scored. Only its split's candidates then count.")
 @_world
 @click.option("--all-candidates", is_flag=True, help="Count every pair of the file as a candidate.")
@@ -38,7 +38,7 @@ def evaluate(
     as_json: bool,
     overrides: dict[str, Any],
 ) -> None:
-    """Evaluate scores made by any program."""
+    """Compute the metrics of a score file from any program."""
     from czsl_bench.console import say
     from czsl_bench.evaluation import metrics
 
@@ -49,7 +49,7 @@ def evaluate(
     if dataset:
         values, summaries = _on_dataset(file, val, dataset, world, overrides)
     else:
-        values, summaries = _as_they_are(file, val, all_candidates)
+        values, summaries = _without_dataset(file, val, all_candidates)
     if val:
         values |= metrics.at_val_bias(summaries[val], summaries[file])
     for path, summary in summaries.items():
@@ -61,7 +61,9 @@ def evaluate(
         _print_metrics(values)
 
 
-def _as_they_are(file: Path, val: Path | None, all_candidates: bool) -> tuple[dict[str, float], dict[Path, "Summary"]]:
+def _without_dataset(
+    file: Path, val: Path | None, all_candidates: bool
+) -> tuple[dict[str, float], dict[Path, "Summary"]]:
     from czsl_bench.evaluation.scorefile import ScoreFile
 
     files = {path: ScoreFile.load(path) for path in (file, val) if path}
@@ -138,15 +140,17 @@ def _declared(_: click.Context, __: click.Parameter, assignments: tuple[str, ...
 @click.option("--dataset", required=True, metavar="D", help="The dataset that was scored.")
 @click.option("--val", required=True, type=options.FILE, help="The val scores, as .npz.")
 @click.option("--test", required=True, type=options.FILE, help="The test scores, as .npz.")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
-@click.option("--heldout-names", is_flag=True, help="The program trained with the names of the held-out pairs.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="The seed that gave these scores.")
+@click.option(
+    "--heldout-names", is_flag=True, help="Declare that the program trained with the names of the held-out pairs."
+)
 @click.option(
     "--describe",
     "declared",
     multiple=True,
     callback=_declared,
     metavar="KEY=VALUE",
-    help="Declare how the scores were made, such as backbone=resnet18 or selection=val; repeatable.",
+    help="Declare how the scores were made, such as backbone=resnet18 or selection=val. You can repeat this option.",
 )
 @_world
 @options.settings(*options.PATHS)
@@ -161,7 +165,10 @@ def import_(
     world: str | None,
     overrides: dict[str, Any],
 ) -> None:
-    """Put another program's scores in the table, as a marked experiment."""
+    """Add the scores of another program to the tables.
+
+    NAME is the name under which tables show them. They are marked as imported, and ranked separately.
+    """
     from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.import_scores import import_scores
 

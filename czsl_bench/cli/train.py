@@ -1,4 +1,4 @@
-"""train: one seed, in this process."""
+"""The command train, which trains one seed in this process."""
 
 import bdb
 import logging
@@ -15,16 +15,23 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.names("--method", "methods", "M", "A name, or the path of a .py file or a folder.")
-@options.names("--dataset", "datasets", "D", "A name, a folder in the standard layout, or a labels CSV.")
-@click.option("--seed", type=click.IntRange(0, options.MAX_SEEDS - 1), default=0, metavar="N", help="[default: 0]")
+@options.names("--method", "methods", "M", "The method: its name, or the path of a .py file or a folder.")
+@options.names("--dataset", "datasets", "D", "The dataset: its name, a labels CSV, or a folder in the standard layout.")
+@click.option(
+    "--seed", type=click.IntRange(0, options.MAX_SEEDS - 1), default=0, metavar="N", help="The seed.  [default: 0]"
+)
 @options.suite
-@click.option("--variant", metavar="V", help="One of the suite's variants.")
+@click.option("--variant", metavar="V", help="The variant of the suite to train.")
 @options.name
 @options.tuned
 @options.trackers
 @click.option("--cpu", is_flag=True, help="Train on the CPU, even if there is a GPU.")
-@click.option("--threads", type=click.IntRange(1), metavar="T", help="For each process.  [default: 1; with a GPU, 8]")
+@click.option(
+    "--threads",
+    type=click.IntRange(1),
+    metavar="T",
+    help="The CPU threads of each process.  [default: 1; with a GPU, 8]",
+)
 @click.option("--show-test", is_flag=True, help="Also print the test metrics. Never choose a setting by them.")
 @options.settings(*options.TRAINING)
 def train(
@@ -36,9 +43,9 @@ def train(
     show_test: bool,
     **arguments: Any,
 ) -> None:
-    """Train one seed in this process, where prints and debuggers work.
+    """Train one seed in this process, so that a debugger works.
 
-    It obeys `accelerate launch -m czsl_bench train ...` and `torchrun -m czsl_bench train ...`.
+    It also runs under `accelerate launch -m czsl_bench train ...` and `torchrun -m czsl_bench train ...`.
     """
     from czsl_bench.config.precedence import Source
     from czsl_bench.console import say
@@ -53,7 +60,7 @@ def train(
 
     launch = ExternalLaunch.of_this_process()
     if launch.index:
-        logging.getLogger("czsl_bench").setLevel(logging.ERROR)  # the first rank says it all
+        logging.getLogger("czsl_bench").setLevel(logging.ERROR)  # only the first rank prints messages
     spec = make_sweep_spec(seeds=seed + 1, processes=launch.processes, rescore=False, **arguments)
     spec = replace(
         spec, config=spec.config.including(Source("The launcher's options", launch.settings)), only_seeds=[seed]
@@ -77,7 +84,7 @@ def train(
         record = read_run(Record, folder.result)
         for note in record.notes:
             say(note)
-        say(f"The record is in {folder.path}" + (f". Its epoch is {record.epoch}." if record.epoch else ""))
+        say(f"The record is in {folder.path}" + (f". The chosen epoch is {record.epoch}." if record.epoch else ""))
         _print_metrics(record, ("val", "test") if show_test else ("val",))
 
 

@@ -1,4 +1,4 @@
-"""tune."""
+"""The command tune."""
 
 from typing import Any
 
@@ -13,9 +13,15 @@ from czsl_bench.errors import UserError
 @options.method
 @options.dataset
 @click.option(
-    "--trials", type=click.IntRange(1, options.MAX_SEEDS), default=20, show_default=True, help="For each method."
+    "--trials",
+    type=click.IntRange(1, options.MAX_SEEDS),
+    default=20,
+    show_default=True,
+    help="The number of trials for each method.",
 )
-@click.option("--epochs", type=click.IntRange(1), help="The most that a trial trains.  [default: the method's own]")
+@click.option(
+    "--epochs", type=click.IntRange(1), help="The most epochs that a trial trains.  [default: the method's own]"
+)
 @options.hardware
 @stall_timeout
 @options.trackers
@@ -29,7 +35,7 @@ def tune(
     overrides: dict[str, Any],
     **resource_options: Any,
 ) -> None:
-    """Search each method's settings on val, and write out the best."""
+    """Search each method's settings on val, and save the best ones."""
     from czsl_bench.console import say
     from czsl_bench.launch.process import refuse_launcher, require_linux
     from czsl_bench.launch.resources import ResourceOptions
@@ -39,8 +45,10 @@ def tune(
 
     require_linux("`tune` needs Ray, so it")
     refuse_launcher("tune")
-    overrides |= {"train.epochs": epochs} if epochs else {}
-    resources, found = ResourceOptions(**resource_options), []
+    if epochs:
+        overrides["train.epochs"] = epochs
+    resources = ResourceOptions(**resource_options)
+    found = []
     with (
         sweep_plan(resources, methods=methods, datasets=datasets, overrides=overrides, trains_parents=False) as plan,
         ProgressDisplay() as display,

@@ -1,1 +1,1 @@
-"""What to run: plans, suites, the runner, and tuning."""
+"""Decides which experiments and seeds a command runs, and runs them."""

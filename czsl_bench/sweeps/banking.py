@@ -24,12 +24,14 @@ from czsl_bench.launch.isolation.supervisor import ProcessLost, Supervisor
 from czsl_bench.runtime.rank import Rank
 
 log = logging.getLogger(__name__)
-_LARGE = ("tokens", *STAGES, BLOCK)
+_LARGE_KINDS = ("tokens", *STAGES, BLOCK)
 BankProgress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
 class BankJob:
+    """One feature bank that a child process must fill."""
+
     protocol: Protocol
     images: ImageSet
     viewing: Viewing
@@ -42,35 +44,42 @@ def fill_banks(
     show: BankProgress,
     on: Sequence[torch.device] = (),
     rank: Rank | None = None,
-    apart: bool = False,
+    in_child: bool = False,
 ) -> None:
-    """`on` these devices, or the CPU; if `apart`, in a child. With a `rank`, all ranks call this, and share it."""
+    """Computes the features that these experiments need and that are not stored yet.
+
+    Args:
+        show: Is called with the name of the images, the number of finished views, and the total.
+        on: The devices to use. The default is the CPU.
+        rank: If it is given, every rank must call this function, and the ranks share the work.
+        in_child: If true, the work runs in a child process, so that this process holds no GPU.
+    """
     experiments = list(experiments)
     wanted = wanted_banks(experiments)
     if needed := bytes_to_bank(wanted):
-        cure = "Lower protocol.views, set it to 'fresh', or move paths.cache."
+        fix = "Lower protocol.views, set it to 'fresh', or move paths.cache."
         large = {
             one.run.method
             for one in experiments
-            if one.banks and any(kind.startswith(_LARGE) for kind in one.model_spec.frozen_kinds)
+            if one.banks and any(kind.startswith(_LARGE_KINDS) for kind in one.model_spec.frozen_kinds)
         }
         if large:
-            cure += f" Or leave out {some(sorted(large))}: stages, tokens and blocks take the most room."
-        require_disk(workspace.paths.cache, needed, "The feature bank", cure)
+            fix += f" Or leave out {some(sorted(large))}: stages, tokens and blocks take the most room."
+        require_disk(workspace.paths.cache, needed, "The feature bank", fix)
         log.info(f"The feature bank will take {size(needed)} more in {workspace.paths.cache}.")
     for_a_child = []
-    for experiment, part, kinds in wanted.values():
+    for experiment, split_name, kinds in wanted.values():
         protocol, images, bank = (
             experiment.settings.protocol,
-            experiment.dataset.images(part),
-            experiment.banks[part],
+            experiment.dataset.images(split_name),
+            experiment.banks[split_name],
         )
-        work = bank, images, experiment.viewing.for_split(part), kinds, functools.partial(show, images.name)
+        work = bank, images, experiment.viewing.for_split(split_name), kinds, functools.partial(show, images.name)
         if rank:
             workspace.extractor(protocol).fill_together(*work, rank.index, rank.gather, rank.device)
-        elif apart and not all(map(bank.is_finished, kinds)):
+        elif in_child and not all(map(bank.is_finished, kinds)):
             bank.hold()
-            for_a_child.append(BankJob(protocol, images, experiment.viewing.for_split(part), kinds))
+            for_a_child.append(BankJob(protocol, images, experiment.viewing.for_split(split_name), kinds))
         else:
             workspace.extractor(protocol).fill(*work, on=on)
     if for_a_child:
@@ -81,26 +90,30 @@ WantedBanks = Mapping[Path, tuple[ExperimentSpec, str, set[str]]]
 
 
 def wanted_banks(
-    experiments: Iterable[ExperimentSpec], parts: tuple[str, ...] = ("train", "val", "test")
+    experiments: Iterable[ExperimentSpec], split_names: tuple[str, ...] = ("train", "val", "test")
 ) -> WantedBanks:
+    """Returns, for each bank's folder, an experiment that uses it, the split, and the kinds of features to store."""
     wanted: dict[Path, tuple[ExperimentSpec, str, set[str]]] = {}
     for experiment in experiments:
-        for part, bank in experiment.banks.items():
-            if part in parts and (part != "train" or experiment.reads_training_images):
-                kinds = wanted.setdefault(bank.folder, (experiment, part, set()))[2]
+        for split_name, bank in experiment.banks.items():
+            if split_name in split_names and (split_name != "train" or experiment.reads_training_images):
+                kinds = wanted.setdefault(bank.folder, (experiment, split_name, set()))[2]
                 kinds.update(["pooled", *experiment.model_spec.frozen_kinds])
     return wanted
 
 
 def bytes_to_bank(wanted: WantedBanks) -> int:
+    """Returns the disk space that the missing features will take."""
     return sum(
-        experiment.banks[part].bytes_to_write(kind) for experiment, part, kinds in wanted.values() for kind in kinds
+        experiment.banks[split_name].bytes_to_write(kind)
+        for experiment, split_name, kinds in wanted.values()
+        for kind in kinds
     )
 
 
 def fill_in_child(jobs: Sequence[BankJob], cache: Path, on: Sequence[torch.device], show: BankProgress) -> None:
-    """The child ends with the work, so that the command itself keeps no hold on a GPU."""
-    # Spawned, as a method's import may have started CUDA here.
+    """Fills the banks in a child process, which releases its GPUs when it ends."""
+    # We spawn, because importing a method may have started CUDA here, and a fork would then fail.
     supervisor = Supervisor(_explain, math.inf, on_message=lambda progress: show(*progress), start_method="spawn")
     try:
         fault = supervisor.run(functools.partial(_fill, jobs, cache, on))

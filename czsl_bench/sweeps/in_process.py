@@ -1,4 +1,4 @@
-"""Trains one seed in this very process, alone or as one rank of a launcher's."""
+"""Trains one seed in the current process, alone or as one of the ranks that a launcher has started."""
 
 import bdb
 import logging
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def only_experiment(plan: Plan) -> PlannedExperiment:
+    """Returns the plan's one experiment. Raises UserError if the command names several."""
     if plan.refused:
         raise UserError("\n".join(plan.refused))
     experiments = plan.without_added_parents()
@@ -46,17 +47,21 @@ def only_experiment(plan: Plan) -> PlannedExperiment:
 
 
 class InProcessSeed:
-    """Every rank takes the same way through here. The first alone holds the lock and writes."""
+    """The training of one seed. Every rank runs this code, but only the first holds the lock and writes files."""
 
     def __init__(self, plan: Plan, seed: int, launch: ExternalLaunch, resources: TrialResources) -> None:
-        self.plan, self.planned, self.wanted_seed = plan, only_experiment(plan), seed
-        self.launch, self.resources = launch, resources
+        self.plan = plan
+        self.planned = only_experiment(plan)
+        self.wanted_seed = seed
+        self.launch = launch
+        self.resources = resources
         self.precision = self.planned.experiment.settings.train.precision
         if self.precision == "fp16" and not resources.uses_gpu:
             raise UserError("train.precision = 'fp16' needs a GPU. On CPUs, use 'bf16' or 'fp32'.")
 
     @property
     def seed(self) -> int:
+        """The seed that is trained. A method without trainable parameters has only seed 0."""
         return self.wanted_seed if self.planned.experiment.run.marks.trained else 0
 
     @property
@@ -64,11 +69,11 @@ class InProcessSeed:
         return self.planned.folders[self.seed]
 
     def train(self, trackers: tuple[str, ...] = ()) -> SeedFolder:
-        """A method's own error is raised as it is, for the debugger."""
+        """Trains the seed, and returns its folder. A method's error is raised unchanged, for the debugger."""
         if not self.planned.is_done(self.seed):
             require_lockable(self.plan.paths)
             if self.launch.index == 0:
-                self.planned.take_probe()  # before CUDA starts, as it forks
+                self.planned.take_probe()  # the probe forks, so it must come before CUDA starts
             if self.resources.gpus and self.planned.experiment.model_spec.loads_backbone:
                 self._fit_the_gpu()
         with self.launch.joined(self.resources):
@@ -84,20 +89,22 @@ class InProcessSeed:
             self._fill_banks()
             self.trackers = trackers
             with self._prepared():
-                self.built = [self._build()]  # training takes it out, so that it can free the model
+                self.built = [self._build()]  # training pops the model from this list, so that it can free it later
                 if self.seed != self.wanted_seed:
                     log.info("This method has nothing to train, so it has only seed 0.")
                 if self.rank.index == 0:
                     self._lead()
                 elif self.rank.gather(False)[0]:
                     self._work()
-            self.rank.gather(None)  # the record is there before any rank ends
+            self.rank.gather(None)  # no rank ends before the record is written
         return self.folder
 
     def _fit_the_gpu(self) -> None:
-        """It tries even a step that seems too large, as the estimate may be too high."""
-        self.planned.fit_into(room := room_on_gpu(min(gpu.memory for gpu in usable())))
-        if (found := self.planned.memory_estimate).memory > room.size:
+        """Chooses the memory savings. A step that seems too large is still tried, as the estimate may be too high."""
+        room = room_on_gpu(min(gpu.memory for gpu in usable()))
+        self.planned.fit_into(room)
+        found = self.planned.memory_estimate
+        if found.memory > room.size:
             log.warning(too_large(self.planned.experiment.title, found.memory, room.size, "GPU memory", found.fix))
 
     @contextmanager
@@ -129,6 +136,7 @@ class InProcessSeed:
         torch.set_num_threads(threads)
 
     def _lead(self) -> None:
+        """Locks the seed's folder on the first rank, tells the other ranks whether to train, and trains."""
         announce(self.plan, self.planned)
         with claimed(self.folder, wait=True) as unfinished:
             if unfinished and (warning := set_aside_if_damaged(self.folder)):

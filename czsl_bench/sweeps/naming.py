@@ -11,7 +11,10 @@ from czsl_bench.sweeps.suite_file import as_key
 
 
 def write_names(plan: Plan) -> None:
-    """A parent that the command only needs gets no name, and neither does an experiment that was refused."""
+    """Stores the names of the plan's experiments.
+
+    A parent that the command only needs gets no name, and neither does an experiment that was refused.
+    """
     running = plan.identities()
     ids = defaultdict[tuple[str, str, str], dict[str, None]](dict)
     suite_runs = []

@@ -39,6 +39,8 @@ _NO_CELL = Source("The grid", {})
 
 @dataclass(frozen=True)
 class SweepSpec:
+    """Everything that a command and its suite ask for."""
+
     methods: Sequence[str]
     datasets: Sequence[str]
     config: UserSettings
@@ -73,6 +75,13 @@ class Request:
 
 
 class Plan:
+    """The experiments of a command, each with the seeds that are done and those that are missing.
+
+    Args:
+        load: Imports a method for the first time in this process.
+        timeout: The seconds after which a method that hangs in its probe is stopped.
+    """
+
     def __init__(
         self,
         spec: SweepSpec,
@@ -80,12 +89,14 @@ class Plan:
         workspace: Workspace | None = None,
         timeout: float = STALL_TIMEOUT,
     ) -> None:
-        """`load` imports a method for the first time in this process."""
-        self.spec, self.paths, self._load = spec, spec.config.paths, load
-        self.workspace, self.runs = workspace or Workspace(self.paths), RunsFolder(self.paths.runs)
+        self.spec = spec
+        self.paths = spec.config.paths
+        self.workspace = workspace or Workspace(self.paths)
+        self.runs = RunsFolder(self.paths.runs)
+        self._load = load
         self.refused: list[str] = []  # why some experiments cannot run; the others still do
         self.requests: dict[PlannedExperiment, Request] = {}
-        self._stored_rows = functools.cache(lambda method: list(self.runs.rows_of(method)))
+        self._stored_experiments = functools.cache(lambda method: list(self.runs.rows_of(method)))
         self._plugins: dict[registry.Entry, Plugin] = {}
         self.asked_for = list(self._asked_for())  # with repeats, and without the parents that they need
         self._asked_ids = {planned.experiment.run.identity() for planned in self.asked_for}
@@ -100,6 +111,7 @@ class Plan:
         self.require_something()
 
     def identities(self) -> set[str]:
+        """Returns the ids of the experiments."""
         return {planned.experiment.run.identity() for planned in self.experiments}
 
     def without_added_parents(self) -> list[PlannedExperiment]:
@@ -107,6 +119,7 @@ class Plan:
         return [planned for planned in self.experiments if planned.experiment.run.identity() in self._asked_ids]
 
     def require_something(self) -> None:
+        """Raises UserError if no experiment is left to run."""
         if not self.experiments:
             raise UserError("\n".join(self.refused) or "There is nothing to run. Name a method and a dataset.")
 
@@ -135,7 +148,7 @@ class Plan:
         parent_folders: Mapping[int, SeedFolder] | None = None,
     ) -> PlannedExperiment:
         """Finds the folders of an experiment's seeds. `parent_folders` are those of a parent outside this plan."""
-        experiment = continuing(experiment, self._stored_rows(experiment.run.method), self.workspace)
+        experiment = continuing(experiment, self._stored_experiments(experiment.run.method), self.workspace)
         run = experiment.run
         stored = self.runs.row(run, self.runs.experiment(run))
         plugin = replace(experiment.model_spec.plugin, experiment_folder=stored.folder)
@@ -225,8 +238,9 @@ class Plan:
         return experiment.annotated(seeds=self.spec.seeds, variant=request.variant, cell=request.cell_values)
 
     def _plan(self, request: Request, children: Sequence[Request] = ()) -> PlannedExperiment:
-        """`children` are the requests that wait for this one, which must not be its parents too."""
-        config, dataset = self._config(request), self.workspace.dataset(request.dataset)[1]
+        """Plans one request. `children` are the requests that wait for it, so they cannot be its parents too."""
+        config = self._config(request)
+        _, dataset = self.workspace.dataset(request.dataset)
         tunings = Tuning.stored(self.runs.root, request.entry.name, dataset.name)
         if self.spec.tuned and not any(tuning.split == dataset.fingerprint for tuning in tunings):
             where = f"this split of {dataset.name}" if tunings else dataset.name
@@ -253,9 +267,12 @@ class Plan:
 
     def _planned_parent(self, child: Request, wanted: str, children: Sequence[Request]) -> PlannedExperiment | None:
         """Returns the experiment of this command or its suite that train.init_from names, if there is one."""
-        methods, dataset = _entries(self.spec.parent_methods), self.workspace.dataset(child.dataset)[0].name
+        methods = _entries(self.spec.parent_methods)
+        dataset = self.workspace.dataset(child.dataset)[0].name
+        suite = self.spec.suite
         # A variant's own grid stays with the child, so that all its cells start from one trained model.
-        shared, suite, stages = replace(child, variant_cell=_NO_CELL), self.spec.suite, []
+        shared = replace(child, variant_cell=_NO_CELL)
+        stages = []
         for method in methods:
             for variant in suite.variants_of(method):
                 values = self._config(replace(shared, variant=variant)).user_values(method, dataset)
@@ -276,8 +293,9 @@ class Plan:
     def _mark_choices(
         self, planned: PlannedExperiment, settings: Settings, config: UserSettings, tunings: Sequence[Tuning]
     ) -> None:
-        """Notes whether the settings came from a search, and in which of them the user left the preset."""
-        run, method = planned.experiment.run, planned.experiment.model_spec.plugin.load()
+        """Notes whether the settings came from a search, and in which of them the user overrode the preset."""
+        run = planned.experiment.run
+        method = planned.experiment.model_spec.plugin.load()
         given = config.for_all_datasets(planned.entry.name)
         if tuning := next((tuning for tuning in Tuning.nearest_first(tunings, run) if tuning.chose(settings)), None):
             budget = tuning.budget_for(run)
@@ -286,7 +304,8 @@ class Plan:
             if budget.origin and self.spec.tuned:
                 log.warning(f"{planned.experiment.title} takes settings that were tuned with {budget.origin}.")
         preset = starting_card(planned.entry, method).presets.get(settings.preset or "", Preset())
-        plain, chosen = preset_settings(preset, method.Config), run.choices()
+        plain = preset_settings(preset, method.Config)
+        chosen = run.choices()
         planned.mark(changed=tuple(sorted(key for key in given if key in chosen and chosen[key] != plain.get(key))))
 
     def _rescored(self, parent: PlannedExperiment) -> PlannedExperiment:
@@ -297,6 +316,7 @@ class Plan:
         return planned
 
     def _drop_changed(self, timeout: float) -> None:
+        """Refuses each experiment whose method no longer behaves as it did for its stored seeds."""
         for planned in list(self.experiments):
             try:
                 if planned.parent and planned.parent not in self.experiments:
@@ -308,7 +328,7 @@ class Plan:
 
 
 def _entries(methods: Sequence[str]) -> dict[str, list[registry.Entry]]:
-    """Returns, by name, everything that has the name of one of these methods."""
+    """Returns, for each wanted method, all the plugins that have its name."""
     named = [registry.method_entries(wanted) for wanted in methods if wanted != "all"]
     everything = list(registry.methods().values()) if "all" in methods else []
     entries = {}
@@ -327,12 +347,16 @@ def _with_parents(experiments: Sequence[PlannedExperiment]) -> Iterator[PlannedE
 
 
 def _without_repeats(experiments: Iterable[PlannedExperiment]) -> list[PlannedExperiment]:
-    """Variants and cells of a grid can have one id. The last of them is kept, and is the parent of their children."""
+    """Keeps one experiment for each id, because variants and grid cells can have equal settings.
+
+    The last one is kept, and it becomes the parent of the children of the others.
+    """
     alike: dict[str, list[PlannedExperiment]] = {}
     for planned in experiments:
         alike.setdefault(planned.experiment.run.identity(), []).append(planned)
     for repeats in alike.values():
-        if (kept := repeats[-1]).parent:
+        kept = repeats[-1]
+        if kept.parent:
             kept.parent = alike[kept.parent.experiment.run.identity()][-1]
     return [repeats[-1] for repeats in alike.values()]
 

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class PlannedExperiment:
+    """An experiment together with the state of its seeds in the runs folder."""
+
     experiment: ExperimentSpec
     entry: registry.Entry
     stored: StoredRow
@@ -44,14 +46,16 @@ class PlannedExperiment:
         return [seed for seed in wanted if not self.is_done(seed)]
 
     def is_done(self, seed: int) -> bool:
+        """Returns whether the seed has a record that is not outdated."""
         folder = self.folders[seed]
         return folder.is_done() and not self.waits_for_parent(seed) and not self.has_outdated_parent(folder)
 
     def waits_for_parent(self, seed: int) -> bool:
+        """Returns whether this plan must first train the same seed of the parent."""
         return self.parent is not None and not (seed < len(self.parent.folders) and self.parent.is_done(seed))
 
     def has_outdated_parent(self, folder: SeedFolder) -> bool:
-        """Whether the seed in this folder was derived from weights that its parent no longer has."""
+        """Returns whether the seed in this folder was derived from weights that its parent no longer has."""
         if not self.parent_folders or not (record := folder.record()):
             return False
         same_seed = self.parent_folders[record.seed].record() if record.seed in self.parent_folders else None
@@ -59,6 +63,7 @@ class PlannedExperiment:
         return is_outdated(record, [parent for parent in parents if parent])
 
     def require_finished_parent(self) -> None:
+        """Raises UserError if the parent has not finished a seed that this experiment must start from."""
         lacking = [
             seed
             for seed in self.pending()
@@ -72,7 +77,9 @@ class PlannedExperiment:
             )
 
     def job(self, seed: int, trackers: tuple[str, ...] = ()) -> Job:
-        parent, savings = self.parent_folders.get(seed), self.memory_estimate.savings
+        """Returns everything that a worker needs to train one seed."""
+        parent = self.parent_folders.get(seed)
+        savings = self.memory_estimate.savings
         return Job(self.experiment, seed, self.folders[seed], parent, self.probe, trackers, savings)
 
     def take_probe(self, timeout: float = STALL_TIMEOUT) -> Probe | str | None:
@@ -80,7 +87,8 @@ class PlannedExperiment:
         if self.has_been_probed:
             return self.probe
         outcome = probe_in_child(self.experiment, timeout)
-        self.probe, self.has_been_probed = outcome if isinstance(outcome, Probe) else None, True
+        self.probe = outcome if isinstance(outcome, Probe) else None
+        self.has_been_probed = True
         return outcome
 
     def fit_into(self, room: Room, timeout: float = STALL_TIMEOUT) -> None:
@@ -96,10 +104,11 @@ class PlannedExperiment:
             self.runs_once()
 
     def runs_once(self) -> None:
-        """A method with nothing to train gives the same results for every seed, so it has only seed 0."""
+        """Keeps only seed 0, because a method with nothing to train gives the same results for every seed."""
         del self.folders[1:]
         self.only_seeds = None
         self.experiment = self.experiment.annotated(seeds=1).marked(trained=False)
 
     def mark(self, **marks: object) -> None:
+        """Sets some of the experiment's marks."""
         self.experiment = self.experiment.marked(**marks)

@@ -1,4 +1,4 @@
-"""Progress on standard error: live in a terminal, plain lines elsewhere."""
+"""Shows progress on standard error: as bars in a terminal, and as plain lines elsewhere."""
 
 import os
 import time
@@ -14,11 +14,13 @@ from czsl_bench.records.seed_folder import SeedProgress
 _SECONDS_BETWEEN_LINES = 15
 
 
-def _left(seconds: float | None) -> str:
+def _time_left(seconds: float | None) -> str:
     return "" if seconds is None else f", {str(timedelta(seconds=round(seconds))).removeprefix('0:')} left"
 
 
 class ProgressDisplay:
+    """Shows one bar or line for each task. A task is identified by its title."""
+
     def __init__(self) -> None:
         title = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=30))
         state = TextColumn("{task.fields[state]}", markup=False, table_column=Column(no_wrap=True))
@@ -59,21 +61,27 @@ class ProgressDisplay:
         if total and done == total:
             self.ended(title, state)
         else:
-            self._show(title, done, total, state + _left(spent * (total - done) / done if done and total else None))
+            self._show(
+                title, done, total, state + _time_left(spent * (total - done) / done if done and total else None)
+            )
 
     def bank(self, title: str, done: int, total: int) -> None:
+        """Shows how many views of a feature bank are finished."""
         self._counted(f"Bank for {title}", done, total, f"{done:,} of {total:,} views")
 
     def download(self, title: str, done: int, total: int) -> None:
+        """Shows how many bytes have been downloaded. `total` is 0 if the size is unknown."""
         self._counted(title, done, total, size(done) + (f" of {size(total)}" if total else ""))
 
     def seed(self, title: str, progress: SeedProgress) -> None:
+        """Shows a seed's epoch, loss and val AUC."""
         loss = "" if progress.loss is None else f", loss {progress.loss:.3g}"
         auc = "" if progress.val_auc is None else f", val AUC {progress.val_auc:.1f}"
-        state = f"epoch {progress.epoch}/{progress.epochs}{loss}{auc}{_left(progress.seconds_left)}"
+        state = f"epoch {progress.epoch}/{progress.epochs}{loss}{auc}{_time_left(progress.seconds_left)}"
         self._show(title, progress.epoch, progress.epochs, state)
 
     def ended(self, title: str, message: str) -> None:
+        """Replaces a task's bar with a final message."""
         if title in self.tasks:
             self.bars.remove_task(self.tasks.pop(title))
         if not self.tasks:

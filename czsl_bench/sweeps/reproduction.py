@@ -1,4 +1,4 @@
-"""`reproduce`: trains a stored row again, from what it recorded, and says what is not as it was."""
+"""Trains a stored experiment again from its record, and says what has changed since."""
 
 import platform
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,6 +39,8 @@ from czsl_bench.version import __version__
 
 @dataclass(frozen=True)
 class Original:
+    """The stored experiment that is reproduced."""
+
     records: list[Record]
     row: StoredRow
 
@@ -50,23 +52,27 @@ class Original:
             raise UserError(f"{records[0].method} was imported as scores, so there is nothing to train again.")
         if records[0].marks.rescored:
             raise UserError(
-                "This row was rescored. Reproduce the one that was trained, with --output, and rescore that."
+                "This experiment was rescored. Reproduce the one that was trained, with --output, and rescore that."
             )
         first, folder = records[0], finished[0][0].parent
-        # A record that was copied out alone has no row's folder above it.
+        # A record that was copied out alone has no experiment's folder above it.
         row = folder.parent if folder.name.startswith("seed-") else folder
         return cls(records, StoredRow(first, row, [file.parent for file, _ in finished]))
 
 
 class Inputs:
-    """What a stored row would be trained from today. To find that out runs none of a plugin's code.
+    """The code, data and settings from which a stored experiment would be trained today.
 
-    No card, preset or bench.toml has a say in the settings: only the record, and then --set.
+    Finding them runs none of a plugin's code. The settings come only from the record and from --set, and not from
+    cards, presets or bench.toml.
     """
 
     def __init__(self, original: Original, config: UserSettings, data: str | None, method_file: str | None) -> None:
-        self.original, self.record, self.config = original, original.records[0], config
-        self.origin, self.workspace = Origin.of(self.record, original.row.folder), Workspace(config.paths)
+        self.original = original
+        self.record = original.records[0]
+        self.config = config
+        self.workspace = Workspace(config.paths)
+        self.origin = Origin.of(self.record, original.row.folder)
         self.dataset = data or self.origin.dataset
         try:
             self.workspace.dataset(self.dataset)
@@ -77,6 +83,7 @@ class Inputs:
         self.places, self.lost = side_file_places(original.row, self.plugin.snapshot.root)
 
     def values(self, places: Mapping[str, str]) -> dict[str, Any]:
+        """Returns the settings to train with. `places` gives today's path of each side file."""
         values = self.record.settings.model_dump()
         values["protocol"] |= {"backbone": self.origin.backbone, "words": self._words()}
         values["method"] = renamed(values["method"], places)
@@ -86,27 +93,26 @@ class Inputs:
         return values | given
 
     def _transform_file(self, name: str) -> str:
-        """It is code, so only the user may say where it is."""
+        """Returns the path of the transform file. The file is code, so only the user may say where it is."""
         configured = str(self.config.sources[0].values.get("protocol.augment"))
         if Path(configured).name != name:
-            raise UserError(f"This row's augmentation was the file {name}. Give it with --set protocol.augment=FILE.")
+            raise UserError(f"The augmentation was the file {name}. Give it with --set protocol.augment=FILE.")
         return configured
 
     def _words(self) -> Sequence[str]:
-        """A record has only the files' names. They may be where the run had them, or where bench.toml has them."""
+        """Finds the word vectors' files at their original paths or in bench.toml. A record has only their names."""
         configured = self.config.sources[0].values.get("protocol.words", [])
         paths = [*([configured] if isinstance(configured, str) else configured), *self.origin.words]
         places = {Path(path).name: path for path in paths if Path(path).expanduser().is_file()}
         return [places.get(name, name) for name in self.record.settings.protocol.words]
 
     def differences(self) -> dict[str, str]:
-        """By topic. An empty text says that it is as it was."""
-        then, dataset = self.record, self.workspace.dataset(self.dataset)[1]
+        """Returns, for each topic, how it differs from the record. An empty text means that it is unchanged."""
+        then = self.record
+        _, dataset = self.workspace.dataset(self.dataset)
         settings = validated(Settings, nest(self.values({})), "Settings")
-        now, data = (
-            FromDataset(self.workspace, self.dataset).content(settings.protocol),
-            _changes({"k": then.k}, {"k": dataset.k}),
-        )
+        now = FromDataset(self.workspace, self.dataset).content(settings.protocol)
+        data = _changes({"k": then.k}, {"k": dataset.k})
         if then.content.split != now.split:
             data.insert(0, f"another split, or other images, in {self.dataset}")
         shown = stored(settings)
@@ -140,8 +146,11 @@ class Inputs:
 
 
 class Reproduction(Plan):
+    """A plan whose one experiment comes from a record."""
+
     def __init__(self, inputs: Inputs) -> None:
-        self.inputs, record = inputs, inputs.record
+        self.inputs = inputs
+        record = inputs.record
         seeds = [each.seed for each in inputs.original.records]
         spec = SweepSpec(
             [record.method], [inputs.dataset], inputs.config, max(seeds) + 1, record.processes, only_seeds=seeds
@@ -152,7 +161,8 @@ class Reproduction(Plan):
         record, plugin = self.inputs.record, self.inputs.plugin
         plugin.watch_opened_files()
         self._load(plugin)
-        values, parent, parent_folders = self.inputs.values(self.inputs.places), None, None
+        values = self.inputs.values(self.inputs.places)
+        parent = parent_folders = None
         if init_from := values.get("train.init_from", record.settings.train.get("init_from")):
             beside_the_original = self.inputs.original.row.folder.absolute().parent
             parent, parent_folders = stored_parent(beside_the_original, str(init_from), record.dataset)
@@ -166,7 +176,7 @@ class Reproduction(Plan):
         yield planned
 
     def train(self, record: Record) -> Record:
-        """On the kind of device and the number of threads that the record had, as these move the rounding."""
+        """Trains one seed with the record's kind of device and number of threads, because these affect rounding."""
         planned, processes = self.experiments[0], record.processes
         launch = ExternalLaunch(0, processes, processes)
         resources = launch.resources(record.hardware.get("threads"), cpu=record.hardware.get("device") == "cpu")
@@ -174,7 +184,7 @@ class Reproduction(Plan):
             return read_run(Record, InProcessSeed(self, record.seed, launch, resources).train().result)
         with ProgressDisplay() as display:
             own = [gpus.first_device()] if resources.gpus else []
-            fill_banks(self.workspace, [planned.experiment], display.bank, own, apart=bool(own))
+            fill_banks(self.workspace, [planned.experiment], display.bank, own, in_child=bool(own))
         announce(self, planned)
         folder = planned.folders[record.seed]
         if error := run_seed(replace(planned.job(record.seed), wait=True), resources).get("error"):
@@ -194,11 +204,12 @@ def _version(library: str) -> str:
 
 
 def hardware_differences(then: Record, now: Record) -> str:
+    """Describes how the device, the CPU and the number of threads differ between two records."""
     compared = {key: value for key, value in then.hardware.items() if key in ("device", "cpu", "threads")}
     return "; ".join(_changes(compared, now.hardware))
 
 
-def figure_differences(then: Record, now: Record) -> dict[str, float]:
-    """Now less then, in points, for every figure that both have."""
+def metric_differences(then: Record, now: Record) -> dict[str, float]:
+    """Returns the new value minus the old one, in points, for every metric that both records have."""
     before, after = (flatten(record.metrics.model_dump()) for record in (then, now))
     return {key.replace(".", "_", 1): after[key] - value for key, value in before.items() if key in after}

@@ -1,4 +1,4 @@
-"""Carries a plan out: resources, banks, then a trial for each seed that is missing."""
+"""Runs a plan: it assigns resources, fills the feature banks, and starts a trial for each missing seed."""
 
 import functools
 import logging
@@ -47,8 +47,11 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def sweep_plan(options: ResourceOptions, **spec: Any) -> Iterator[Plan]:
-    """A plan for `run` or `tune`. No method's import can end this process, and until the block ends none can print
-    among the results."""
+    """Makes the plan for `run` or `tune`.
+
+    A method that crashes on import cannot end this process. Inside the block, whatever a method prints goes to standard
+    error, so it does not mix with the results.
+    """
     with stdout_to_stderr(), gpus.hidden(options.on_cpus):
         yield Plan(
             make_sweep_spec(**spec), functools.partial(import_probed, timeout=options.timeout), timeout=options.timeout
@@ -58,9 +61,10 @@ def sweep_plan(options: ResourceOptions, **spec: Any) -> Iterator[Plan]:
 def requests_for(
     plan: Plan, options: ResourceOptions, nodes: list[Node], trials: int | None = None
 ) -> list[tuple[PlannedExperiment, ResourceRequest]]:
-    """The unfinished experiments with what each trial needs. One that cannot fit is refused by itself.
+    """Returns the unfinished experiments, each with the resources that one of its trials needs.
 
-    `trials` is how many can run at once, if that is not all the missing seeds.
+    An experiment that cannot fit is refused, and the others stay. `trials` is the number of trials that can run at
+    once, if that is not the number of missing seeds.
     """
     whole = base_request(options, nodes)
     plan.measure(room_for(whole, nodes), options.timeout)
@@ -89,7 +93,7 @@ def requests_for(
 
 
 def dry_run_requests(plan: Plan, options: ResourceOptions) -> list[tuple[PlannedExperiment, ResourceRequest]]:
-    """What a sweep would ask for, with nothing built or trained."""
+    """Returns the resources that the sweep would ask for, without building or training anything."""
     if not options.address:
         return requests_for(plan, options, [Node.local(not options.on_cpus)])
     with cluster.connected(options.address, Node.local(not options.on_cpus)):
@@ -106,7 +110,7 @@ def ready(
 ) -> Iterator[list[tuple[PlannedExperiment, ResourceRequest]]]:
     """Refuses what cannot run, fills the banks, and starts Ray if the sweep uses it.
 
-    `experiments_of` gives those whose banks are needed. In a search, each trial is an experiment of its own.
+    `experiments_of` returns the experiments whose banks are needed. In a search, each trial is its own experiment.
     """
     require_lockable(plan.paths)
     local = Node.local(not options.on_cpus)
@@ -123,7 +127,7 @@ def ready(
             [each for planned, _ in requests for each in experiments_of(planned)],
             display.bank,
             own,
-            apart=bool(own),
+            in_child=bool(own),
         )
         if requests and options.uses_ray and not options.address:
             stack.enter_context(cluster.connected(None, local))
@@ -176,19 +180,21 @@ Trial = tuple[Job, ResourceRequest]
 
 
 def _run_jobs(jobs: list[Trial], display: ProgressDisplay, uses_ray: bool) -> list[Trial]:
-    """Returns the jobs to run afterwards: those that another command holds, and those that need a GPU alone."""
-    open_jobs, later = dict(enumerate(jobs)), list[Trial]()
+    """Runs the jobs. Returns those to try again, because another command held them or they lacked GPU memory."""
+    open_jobs = dict(enumerate(jobs))
+    later: list[Trial] = []
     stale = {index: job.folder.read_progress() for index, (job, _) in open_jobs.items()}  # from a killed command
     shown: set[str] = set()
 
-    def look() -> None:
+    def show_progress() -> None:
         for index, (job, _) in open_jobs.items():
             if (progress := job.folder.read_progress()) and progress != stale[index]:
                 display.seed(job.title, progress)
 
     def ended(index: int, outcome: worker.Outcome) -> None:
         job, request = open_jobs.pop(index)
-        title, error = job.title, outcome.get("error") or "It ended without a record."
+        title = job.title
+        error = outcome.get("error") or "It ended without a record."
         for warning in outcome.get("warnings", ()):
             if warning not in shown:
                 log.warning(warning)
@@ -196,7 +202,7 @@ def _run_jobs(jobs: list[Trial], display: ProgressDisplay, uses_ray: bool) -> li
         if outcome.get("busy"):
             later.append((replace(job, wait=True), request))
         elif job.folder.result.exists():
-            display.ended(title, _verdict(read_run(Record, job.folder.result), request))
+            display.ended(title, _final_line(read_run(Record, job.folder.result), request))
         elif request.alone and worker.ran_out_of_gpu_memory(error):
             job.folder.failure.unlink(missing_ok=True)
             later.append((job, request.alone))
@@ -211,17 +217,18 @@ def _run_jobs(jobs: list[Trial], display: ProgressDisplay, uses_ray: bool) -> li
             shown.add(error)
 
     if uses_ray:
-        from czsl_bench.launch import trials  # only now, as it imports Ray
+        from czsl_bench.launch import trials  # imported here, because it imports Ray
 
-        trials.run_seeds(jobs, look, ended)
+        trials.run_seeds(jobs, show_progress, ended)
     else:
-        sequential.run_seeds(jobs, look, ended)
+        sequential.run_seeds(jobs, show_progress, ended)
     if busy := sum(job.wait for job, _ in later):
         log.info(f"Waiting for {count(busy, 'seed')} that another command is training.")
     return later
 
 
-def _verdict(record: Record, request: ResourceRequest) -> str:
+def _final_line(record: Record, request: ResourceRequest) -> str:
+    """Returns the line that reports a finished seed."""
     chosen = f"best at epoch {record.epoch}, " if record.epoch else ""
     resumed = f", resumed from epoch {record.resumed[-1]}" if record.resumed else ""
     no_cuda = (

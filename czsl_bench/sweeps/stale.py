@@ -1,4 +1,4 @@
-"""Decides whether the stored seeds of an experiment still stand: whether today's code would give their results."""
+"""Decides whether an experiment's stored seeds still count as done: whether today's code gives their results."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class ChangedBehaviour(UserError):
-    """It stops one experiment. The other experiments of the command still run."""
+    """A method no longer behaves as it did for its stored seeds. The command's other experiments still run."""
 
 
 class _StoredSeed(NamedTuple):
@@ -49,7 +49,7 @@ def require_unchanged(planned: PlannedExperiment, timeout: float) -> None:
 def _require_same_in_new_python(
     planned: PlannedExperiment, seed: int, then: Probe, now: Probe | str, timeout: float
 ) -> None:
-    """A difference counts only if a new process gives it too. A method may have draws that no seed controls."""
+    """Refuses the experiment if a new process confirms the difference. Draws without a seed must raise no alarm."""
     differing = [] if isinstance(now, str) else now.differences(then)
     if not planned.experiment.inputs.image_probe.keys() & differing:
         again = probe_in_new_python(planned.experiment, timeout)
@@ -75,7 +75,7 @@ def _refusal(planned: PlannedExperiment, cause: str) -> ChangedBehaviour:
 
 
 def _stored_seeds(planned: PlannedExperiment) -> Iterator[_StoredSeed]:
-    """Leaves out the seeds that will be trained again anyway."""
+    """Yields the finished and the interrupted seeds, except those that will be trained again anyway."""
     for folder in map(SeedFolder, planned.stored.finished):
         record = folder.record()
         if record and not planned.waits_for_parent(record.seed) and not planned.has_outdated_parent(folder):
@@ -102,12 +102,13 @@ def set_aside_stale_records(experiments: Iterable[PlannedExperiment]) -> None:
 
 
 def _was_edited_by_the_user(record: Record, planned: PlannedExperiment) -> bool:
-    """Between our releases, the source of a built-in method may change without changing its results."""
+    """Returns whether the source has changed within one release. Between releases, built-in sources change anyway."""
     is_of_this_release = record.format == FORMAT and record.versions.get("czsl-bench") == __version__
     return is_of_this_release and record.content.source != planned.experiment.run.content.source
 
 
 def _kept_record(planned: PlannedExperiment, folder: SeedFolder) -> Record | None:
+    """Returns the seed's record, or sets it aside and returns None if it is damaged or outdated."""
     try:
         record = read_run(Record, folder.result)
     except NewerFormat:

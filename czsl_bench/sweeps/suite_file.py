@@ -1,4 +1,4 @@
-"""A suite's file: the experiments to run, and the tables and plots of its paper. Reading it needs no torch."""
+"""Reads a suite: the experiments to run, and the tables and plots of its paper. This module imports no torch."""
 
 import itertools
 import json
@@ -26,7 +26,7 @@ Dotted = BeforeValidator(lambda table: flatten(table) if isinstance(table, Mappi
 
 
 def _without_lost_backslashes(latex: str) -> str:
-    """Between double quotes, TOML turns the start of \\textbf, \\beta, \\frac or \\ref into a control character."""
+    """Refuses LaTeX in which TOML's double quotes have turned an escape, as in \\textbf, into a control character."""
     if re.search(r"[\t\b\f\r][A-Za-z]", latex):
         raise ValueError("Write LaTeX between single quotes, so that its backslashes stay")
     return latex
@@ -50,6 +50,8 @@ class Exhibit(Strict):
 
 
 class PaperTable(Exhibit):
+    """The keys of one `[tables.NAME]`."""
+
     cite: Annotated[dict[str, bool | str], Dotted] = Field(default_factory=dict)
     quote: Listed = Field(default_factory=list)
     quote_heading: Latex = ""
@@ -61,6 +63,8 @@ class PaperTable(Exhibit):
 
 
 class PaperPlot(Exhibit):
+    """The keys of one `[plots.NAME]`."""
+
     x: str = ""
     y: str = ""
     show: Literal["curves", "learning", "predictions", "retrieval", "embedding", "pictures"] | None = None
@@ -69,6 +73,8 @@ class PaperPlot(Exhibit):
 
 
 class SuiteFile(Strict):
+    """The keys of a suite's TOML file."""
+
     methods: Listed = Field(default_factory=list)
     datasets: Listed = Field(default_factory=list)
     seeds: int = Field(default=DEFAULT_SEEDS, ge=1, le=MAX_SEEDS)
@@ -90,6 +96,8 @@ class _VariantKeys(Strict):
 
 @dataclass(frozen=True)
 class Variant:
+    """A named set of settings in a suite."""
+
     settings: Source
     only: Collection[str] = ()  # the methods that it applies to; empty for all
     grid: Mapping[str, Any] = field(default_factory=dict)  # unlike the suite's grid, it does not apply to a parent
@@ -97,6 +105,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Suite:
+    """A suite's file, with its settings, its grid and its variants checked."""
+
     path: Path | None
     file: SuiteFile
     settings: Source
@@ -120,18 +130,19 @@ class Suite:
         return self.path.stem if self.path else ""
 
     def variants_of(self, method: str) -> list[str | None]:
-        """A method to which no variant applies runs once, as it is."""
+        """Returns the variants that apply to a method, or [None] if there are none, so that it runs once."""
         own: list[str | None] = [name for name, each in self.variants.items() if not each.only or method in each.only]
         return own or [None]
 
     def changes(self, variant: str | None, method: str, dataset: str) -> bool:
-        """Whether a variant sets anything for this method on this dataset."""
+        """Returns whether a variant sets anything for this method on this dataset."""
         if variant is None:
             return False
         own = self.variants[variant]
         return bool(own.settings.for_run(method, dataset) or Source("The grid", own.grid).for_run(method, dataset))
 
     def settings_digest(self, variant: str | None, method: str, dataset: str) -> str:
+        """Returns a digest of the suite's settings for one experiment, which shows whether they have been edited."""
         values = self.settings.for_run(method, dataset)
         if variant is not None:
             values |= self.variants[variant].settings.for_run(method, dataset)
@@ -139,16 +150,17 @@ class Suite:
 
 
 def as_key(values: Mapping[str, Any]) -> str:
+    """Returns a text that is equal for equal settings."""
     return json.dumps(values, sort_keys=True, default=str)
 
 
 def method_name(wanted: str) -> str:
-    """The name of a method that may be given by its path."""
+    """Returns the name of a method that may be given by its path."""
     return Path(wanted).name.removesuffix(".py")
 
 
 def cells_of(grid: Mapping[str, Any], overridden: Collection[str] = ()) -> list[Source]:
-    """Every combination of the grid's values."""
+    """Returns every combination of the grid's values."""
     axes = {key: values for key, values in grid.items() if key not in overridden}
     for key, values in axes.items():
         if not isinstance(values, list) or not values or key.startswith("paths."):
@@ -179,7 +191,7 @@ def _variant(where: str, values: Mapping[str, Any], file: SuiteFile) -> Variant:
 
 
 def _suite_path(wanted: Path) -> Path:
-    """A file or a name. A built-in suite also answers to its path in the checkout, suites/NAME.toml."""
+    """Returns the file of a suite that is given by its path or its name. suites/NAME.toml finds a built-in one too."""
     if wanted.exists() and not wanted.is_dir():
         return wanted
     known, name = registry.suites(), wanted.name.removesuffix(".toml")

@@ -24,15 +24,17 @@ def make_sweep_spec(
     trains_parents: bool = True,
     name: str | None = None,
 ) -> SweepSpec:
-    """The command line outweighs the suite."""
+    """Combines a command's options with its suite. The options override the suite."""
     read = Suite.read(Path(suite)) if suite else Suite.empty()
     config = UserSettings.load(overrides).including(read.settings)
     # `tune` trains no experiment to its end, so its parents must be stored ones.
     parent_methods = [*read.file.methods, *methods] if trains_parents else []
-    methods, datasets = methods or read.file.methods, datasets or read.file.datasets
+    methods = methods or read.file.methods
+    datasets = datasets or read.file.datasets
     if not methods or not datasets:
         raise UserError("Give --method and --dataset, or a --suite that names them. `czsl-bench list` shows the names.")
-    given, own = config.sources[-1].values, Source("--grid", flatten(grid or {})).values
+    given = config.sources[-1].values
+    own = Source("--grid", flatten(grid or {})).values
     if both := sorted(own.keys() & given.keys()):
         raise UserError(f"{both[0]} is given to both --grid and --set. Keep one.")
     return SweepSpec(

@@ -1,4 +1,4 @@
-"""`tune`: searches each method's space on val, with the same number of trials for each."""
+"""Searches each method's settings on val, with the same number of trials for each method."""
 
 import logging
 import random
@@ -26,7 +26,7 @@ from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.sweeps.runner import ready
 
 _BUDGET_KEYS = ("train.epochs", "train.eval_every", "train.eval_from")
-_WITHOUT_A_CARD = {"train.lr": Range(log=(1e-5, 1e-2)), "train.weight_decay": Range(log=(1e-6, 1e-3))}
+_DEFAULT_SPACE = {"train.lr": Range(log=(1e-5, 1e-2)), "train.weight_decay": Range(log=(1e-6, 1e-3))}
 log = logging.getLogger(__name__)
 
 
@@ -41,7 +41,7 @@ def _space(plan: Plan, planned: PlannedExperiment) -> Mapping[str, Range]:
     if not planned.experiment.settings.train.epochs:
         raise UserError("`tune` compares trials while they train. With train.epochs = 0, use `run --grid` instead.")
     card = starting_card(planned.entry, planned.experiment.model_spec.plugin.load())
-    space = plan.spec.config.space(run.method, card, run.dataset) or _WITHOUT_A_CARD
+    space = plan.spec.config.space(run.method, card, run.dataset) or _DEFAULT_SPACE
     for key, dimension in space.items():
         if key in _BUDGET_KEYS:
             raise UserError(f"{key} belongs to the budget, so it cannot be searched. Take it out of the space.")
@@ -53,8 +53,9 @@ def _space(plan: Plan, planned: PlannedExperiment) -> Mapping[str, Range]:
 
 
 def _sampled_trials(plan: Plan, planned: PlannedExperiment, count: int) -> Iterator[_SampledTrial]:
-    """Each trial is resolved as `run` would resolve its settings, so it gets the inputs that those settings need."""
-    space, generator = _space(plan, planned), random.Random(0)
+    """Draws the trials. Each is resolved as `run` would resolve it, so it gets the inputs that its settings need."""
+    space = _space(plan, planned)
+    generator = random.Random(0)
     for _ in range(count):
         values = {key: dimension.draw(generator) for key, dimension in space.items()}
         try:
@@ -62,7 +63,7 @@ def _sampled_trials(plan: Plan, planned: PlannedExperiment, count: int) -> Itera
         except UserError as error:
             yield _SampledTrial(values, None, str(error))
         else:
-            # As a run's settings will hold them, so that the run is known to be tuned: "SGD" as "sgd", a set sorted.
+            # Store the values as a record holds them ("SGD" as "sgd"), so that a later run is recognised as tuned.
             resolved = flatten(experiment.settings.model_dump(mode="json"))
             values = {key: value if resolved.get(key) is None else resolved[key] for key, value in values.items()}
             yield _SampledTrial(values, experiment)
@@ -71,6 +72,7 @@ def _sampled_trials(plan: Plan, planned: PlannedExperiment, count: int) -> Itera
 def run_searches(
     plan: Plan, options: ResourceOptions, trials: int, display: ProgressDisplay, trackers: tuple[str, ...] = ()
 ) -> Iterator[tuple[PlannedExperiment, Tuning, Path]]:
+    """Tunes each experiment of the plan. Yields the experiment, the result, and the file in which that is saved."""
     sampled = {planned: list(_sampled_trials(plan, planned, trials)) for planned in plan.experiments}
     for planned in plan.experiments:
         planned.folders = [SeedFolder(Path(f"{plan.runs.experiment(planned.experiment.run)}.search"))]
@@ -100,9 +102,10 @@ def _search(
     trackers: tuple[str, ...],
     display: ProgressDisplay,
 ) -> Tuning | None:
-    from czsl_bench.launch.trials import run_search  # only now, as it imports Ray
+    from czsl_bench.launch.trials import run_search  # imported here, because it imports Ray
 
-    experiment, finished = planned.experiment, list[Trial]()
+    experiment = planned.experiment
+    finished: list[Trial] = []
 
     def ended(values: dict[str, Any], report: Mapping[str, Any]) -> None:
         if report.get("error"):
@@ -116,7 +119,9 @@ def _search(
         )
         display.ended(f"{experiment.title}, trial {len(finished)} of {len(sampled)}", f"{shown}: {result}")
 
-    jobs, values_of, search_id = [], {}, uuid.uuid4().hex[:5]
+    jobs = []
+    values_of = {}
+    search_id = uuid.uuid4().hex[:5]
     for number, trial in enumerate(sampled):
         if trial.experiment:
             folder = SeedFolder(planned.folders[0].path / f"trial-{search_id}_{number:05}")
@@ -130,7 +135,10 @@ def _search(
 
 
 def as_settings(found: Iterable[tuple[ExperimentSpec, Tuning]]) -> str:
-    """In the form of bench.toml. That knows a dataset by its name, so a second of the same name becomes a comment."""
+    """Returns the chosen settings in the form of bench.toml.
+
+    That file identifies a dataset by its name, so the settings for a second dataset of the same name become a comment.
+    """
     methods: dict[str, Any] = {}
     comments = ""
     for experiment, tuning in found:

@@ -73,7 +73,7 @@ def test_a_finished_bank_is_neither_read_nor_locked_ahead_of_training(toy, monke
     with build_lock(bank.folder, "another task of the array"), ThreadPoolExecutor(1) as pool:
         for apart in (False, True):  # `run` uses True when there is a GPU
             experiments = [planned.experiments[0].experiment]
-            pool.submit(fill_banks, planned.workspace, experiments, lambda *_: None, apart=apart).result(30)
+            pool.submit(fill_banks, planned.workspace, experiments, lambda *_: None, in_child=apart).result(30)
 
 
 def test_a_bank_from_an_earlier_release_is_checked_once_and_not_built_again(toy):

@@ -115,7 +115,7 @@ def test_a_child_builds_the_same_bank(toy):
     for apart in (False, True):
         planned = plan("compcos", toy, {"paths.cache": f"cache-{apart}"})
         experiment = planned.experiments[0].experiment
-        fill_banks(planned.workspace, [experiment], lambda *progress: shown.append(progress), apart=apart)
+        fill_banks(planned.workspace, [experiment], lambda *progress: shown.append(progress), in_child=apart)
         banks.append(experiment.banks["train"].open("pooled").take(np.arange(90)))
     np.testing.assert_array_equal(*banks)
     assert shown.count(("toy train", 90, 90)) == 2
