@@ -20,7 +20,7 @@ from czsl_bench.sweeps.banking import fill_banks
 from support import ROOT, invoke, plan, records, table_rows, train, write
 
 RELEASED = ROOT / "tests" / "released"
-FORMATS = [f"format-{number}" for number in (1, 2, 3)]
+FORMATS = [f"format-{number}" for number in (1, 2, 3, 4)]
 WORDS = {"protocol.words": "words.txt"}
 AS_THEN = {"format-2": {"train.ema_warmup": False}}
 
@@ -67,7 +67,14 @@ def test_no_new_setting_has_changed_a_released_id(method, released_id):
         method, registry.method_card(entry), plugin.load().Config, "shapes", DatasetCard()
     )
     run = sample.model_copy(update={"method": method, **declared(settings, plugin, sample.content)})
-    assert (run.identity() == released_id) == (method != "rapr")  # whose version has risen
+    assert run.identity() == released_id
+
+
+def test_the_names_and_the_pack_of_format_4_still_work():
+    shutil.copytree(RELEASED / "format-4", ".", dirs_exist_ok=True)
+    for wanted in ("sample", "pack.zip"):
+        verdict = json.loads(invoke("verify", wanted, "--json").stdout)
+        assert [each["level"] for each in verdict["experiments"]] == ["metrics"]
 
 
 def test_every_stored_row_keeps_the_id_of_its_folder():
