@@ -57,7 +57,7 @@ _seeking = threading.Lock()
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """Yields this process's control groups (v1 and v2) and their ancestors, where Slurm sets the job's limits."""
-    if not (_PROC_SELF / "cgroup").exists():
+    if not IS_LINUX or not (_PROC_SELF / "cgroup").exists():
         return
     own = {}  # v2 names no controller
     for line in (_PROC_SELF / "cgroup").read_text().splitlines():
@@ -135,18 +135,19 @@ def signal_name(number: int) -> str:
 
 def peak_memory() -> int:
     """Returns this process's peak resident memory in bytes, since it started or since `reset_peak_memory`."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
     status = Path("/proc/self/status")
     if status.exists():  # on Linux, getrusage would count the process that started this one too
         return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def reset_peak_memory() -> None:
     """Resets the value of `peak_memory`. This works only on Linux."""
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+    if IS_LINUX:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def read_at(descriptor: int, offset: int, target: memoryview) -> bool:
