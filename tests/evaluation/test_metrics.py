@@ -116,7 +116,7 @@ def brute_force_at_val_bias(val, test, k):
 
 @settings(max_examples=60)
 @given(st.integers(0, 10**6), st.sampled_from([None, 2, 8, 40]))
-def test_the_figures_at_the_val_bias_agree_with_brute_force(seed, levels):
+def test_the_metrics_at_the_val_bias_agree_with_brute_force(seed, levels):
     val, test = (made_up(seed, levels, 150, draw) for draw in (0, 1))
     found = at_val_bias(val.summary(), test.summary())
     for k in (1, 3, 5):
@@ -137,7 +137,7 @@ def test_evaluate_takes_its_bias_from_a_val_file(tmp_path):
 
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.sampled_from([None, 2, 8]))
-def test_what_an_image_is_taken_for(seed, levels):
+def test_the_predicted_pair_of_each_image(seed, levels):
     file = made_up(seed, levels)
     pairs, is_true = file.pairs.astype(int), np.arange(len(file.seen)) == file.labels[:, None]
     last_to_first = (*np.broadcast_arrays(pairs[:, 1], pairs[:, 0], is_true), -(file.scores + 0.3 * ~file.seen))
@@ -146,7 +146,7 @@ def test_what_an_image_is_taken_for(seed, levels):
     ).all()
 
 
-def test_small_scores_get_the_standard_figure_and_a_warning(tmp_path):
+def test_small_scores_get_the_standard_metric_and_a_warning(tmp_path):
     file = made_up(7, images=300)
     small = ScoreFile(file.scores * 1e-6, file.pairs, file.seen, file.labels)
     file.save(tmp_path / "usual.npz"), small.save(tmp_path / "small.npz")

@@ -26,7 +26,7 @@ def test_welch_and_holm_against_scipy():
     assert tied_with_best([Seeds(list(row)) for row in rows]) == list(means >= means[(adjusted > 0.05) & near].min())
 
 
-def test_if_a_row_is_bold_so_is_every_better_one():
+def test_if_an_experiment_is_bold_so_is_every_better_one():
     best, steady, noisy, far = (
         Seeds([mean - std, mean, mean + std]) for mean, std in [(24, 0.1), (23.2, 0.1), (22.3, 3), (9, 1)]
     )
@@ -75,7 +75,7 @@ def test_seeds_needed_against_the_noncentral_t_and_simulation():
     assert outlook.seeds_needed(0.99 * floor) is None and outlook.seeds_needed(1.01 * floor) > 1000
 
 
-def test_luck_with_images_that_seeds_do_not_share_is_no_floor():
+def test_image_variance_that_differs_between_seeds_averages_out():
     generator = np.random.default_rng(2)
 
     def run(seen, unseen):

@@ -18,7 +18,7 @@ from support import PLUGIN, invoke, table_rows, train, write
 
 
 @pytest.mark.parametrize("method", ["oadis", "troika"])
-def test_a_loaded_run_gives_the_records_figures_and_names(toy, method, clip):
+def test_a_loaded_run_gives_the_records_metrics_and_names(toy, method, clip):
     ((_, record),) = train(method, toy, clip if method == "troika" else {})
     run = czsl_bench.load(method)
     scores, test = run.scores("test"), run.embed("test")

@@ -15,7 +15,7 @@ from support import invoke, records, table_rows, toy_rows, train
 
 
 @pytest.mark.parametrize(("method", "world"), [("oadis", "closed"), ("compcos", "open")])
-def test_scores_go_out_and_come_back(toy, method, world):
+def test_exported_scores_can_be_imported(toy, method, world):
     ((_, record),) = train(method, toy, {"protocol.world": world, "train.epochs": 4})
     for part in ("val", "test"):
         invoke("export", method, "--split", part, "--output", f"{part}.npz")
@@ -60,7 +60,7 @@ def imported(toy, name, val, test, *options):
     return records()[name, 0], result.stderr
 
 
-def test_candidates_that_are_not_needed_play_no_part(toy):
+def test_candidates_that_are_not_needed_are_ignored(toy):
     exact, _ = imported(toy, "exact", *(scores_of(part, needed(part)) for part in ("val", "test")))
     extra = [scores_of(part, [("pink", "cat"), *reversed(needed(part))]) for part in ("val", "test")]
     every = scores_of("val"), scores_of("test")
@@ -88,7 +88,7 @@ def test_labels_must_agree_with_images(toy, spelt):
         imported(toy, "wrong", val, {**test, "images": test["images"][1:]})
 
 
-def test_a_record_says_what_its_images_were_taken_for(toy):
+def test_a_record_has_the_predictions_for_its_misclassified_images(toy):
     val, test = scores_of("val"), scores_of("test")
     record, said = imported(toy, "theirs", val, {**test, "images": np.arange(len(test["labels"]))})
     details = record["details"]

@@ -1,4 +1,4 @@
-"""What starts a new row, and what does not."""
+"""Which changes create a new experiment, and which do not."""
 
 import json
 import random
@@ -78,7 +78,7 @@ def test_a_key_added_later_keeps_old_ids_and_gives_other_values_new_ones(toy, ta
 
 
 @pytest.mark.parametrize("table", ["protocol", "train", "method"])
-def test_a_speed_only_key_never_starts_a_row(toy, table, monkeypatch):
+def test_a_speed_only_key_never_changes_the_id(toy, table, monkeypatch):
     before = plan("compcos", toy).identities()
     add_setting(table, monkeypatch, Annotated[int, SpeedOnly()])
     assert plan("compcos", toy, {f"{table}.extra": 7}).identities() == before
@@ -94,13 +94,13 @@ def test_a_speed_only_key_never_starts_a_row(toy, table, monkeypatch):
         ({}, {"train.ema_warmup": False, "train.compile_backend": "eager"}),
     ],
 )
-def test_a_setting_without_effect_starts_no_row(toy, settings, idle):
+def test_a_setting_without_effect_does_not_change_the_id(toy, settings, idle):
     ((folder, plain),) = train("compcos", toy, settings)
     ((other, record),) = train("compcos", toy, settings | idle | {"paths.runs": "other"})
     assert (other.path.parent.name, record["val_curve"]) == (folder.path.parent.name, plain["val_curve"])
 
 
-def test_the_same_settings_start_a_row_where_they_act(toy):
+def test_the_same_settings_change_the_id_where_they_have_an_effect(toy):
     acting = {"protocol.finetune": True, "protocol.views": 0, "train.compile": True, "train.lr_milestones": [1]}
     changes = [{}, {"train.backbone_lr": 0.5}, {"train.lr_factor": 0.5}, {"train.compile_backend": "eager"}]
     assert len({plan("compcos", toy, acting | change).identities().pop() for change in changes}) == 4

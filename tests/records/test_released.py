@@ -77,7 +77,7 @@ def test_the_names_and_the_pack_of_format_4_still_work():
         assert [each["level"] for each in verdict["experiments"]] == ["metrics"]
 
 
-def test_every_stored_row_keeps_the_id_of_its_folder():
+def test_every_stored_experiment_keeps_the_id_of_its_folder():
     for path in [*(ROOT / "leaderboards").rglob("result.json"), *(RELEASED / "photos").rglob("result.json")]:
         assert path.parents[1].name.endswith(read_run(Record, path).identity())
 

@@ -64,7 +64,7 @@ def test_two_splits_of_one_name_keep_their_own(own_toy):
     assert "elsewhere" in printed and "# lr = 0.2" in printed
 
 
-def test_a_tuning_of_format_1_still_serves(toy):
+def test_a_tuning_of_format_1_is_still_used(toy):
     head = f'format = 1\nsplit = "{experiment(toy).run.content.split}"\nval_auc = 5.0\n'
     write("runs/toy/compcos.tuned.toml", head + "[budget]\ntrials = 4\nepochs = 2\n[chosen.train]\nlr = 0.4\n")
     assert tuned(toy) == (0.4, "a protocol that was not recorded")

@@ -1,4 +1,4 @@
-"""status, remove and reproduce."""
+"""The commands `status`, `remove` and `reproduce`."""
 
 import errno
 import json
@@ -25,7 +25,7 @@ def announced(method, toy, settings=None, **order):
     return whole.experiments
 
 
-def test_status_shows_variants_and_what_sets_rows_apart(toy):
+def test_status_shows_variants_and_what_sets_experiments_apart(toy):
     suite = write("suite.toml", "[variants.narrow]\nmethod.hidden = 8\n[variants.wide]\nmethod.hidden = 9\n")
     announced("compcos", toy, suite=suite), announced("tmn", toy)
     announced("compcos", toy, {"method.hidden": 8, "protocol.world": "open"})
@@ -79,7 +79,7 @@ def test_remove_asks_and_takes_only_what_was_named(toy):
     assert set(records()) == {("compcos", 0)} and not second.path.exists()
     assert CliRunner().invoke(cli, ["remove", row.name[-12:-6]], input="y\n").exit_code == 0
     assert list(row.parent.iterdir()) == [other.folders[0].path.parent]
-    invoke("remove", "compcos", "--yes")  # a row with no finished seed
+    invoke("remove", "compcos", "--yes")  # an experiment with no finished seed
     assert list(row.parent.iterdir()) == []
 
 
@@ -178,7 +178,7 @@ def test_reproduce_from_a_record_alone_says_what_differs(own_toy):
     assert not SeedFolder(folder.path).result.exists()
 
 
-def test_a_dry_run_runs_none_of_the_rows_code(toy):
+def test_a_dry_run_runs_none_of_the_experiments_code(toy):
     write("methods/theirs.py", PLUGIN + "open('ran', 'w').close()\n")
     command("train", "--method", "theirs", "--dataset", toy, *sets(SHORT))
     Path("ran").unlink()

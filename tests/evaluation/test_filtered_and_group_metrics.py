@@ -1,4 +1,4 @@
-"""The filtered figures and the groups' accuracies, against a count over every image and candidate."""
+"""The filtered metrics and the groups' accuracies, against a count over every image and candidate."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -27,16 +27,16 @@ def made_up(seed, share):
 
 
 def counted(file, k, filtered):
-    """The figures at one k, and which images are right at the best bias."""
+    """The metrics at one k, and which images are right at the best bias."""
     rows, true = np.arange(60), np.arange(20) == file.labels[:, None]
     offered = ~file.also | true if filtered else np.ones_like(true)
-    is_seen, rivals = file.seen[file.labels], offered & ~true
+    is_seen, competitors = file.seen[file.labels], offered & ~true
 
     def biased(bias):
         return file.scores + min(bias, 1e6) * ~file.seen
 
     def right(bias):
-        return ((biased(bias) >= biased(bias)[rows, file.labels, None]) & rivals).sum(1) < k
+        return ((biased(bias) >= biased(bias)[rows, file.labels, None]) & competitors).sum(1) < k
 
     def shares_a_word(side):
         same = (PAIRS[:, side] == PAIRS[file.labels, side, None]) & offered
@@ -55,7 +55,7 @@ def counted(file, k, filtered):
 
 @settings(max_examples=30)
 @given(st.integers(0, 10**6), st.sampled_from([0.03, 0.12]), st.booleans())
-def test_filtered_and_group_figures_equal_a_count(seed, share, as_a_gpu):
+def test_filtered_and_group_metrics_equal_a_brute_force_count(seed, share, as_a_gpu):
     file = made_up(seed, share)
     with devices.simulating_gpu(10**10) if as_a_gpu else nullcontext():
         found = file.figures()
