@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.common import command, made_up_vocabulary, model_spec, report, timed
 from czsl_bench.files import write_atomically
-from czsl_bench.records.names import SuiteRun, move_names
+from czsl_bench.records.experiment_names import SuiteRun, move_names
 from czsl_bench.records.scanning import scan
 from czsl_bench.sweeps.suite_file import Suite
 from czsl_bench.system import peak_memory

@@ -12,13 +12,13 @@ from czsl_bench.cli import options
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.errors import UserError, printable
 from czsl_bench.files import read_text, write_atomically
-from czsl_bench.records import packs
+from czsl_bench.records import pack_files
 from czsl_bench.records.scanning import scan, unequal_copies
 from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.render import written
 from czsl_bench.reporting.tables import Cell, Heading, Style, Table
-from czsl_bench.verification.verdict import LEVELS
+from czsl_bench.verification.outcomes import LEVELS
 from czsl_bench.verification.verifying import verify
 
 INTRODUCTION = """\
@@ -88,7 +88,7 @@ def main(folder: Path, data: tuple[str, ...], trust_source: bool, check: bool) -
             click.echo(printable(f"{pack.name}: FAILED. {error}"))
             has_failed = True
             continue
-        unpacked = packs.unpacked(pack)  # it is named by the pack's digest
+        unpacked = pack_files.unpacked(pack)  # it is named by the pack's digest
         reached = earlier.get(unpacked.name, {})
         by_content[unpacked] = {
             key: max(level, reached.get(key, level), key=RANKS.__getitem__) for key, level in levels.items()

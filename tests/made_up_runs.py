@@ -9,7 +9,7 @@ import numpy as np
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.records.formats import FORMAT, EpochRecord, Run
 from czsl_bench.records.layout import RunsFolder
-from czsl_bench.records.results import write_result
+from czsl_bench.records.result_writer import write_result
 from support import ROOT, invoke, write
 
 TEMPLATE = json.loads(next((ROOT / "tests" / "released" / "format-1").rglob("result.json")).read_text())

@@ -57,7 +57,7 @@ def inspect(
     RUN is the name, the id or the folder of an experiment, or a pack. With several of them, `--show predictions` puts
     their answers under the same photos.
     """
-    from czsl_bench.records.selection import select
+    from czsl_bench.records.run_argument import select
     from czsl_bench.reporting.cards import Cards
 
     wanted = [runs] if os.path.exists(runs) else [name.strip() for name in runs.split(",")]

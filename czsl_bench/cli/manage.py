@@ -125,15 +125,15 @@ def reproduce(
     from czsl_bench.console import say, stdout_to_stderr
     from czsl_bench.launch.process import refuse_launcher
     from czsl_bench.records.result_set import title
-    from czsl_bench.records.selection import select
+    from czsl_bench.records.run_argument import select
 
     refuse_launcher("reproduce")
     runs = options.paths(overrides).runs
     selection = select(runs, run, options.dataset_name(dataset), seed, trained=True)
-    row = selection.row
+    result = selection.result
     if output and (
         output.resolve().is_relative_to(runs.resolve())
-        or any(file.resolve().is_relative_to(output.resolve()) for file in row.files)
+        or any(file.resolve().is_relative_to(output.resolve()) for file in result.files)
     ):
         raise UserError(f"{output} would mix the new seeds with the original ones. Give --output a folder of its own.")
     from czsl_bench.records.kept_source import require_trust
@@ -166,7 +166,7 @@ def reproduce(
             {"seed": then.seed, "then": dict(then.metrics), "now": dict(now.metrics), "difference": gaps[then.seed]}
             for then, now in pairs
         ]
-        click.echo(json.dumps({"id": row.run.identity(), "differences": differences, "seeds": seeds}, indent=1))
+        click.echo(json.dumps({"id": result.run.identity(), "differences": differences, "seeds": seeds}, indent=1))
     else:
         _show_reproduction(differences, pairs, gaps)
 
@@ -214,14 +214,14 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
     from czsl_bench.console import say
     from czsl_bench.records.removal import Removal
     from czsl_bench.records.result_set import title
-    from czsl_bench.records.selection import select
+    from czsl_bench.records.run_argument import select
 
     runs = options.paths(overrides).runs
     selection = select(runs, run, options.dataset_name(dataset), seed)
     if yes and selection.passed_over:
         raise UserError(
             f"'{run}' fits several experiments, and can move between them. So nothing was removed. "
-            f"Leave out --yes, or give the id: {selection.row.identity}"
+            f"Leave out --yes, or give the id: {selection.result.identity}"
         )
     removal = Removal.of(selection, runs)
     removal.require_idle()

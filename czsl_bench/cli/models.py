@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.restore import RestoreOptions, TrainedRun
     from czsl_bench.records.formats import Record
+    from czsl_bench.records.run_argument import Selection
     from czsl_bench.records.seed_folder import SeedFolder
-    from czsl_bench.records.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def takes_a_run(command: Callable[..., None]) -> Callable[..., None]:
         overrides: dict[str, Any],
         **rest: Any,
     ) -> None:
+        from czsl_bench.records.run_argument import select
         from czsl_bench.records.seed_folder import SeedFolder
-        from czsl_bench.records.selection import select
 
         paths = options.paths(overrides)
         selection = select(paths.runs, run, options.dataset_name(dataset), seed, trained=True)

@@ -11,7 +11,7 @@ from czsl_bench.cli import options, outputs
 from czsl_bench.errors import UserError, count, printable
 
 if TYPE_CHECKING:
-    from czsl_bench.verification.verdict import Verdict
+    from czsl_bench.verification.outcomes import Verdict
 
 
 @click.command()
@@ -43,7 +43,7 @@ def pack(
     """
     from czsl_bench.console import say
     from czsl_bench.inference.packing import with_parents, write_pack
-    from czsl_bench.records.selection import select
+    from czsl_bench.records.run_argument import select
     from czsl_bench.reporting.marks import val_standing
     from czsl_bench.reporting.pack_readme import pack_readme
 
@@ -115,7 +115,7 @@ def verify(
 
 def _print_verdict(verdict: "Verdict") -> None:
     from czsl_bench.records.result_set import title
-    from czsl_bench.verification.verdict import LIMITS
+    from czsl_bench.verification.outcomes import LIMITS
 
     sections = [(verdict.subject, verdict.checks)] if verdict.checks else []
     sections += [(f"{title(each.run)}, experiment {each.identity}", each.checks) for each in verdict.experiments]

@@ -29,7 +29,7 @@ def _board(
     packs: Sequence[Path] = (),
 ) -> "Leaderboard":
     from czsl_bench.console import say
-    from czsl_bench.records.packs import opened
+    from czsl_bench.records.pack_files import opened
     from czsl_bench.records.scanning import without_collection
     from czsl_bench.reporting.leaderboard import Leaderboard
 
@@ -209,7 +209,7 @@ def compare(
     the experiment that you last ran at its defaults, and METHOD@val means its experiment that is best on val.
     """
     from czsl_bench.console import say
-    from czsl_bench.records.selection import is_pack
+    from czsl_bench.records.run_argument import is_pack
     from czsl_bench.reporting import comparison
 
     metrics = [metric.lower().removeprefix("test_") for metric in metrics]

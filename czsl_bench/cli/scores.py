@@ -98,7 +98,7 @@ def _on_dataset(
         path: own.summary([files[path].scores], world, own.others(dataset, own.order()))
         for path, own in matched.items()
     }
-    values = metrics_on(dataset.split, matched[file].part, world, summaries[file], dataset.filtered)
+    values = metrics_on(dataset.split, matched[file].split_name, world, summaries[file], dataset.filtered)
     return values, {path: summary.judged(dataset.filtered) for path, summary in summaries.items()}
 
 

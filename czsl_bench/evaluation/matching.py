@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 class MatchedScores:
     """Matches the rows and columns of a score matrix to the images and candidates of a dataset's val or test split."""
 
-    def __init__(self, source: str, labelling: Labelling, split: Split, part: str | None = None) -> None:
-        """Error messages name `source`, a file or a function. If `part` is None, the labels decide the split."""
+    def __init__(self, source: str, labelling: Labelling, split: Split, split_name: str | None = None) -> None:
+        """Error messages name `source`, a file or a function. If `split_name` is None, the labels decide the split."""
         self.source = source
         self.labelling = labelling
         self.split = split
@@ -36,15 +36,15 @@ class MatchedScores:
             )
         self.given = [pairs[label] for label in self.labelling.labels]
         val_labels = split.names(split.labels[split.rows("val")])
-        if not part:
-            part = "val" if Counter(self.given) == Counter(val_labels) else "test"
-        self.part = part
-        self.wanted = split.names(split.labels[split.rows(part)])
+        if not split_name:
+            split_name = "val" if Counter(self.given) == Counter(val_labels) else "test"
+        self.split_name = split_name
+        self.wanted = split.names(split.labels[split.rows(split_name)])
         given, wanted = Counter(self.given), Counter(self.wanted)
         if wrong := (given - wanted) + (wanted - given):
             raise UserError(
-                f"{source} has {len(self.given):,} images and the {part} split has {len(self.wanted):,}; their labels "
-                f"differ for {_named(wrong)}. Score exactly the {part} images."
+                f"{source} has {len(self.given):,} images and the {split_name} split has {len(self.wanted):,}; "
+                f"their labels differ for {_named(wrong)}. Score exactly the {split_name} images."
             )
 
     @staticmethod
@@ -55,7 +55,9 @@ class MatchedScores:
 
     def lacks(self, world: str) -> list[NamedPair]:
         """Returns the unseen candidates of this world that have no column."""
-        return [pair for pair in self.split.names(self.split.unseen(world, self.part)) if pair not in self.columns]
+        return [
+            pair for pair in self.split.names(self.split.unseen(world, self.split_name)) if pair not in self.columns
+        ]
 
     def summary(self, batches: Iterable[np.ndarray], world: str, others: np.ndarray | None) -> Summary:
         """Reduces the scores over the candidates of this world. `others` is in the order of the scores' rows."""
@@ -67,10 +69,10 @@ class MatchedScores:
         """Returns the columns of this world's candidates. Raises UserError if a candidate has no column."""
         if absent := self.lacks(world):
             raise UserError(
-                f"{self.source} has no scores for {_named(absent)}, which the {world} world has among the {self.part} "
-                "candidates. Score those pairs too."
+                f"{self.source} has no scores for {_named(absent)}, which the {world} world has among the "
+                f"{self.split_name} candidates. Score those pairs too."
             )
-        codes = np.union1d(self.split.seen, self.split.unseen(world, self.part))
+        codes = np.union1d(self.split.seen, self.split.unseen(world, self.split_name))
         return np.array([self.columns[pair] for pair in self.split.names(codes)])
 
     def indices(self) -> np.ndarray:
@@ -87,7 +89,7 @@ class MatchedScores:
         """
         if not dataset.has_other_pairs:
             return None
-        ours = dataset.other_indices(self.part)
+        ours = dataset.other_indices(self.split_name)
         if order is not None:
             return ours[np.argsort(order)]
         if self.labelling.also is None and (ours >= 0).any():
@@ -124,7 +126,7 @@ class MatchedScores:
             )
         theirs = _paths(self.labelling.images)
         every = _paths(self.split.images)
-        ours = [every[row] for row in self.split.rows(self.part)]
+        ours = [every[row] for row in self.split.rows(self.split_name)]
         # Another program may give paths relative to another folder, so only the ends of the paths are compared.
         for depth in range(min(max(map(len, theirs)), max(map(len, ours))), 0, -1):
             if {path[-depth:] for path in every}.isdisjoint(path[-depth:] for path in theirs):
@@ -134,7 +136,7 @@ class MatchedScores:
             if wrong := Counter(given) - Counter(wanted):
                 examples = some((f"{'/'.join(path)} as {' '.join(pair)}" for path, pair in wrong), 3)
                 raise UserError(
-                    f"{self.source}: 'labels' and 'images' contradict the {self.part} split, which does not have "
+                    f"{self.source}: 'labels' and 'images' contradict the {self.split_name} split, which does not have "
                     f"{examples}. Check that scores, labels and images are in one order."
                 )
             order = np.empty(len(ours), dtype=int)

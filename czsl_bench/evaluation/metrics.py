@@ -202,11 +202,11 @@ def metrics(summary: Summary) -> dict[str, float]:
     return values
 
 
-def metrics_on(split: Split, part: str, world: str, summary: Summary, filtered: bool) -> dict[str, float]:
+def metrics_on(split: Split, split_name: str, world: str, summary: Summary, filtered: bool) -> dict[str, float]:
     """Returns the metrics of val or test, with the accuracy of each group if the dataset has new words."""
     if not split.new_share("val", "test"):
         return metrics(summary)
-    groups = split.groups(summary.pairs @ [len(split.objs), 1], part, world)
+    groups = split.groups(summary.pairs @ [len(split.objs), 1], split_name, world)
     return metrics(summary) | group_accuracies(summary.judged(filtered), groups)
 
 
@@ -271,8 +271,8 @@ def top_pairs(summary: Summary, bias: float) -> np.ndarray | None:
     if summary.best_seen_rival is None or summary.best_unseen_rival is None:
         return None
     seen_wins = summary.seen_rivals[:, :1] >= summary.unseen_rivals[:, :1] + bias
-    rivals = np.where(seen_wins, summary.best_seen_rival, summary.best_unseen_rival)
-    return np.where(right_at(summary, 1, bias)[:, None], summary.pairs, rivals)
+    competitors = np.where(seen_wins, summary.best_seen_rival, summary.best_unseen_rival)
+    return np.where(right_at(summary, 1, bias)[:, None], summary.pairs, competitors)
 
 
 def right_at(summary: Summary, k: int, bias: float) -> np.ndarray:

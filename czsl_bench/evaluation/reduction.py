@@ -33,7 +33,8 @@ class Reducer:
         self.truths = _codes(true_pairs)[:, None] & self.bits
         self.right = torch.full(shape, -torch.inf, dtype=torch.float64, device=device)
         self.wrong = torch.full((*shape, DEPTH), -torch.inf, dtype=torch.float64, device=device)
-        self.rival = torch.zeros((2, len(true_pairs)), dtype=torch.int64, device=device)  # the best wrong pair's code
+        # The code of the best wrong pair on each side.
+        self.competitor = torch.zeros((2, len(true_pairs)), dtype=torch.int64, device=device)
         self.others = None if others is None else _codes(others.flatten(0, 1)).clamp(min=-1).view(others.shape[:2])
         self.aside = self.right.new_full((2, len(true_pairs), 0 if others is None else others.shape[1]), -torch.inf)
         self.on_host = devices.memory(device) is None
@@ -77,7 +78,7 @@ class Reducer:
         new = copy.copy(self)
         new.right = self.right.clone()
         new.wrong = self.wrong.clone()
-        new.rival = self.rival.clone()
+        new.competitor = self.competitor.clone()
         new.aside = self.aside.clone()
         return new
 
@@ -87,7 +88,7 @@ class Reducer:
         best = scores.where(right, -torch.inf).amax(2).double()
         self.right[side, :, images] = self.right[side, :, images].maximum(best)
         wrong = torch.where(right, -torch.inf, scores)
-        self._merge_rival(side, images, wrong[_PAIR], codes)
+        self._merge_competitor(side, images, wrong[_PAIR], codes)
         if wrong.shape[2] > DEPTH + 1:  # drop most scores before the conversion to float64 doubles their size
             wrong = wrong.topk(DEPTH, dim=2, sorted=False).values
         wrong = torch.cat([self.wrong[side, :, images], wrong.double()], dim=2)
@@ -97,13 +98,13 @@ class Reducer:
         else:
             self.wrong[side, :, images] = wrong.topk(DEPTH, dim=2).values
 
-    def _merge_rival(self, side: int, images: Tensor | slice, rivals: Tensor, codes: Tensor) -> None:
+    def _merge_competitor(self, side: int, images: Tensor | slice, competitors: Tensor, codes: Tensor) -> None:
         """Updates the best competing pair. Among equal scores, the first pair by attribute and then object wins."""
-        best = rivals.amax(1)
-        new = codes.where(rivals == best[:, None], _OBJECTS**2).amin(1)
-        old = self.rival[side, images]
+        best = competitors.amax(1)
+        new = codes.where(competitors == best[:, None], _OBJECTS**2).amin(1)
+        old = self.competitor[side, images]
         old_best = self.wrong[side, _PAIR, images, 0]
-        self.rival[side, images] = new.where((best > old_best) | ((best == old_best) & (new < old)), old)
+        self.competitor[side, images] = new.where((best > old_best) | ((best == old_best) & (new < old)), old)
 
     def with_dropped(self, dropped: Tensor, score: float) -> "Reducer":
         """Returns a copy to which the unseen pairs of the [attrs, objs] mask `dropped` are added, all with `score`."""
@@ -125,7 +126,7 @@ class Reducer:
         leading = torch.searchsorted(dropped.flatten().cumsum(0), places[1:3])
         first, second = leading // dropped.shape[1] * _OBJECTS + leading % dropped.shape[1]
         codes = first.where(first != self.truths[_PAIR], second)
-        new._merge_rival(0, slice(None), wrong[_PAIR, :, :1], codes)
+        new._merge_competitor(0, slice(None), wrong[_PAIR, :, :1], codes)
         new.wrong[0] = torch.cat([self.wrong[0], wrong], dim=2).topk(DEPTH, dim=2).values
         return new
 
@@ -145,8 +146,8 @@ class Reducer:
         ahead = (ahead[0] + ahead[1] * self.right[0, _ATTR:].isinf()).clamp(max=DEPTH).byte()
         true = self.right[:, _PAIR].amax(0)
         arrays = (self.true_pairs, self.true_seen, true, self.wrong[1, _PAIR], self.wrong[0, _PAIR], *ahead)
-        rivals = torch.stack([self.rival // _OBJECTS, self.rival % _OBJECTS], dim=2)
-        values: list[Any] = [array.cpu().numpy() for array in (*arrays, rivals[1], rivals[0])]
+        competitors = torch.stack([self.competitor // _OBJECTS, self.competitor % _OBJECTS], dim=2)
+        values: list[Any] = [array.cpu().numpy() for array in (*arrays, competitors[1], competitors[0])]
         return Summary(*values)
 
 

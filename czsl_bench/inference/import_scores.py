@@ -19,7 +19,7 @@ from czsl_bench.files import write_atomically
 from czsl_bench.records.formats import FORMAT, Content, Marks, Record, Run, StoredProtocol, StoredSettings
 from czsl_bench.records.io import read_run
 from czsl_bench.records.layout import RunsFolder
-from czsl_bench.records.results import write_result
+from czsl_bench.records.result_writer import write_result
 from czsl_bench.records.scanning import scan
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.split_names import SPLIT_NAMES, SplitNames
@@ -55,17 +55,20 @@ def import_scores(
 ) -> Record:
     """Checks the val and test score `files` against the dataset, and stores them as one seed of the method `name`."""
     location, dataset = workspace.dataset(wanted_dataset)
-    loaded = {part: ScoreFile.load(files[part]) for part in ("val", "test")}
+    loaded = {split_name: ScoreFile.load(files[split_name]) for split_name in ("val", "test")}
     matched = {
-        part: MatchedScores(str(files[part]), own.labelling, dataset.split, part) for part, own in loaded.items()
+        split_name: MatchedScores(str(files[split_name]), own.labelling, dataset.split, split_name)
+        for split_name, own in loaded.items()
     }
-    orders = {part: own.order() for part, own in matched.items()}
+    orders = {split_name: own.order() for split_name, own in matched.items()}
     world = world or world_of(matched.values(), if_in_doubt="open")
     summaries = {
-        part: own.summary([loaded[part].scores], world, own.others(dataset, orders[part]))
-        for part, own in matched.items()
+        split_name: own.summary([loaded[split_name].scores], world, own.others(dataset, orders[split_name]))
+        for split_name, own in matched.items()
     }
-    summaries |= {part: summaries[part].take(order) for part, order in orders.items() if order is not None}
+    summaries |= {
+        split_name: summaries[split_name].take(order) for split_name, order in orders.items() if order is not None
+    }
     unknown = {"backbone": "", "backbone_precision": "", "words": [], "views": 0, "image_size": 0, "finetune": False}
     shared = None
     with suppress(UserError):  # scores can be evaluated even if an image cannot be read

@@ -58,9 +58,9 @@ class LoadedRun:
         objs: The names of the objects, in the order of the method's indices.
     """
 
-    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace) -> None:
+    def __init__(self, folder: SeedFolder, record: Record, options: RestoreOptions, workspace: Workspace) -> None:
         with _leaving_the_caller_alone():
-            self._trained = TrainedRun(folder, record, moved, workspace)
+            self._trained = TrainedRun(folder, record, options, workspace)
         with self._prepared() as rank:
             self._model = self._trained.model(rank.device)
         self.attrs = self._model.method.task.attrs

@@ -16,15 +16,15 @@ from czsl_bench.data.images import OTHER_FORMATS, SUFFIXES
 from czsl_bench.errors import UserError, printable, some
 from czsl_bench.files import replacing
 from czsl_bench.plugins import registry
-from czsl_bench.records import packs
+from czsl_bench.records import pack_files
 from czsl_bench.records.consistency import require_consistent
 from czsl_bench.records.formats import Record
-from czsl_bench.records.kept_source import is_the_rows, side_file_places, source_of
-from czsl_bench.records.layout import ORIGIN, Origin, StoredRow, file_name
+from czsl_bench.records.kept_source import has_recorded_code, side_file_places, source_of
+from czsl_bench.records.layout import ORIGIN, Origin, StoredExperiment, file_name
 from czsl_bench.records.result_set import ResultSet, title
+from czsl_bench.records.run_argument import Selection
 from czsl_bench.records.scanning import scan
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.selection import Selection
 from czsl_bench.records.split_names import SPLIT_NAMES, SplitNames
 from czsl_bench.version import __version__
 
@@ -47,10 +47,10 @@ class PackedExperiment:
     def of(cls, selection: Selection, is_parent: bool = False) -> "PackedExperiment":
         seeds = [(SeedFolder(file.parent), record) for file, record in selection.finished()]
         results = selection.results()
-        outdated = {seed for part in results if part.marks.outdated for seed in part.records}
+        outdated = {seed for result in results if result.marks.outdated for seed in result.records}
         if stale := [record.seed for _, record in seeds if record.seed in outdated and not record.marks.outdated]:
             raise UserError(f"Seed {some(stale)} comes from weights that its parent no longer has. Run it again first.")
-        return cls(results, seeds, sorted(selection.row.records), is_parent)
+        return cls(results, seeds, sorted(selection.result.records), is_parent)
 
     @property
     def identity(self) -> str:
@@ -59,14 +59,14 @@ class PackedExperiment:
 
 def with_parents(selections: Sequence[Selection]) -> list[PackedExperiment]:
     """Returns each selected experiment once, followed by the experiments that they derive from."""
-    packed = {selection.row.identity: PackedExperiment.of(selection) for selection in selections}
+    packed = {selection.result.identity: PackedExperiment.of(selection) for selection in selections}
     waiting = list(selections)
     while waiting:
         child = waiting.pop(0)
-        if not child.row.run.is_derived:
+        if not child.result.run.is_derived:
             continue
-        if (parent := find_parent(child.row, child.others)) is None:
-            log.warning(f"The parent of {title(child.row.run)} is not here, so the pack lacks it.")
+        if (parent := find_parent(child.result, child.others)) is None:
+            log.warning(f"The parent of {title(child.result.run)} is not here, so the pack lacks it.")
         elif parent.identity not in packed:
             others = [result for result in child.others if result.identity != parent.identity]
             waiting.append(Selection(parent, None, others=others))
@@ -103,9 +103,9 @@ def write_pack(
         readme += printable(f"The method also reads these files, which the pack lacks: {', '.join(undeclared)}.") + "\n"
     files = {"README.txt": readme.encode(), **files}
     total = sum(each.stat().st_size if isinstance(each, Path) else len(each) for each in files.values())
-    packs.require_size(output, len(files), total)
+    pack_files.require_size(output, len(files), total)
     manifest = {
-        "pack": packs.PACK_FORMAT,
+        "pack": pack_files.PACK_FORMAT,
         "czsl-bench": __version__,
         "choices": {
             each.identity: {"val_rank": each.results[0].val_rank, "alternatives": each.results[0].alternatives}
@@ -118,7 +118,7 @@ def write_pack(
     }
     compression = zipfile.ZIP_STORED if weights else zipfile.ZIP_DEFLATED  # weights hardly shrink
     with replacing(output) as scratch, zipfile.ZipFile(scratch, "w", compression, strict_timestamps=False) as zipped:
-        zipped.writestr(packs.MANIFEST, json.dumps(manifest))
+        zipped.writestr(pack_files.MANIFEST, json.dumps(manifest))
         for name, content in files.items():
             if isinstance(content, Path):
                 zipped.write(content, name)
@@ -137,9 +137,9 @@ def _files_of(seeds: list[tuple[SeedFolder, Record]], method_file: str | None, w
     """Returns one experiment's files, by their paths in its folder."""
     first = seeds[0][1]
     _require_packable(seeds, weights)
-    row = StoredRow(first, seeds[0][0].path.parent)
+    stored = StoredExperiment(first, seeds[0][0].path.parent)
     origin = Origin(
-        first.dataset, first.method, first.settings.protocol.backbone, (), Origin.of(first, row.folder).target
+        first.dataset, first.method, first.settings.protocol.backbone, (), Origin.of(first, stored.folder).target
     )
     files: dict[str, Content] = {ORIGIN: json.dumps(asdict(origin), indent=1).encode()}
     for folder, record in seeds:
@@ -150,7 +150,7 @@ def _files_of(seeds: list[tuple[SeedFolder, Record]], method_file: str | None, w
             files[f"seed-{record.seed}/{SPLIT_NAMES}"] = names.model_dump_json().encode()
         files |= {f"seed-{record.seed}/{path.name}": path for path in paths if path.exists()}
     if not first.marks.imported:
-        files |= dict(_source_and_files(row, method_file, weights))
+        files |= dict(_source_and_files(stored, method_file, weights))
     if images := [name for name in files if name.lower().endswith((*SUFFIXES, *OTHER_FORMATS))]:
         raise UserError(f"A pack holds no image, and the method has {some(images, 3)} among its files.")
     return files
@@ -188,30 +188,36 @@ def _is_path(text: str) -> bool:
     return bool(_ABSOLUTE_PATH.search(text)) or (len(text) > 1 and os.path.isabs(text) and os.path.exists(text))
 
 
-def _source_and_files(row: StoredRow, method_file: str | None, weights: bool) -> Iterator[tuple[str, Content]]:
+def _source_and_files(
+    stored: StoredExperiment, method_file: str | None, weights: bool
+) -> Iterator[tuple[str, Content]]:
     """Yields the method's source and side files, without running them.
 
     Side files may be large checkpoints, so they are included only with the weights.
     """
-    plugin = source_of(row, method_file)
-    if not is_the_rows(plugin, row):
+    plugin = source_of(stored, method_file)
+    if not has_recorded_code(plugin, stored):
         raise UserError(f"{plugin.home} is not the code that this run had. Give the run's own source to --method-file.")
     if not plugin.built_in:
         kept = plugin.kept_in(Path())
         for name, content in plugin.snapshot.contents.items():
             yield (kept / name if plugin.snapshot.is_folder else kept).as_posix(), content
         with suppress(UserError):
-            if card := registry.method_card_file(registry.method_entries(Origin.of(row.run, row.folder).method)[-1]):
+            if card := registry.method_card_file(
+                registry.method_entries(Origin.of(stored.run, stored.folder).method)[-1]
+            ):
                 yield card.name, card
-    places, lost = side_file_places(row, plugin.snapshot.root)
+    places, lost = side_file_places(stored, plugin.snapshot.root)
     if lost and weights:
         raise UserError(
-            f"{row.run.method} needs {some(lost)} as the run had it. Put the unchanged file in the working folder."
+            f"{stored.run.method} needs {some(lost)} as the run had it. Put the unchanged file in the working folder."
         )
-    side_files = row.run.content.files if weights else {}
+    side_files = stored.run.content.files if weights else {}
     declared = {digest: (Path(places[name]).expanduser(), Path(name).name) for name, digest in side_files.items()}
-    if (code := row.run.content.augment) and (transform := next((row.folder / packs.FILES / code).glob("*.py"), None)):
+    if (code := stored.run.content.augment) and (
+        transform := next((stored.folder / pack_files.FILES / code).glob("*.py"), None)
+    ):
         declared[code] = transform, transform.name
     for digest, (path, name) in declared.items():
         for file in filter(Path.is_file, [path, *sorted(path.rglob("*"), key=Path.as_posix)]):
-            yield Path(packs.FILES, digest, name, file.relative_to(path)).as_posix(), file
+            yield Path(pack_files.FILES, digest, name, file.relative_to(path)).as_posix(), file

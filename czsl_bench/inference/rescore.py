@@ -16,14 +16,14 @@ from czsl_bench.training.rescoring import rescore_on_rank
 
 
 def rescore(
-    folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace, show: BankProgress
+    folder: SeedFolder, record: Record, options: RestoreOptions, workspace: Workspace, show: BankProgress
 ) -> Record:
     """Scores the seed's model in the other world, unless that is already done, and returns the new record."""
     if record.marks.rescored:
         raise UserError(f"{folder.path} is itself rescored. The run that it came from has the other world's results.")
-    trained = TrainedRun(folder, record, moved, workspace)
+    trained = TrainedRun(folder, record, options, workspace)
     runs = RunsFolder(workspace.paths.runs)
-    experiment = continuing(trained.resolved(other_world=True), list(runs.rows_of(record.method)), workspace)
+    experiment = continuing(trained.resolved(other_world=True), list(runs.experiments_of(record.method)), workspace)
     target = runs.seed(experiment.run, record.seed)
     with target.lock():
         if (stored := target.record()) and is_outdated(stored, [record]) and not record.marks.outdated:

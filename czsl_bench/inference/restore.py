@@ -28,8 +28,8 @@ from czsl_bench.plugins.plugin import Plugin
 from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import reads_of
-from czsl_bench.records.kept_source import Accepts, is_the_rows, require_trust, side_file_places, source_of
-from czsl_bench.records.layout import Origin, StoredRow
+from czsl_bench.records.kept_source import Accepts, has_recorded_code, require_trust, side_file_places, source_of
+from czsl_bench.records.layout import Origin, StoredExperiment
 from czsl_bench.records.probes import Probe
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.rank import LoneRank, Rank, TrialResources
@@ -51,7 +51,7 @@ class RestoreOptions:
 class TrainedRun:
     """A finished seed, with its method's code and its saved model."""
 
-    def __init__(self, folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace) -> None:
+    def __init__(self, folder: SeedFolder, record: Record, options: RestoreOptions, workspace: Workspace) -> None:
         if record.marks.imported:
             raise UserError(f"{record.method} was imported as scores, so there is no model to use.")
         if not folder.model.exists():
@@ -61,16 +61,16 @@ class TrainedRun:
         self.folder = folder
         self.record = record
         self.workspace = workspace
-        row = StoredRow(record, folder.path.parent)
-        origin = Origin.of(record, row.folder)
+        stored = StoredExperiment(record, folder.path.parent)
+        origin = Origin.of(record, stored.folder)
         self.origin = dataclasses.replace(
-            origin, dataset=moved.data or origin.dataset, backbone=moved.backbone or origin.backbone
+            origin, dataset=options.data or origin.dataset, backbone=options.backbone or origin.backbone
         )
         self.weights, self.vocabulary = checkpoints.load_model(folder.model)
-        self.plugin = _trusted_source(row, moved)
+        self.plugin = _trusted_source(stored, options)
         self._require_same_files()
         import_method(self.plugin)
-        self._values = self._recorded_values(row)
+        self._values = self._recorded_values(stored)
         experiment = self.resolved(with_dataset=False)
         self.model_spec = experiment.model_spec
         workspace.extractor(self.model_spec.settings.protocol).unload()
@@ -115,7 +115,7 @@ class TrainedRun:
         with self.prepared() as rank, ThreadPoolExecutor(usable_cores()) as pool:
             yield Evaluator(experiment, self.model(rank.device), rank, pool)
 
-    def _recorded_values(self, row: StoredRow) -> dict[str, Any]:
+    def _recorded_values(self, stored: StoredExperiment) -> dict[str, Any]:
         """Returns the recorded settings, with the backbone and the side files where this machine has them."""
         record = self.record
         method = migrations.scoring_settings(record, self.plugin, [*self.vocabulary.attrs, *self.vocabulary.objs])
@@ -124,7 +124,7 @@ class TrainedRun:
                 f"The method {record.method} has another version than in this run. Install the release that the record "
                 "names, or give the method as it was to --method-file."
             )
-        places, lost = side_file_places(row, self.plugin.snapshot.root)
+        places, lost = side_file_places(stored, self.plugin.snapshot.root)
         if lost:
             raise UserError(
                 f"{record.method} needs {some(lost)} as the run had it. Put the unchanged file in the working folder."
@@ -160,10 +160,10 @@ class TrainedRun:
             return compute_probe(experiment, with_losses=False)
 
 
-def _trusted_source(row: StoredRow, moved: RestoreOptions) -> Plugin:
-    plugin = source_of(row, moved.method, [row.folder.resolve().parents[1]])
-    if not is_the_rows(plugin, row):
+def _trusted_source(stored: StoredExperiment, options: RestoreOptions) -> Plugin:
+    plugin = source_of(stored, options.method, [stored.folder.resolve().parents[1]])
+    if not has_recorded_code(plugin, stored):
         raise UserError(f"{plugin.home} is not the code that this run had. Give the run's own source to --method-file.")
-    if not moved.method:
-        require_trust(plugin, moved.accepts)
-    return dataclasses.replace(plugin, experiment_folder=row.folder)
+    if not options.method:
+        require_trust(plugin, options.accepts)
+    return dataclasses.replace(plugin, experiment_folder=stored.folder)

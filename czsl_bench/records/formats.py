@@ -8,9 +8,9 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from czsl_bench.config.values import renamed, without_infinities
 from czsl_bench.files import digest
-from czsl_bench.records.figures import Details, Metrics, Stored
 from czsl_bench.records.headline import Headline
 from czsl_bench.records.probes import Probe
+from czsl_bench.records.stored_metrics import Details, Metrics, Stored
 
 FORMAT: Final = 4
 RESULT = "result.json"
@@ -277,9 +277,9 @@ class Record(Run):
     hardware: dict[str, Any] = Field(default_factory=dict)
     times: dict[str, Any] = Field(default_factory=dict)
 
-    def headline(self, part: str) -> str:
+    def headline(self, split_name: str) -> str:
         """Returns the headline metric as text, such as "val AUC@1 12.3"."""
-        return f"{self.headline_metric.name(part)} {getattr(self.metrics, part)[self.auc_key]:.1f}"
+        return f"{self.headline_metric.name(split_name)} {getattr(self.metrics, split_name)[self.auc_key]:.1f}"
 
 
 class Failure(Run):

@@ -50,7 +50,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class StoredRow:
+class StoredExperiment:
     """An experiment's folder, with the header that says which experiment it holds."""
 
     run: Run  # its plan, or any of its seeds
@@ -80,16 +80,16 @@ class RunsFolder:
             elif path.name == PLAN:
                 self._headers[folder] = path
 
-    def rows_of(self, method: str) -> Iterator[StoredRow]:
+    def experiments_of(self, method: str) -> Iterator[StoredExperiment]:
         """Yields each experiment of this method that has been started."""
         for folder, path in self._headers.items():
             if folder.name.rpartition("-")[0] == file_name(method):
                 with suppress(UserError):  # the sweep reports damage, where it matters
-                    yield self.row(read_run(Run, path), folder)
+                    yield self.stored_experiment(read_run(Run, path), folder)
 
-    def row(self, run: Run, folder: Path) -> StoredRow:
+    def stored_experiment(self, run: Run, folder: Path) -> StoredExperiment:
         seeds = self._finished[folder.name]
-        return StoredRow(run, folder, [seeds[name] for name in seeds if re.fullmatch(r"seed-\d+", name)])
+        return StoredExperiment(run, folder, [seeds[name] for name in seeds if re.fullmatch(r"seed-\d+", name)])
 
     def experiment(self, run: Run) -> Path:
         """Returns the usual folder of the run's experiment."""

@@ -75,12 +75,12 @@ def checkpoint_notes(notes: dict[str, Any]) -> dict[str, Any]:
     return {"input_shapes": {}, "optimizers": {}} | notes
 
 
-def ledger_reads(row: Path) -> dict[str, str] | None:
+def ledger_reads(folder: Path) -> dict[str, str] | None:
     """Reads reads.jsonl, in which format 2 listed the files that all seeds of an experiment read.
 
     A file's first digest counts, unless the method itself wrote the file. The result is None if there is no list.
     """
-    if not (path := row / "reads.jsonl").exists():
+    if not (path := folder / "reads.jsonl").exists():
         return None
     entries: dict[str, str | None] = {}
     for line in path.read_bytes().splitlines():
@@ -90,7 +90,7 @@ def ledger_reads(row: Path) -> dict[str, str] | None:
     return {name: found for name, found in entries.items() if found}
 
 
-def has_code(run: Run, row: Path, plugin: "Plugin") -> bool:
+def has_code(run: Run, folder: Path, plugin: "Plugin") -> bool:
     """Returns whether the plugin has the code that the run was made with.
 
     Format 1 hashed the exact text, including comments. The experiment's plan or its copy of the source can still show
@@ -99,10 +99,10 @@ def has_code(run: Run, row: Path, plugin: "Plugin") -> bool:
     if run.content.code:
         return run.content.code in (plugin.snapshot.code, plugin.snapshot.exact_code)
     with suppress(OSError, ValueError, KeyError):
-        if code := json.loads((row / "plan.json").read_bytes())["content"]["code"]:
+        if code := json.loads((folder / "plan.json").read_bytes())["content"]["code"]:
             return code in (plugin.snapshot.code, plugin.snapshot.exact_code)
     with suppress(UserError):
-        if digest(read_text(kept := plugin.kept_in(row))) == run.content.source:
+        if digest(read_text(kept := plugin.kept_in(folder))) == run.content.source:
             return Snapshot.of_file(kept).code == plugin.snapshot.code
     if plugin.snapshot.is_folder:
         return run.content.source == digest(*(path.read_bytes() for path in sorted(plugin.home.rglob("*.py"))))
@@ -115,12 +115,12 @@ def _had_wrong_prompts(run: Run, plugin: "Plugin", names: Sequence[str]) -> bool
     return run.format == 1 and _PROMPTS in plugin.built_in_lineage() and any(reworded)
 
 
-def computes_the_same(run: Run, row: Path, plugin: "Plugin", names: Sequence[str]) -> bool:
+def computes_the_same(run: Run, folder: Path, plugin: "Plugin", names: Sequence[str]) -> bool:
     """Returns whether the method still computes what it did for a run of an earlier format.
 
     `names` are the dataset's attributes and objects.
     """
-    if run.built_in != plugin.built_in or not (run.built_in or has_code(run, row, plugin)):
+    if run.built_in != plugin.built_in or not (run.built_in or has_code(run, folder, plugin)):
         return False
     lineage = plugin.built_in_lineage()
     same_versions = all(version == _facts()["versions"].get(name, 1) for name, version in lineage.items())

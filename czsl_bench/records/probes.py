@@ -6,7 +6,7 @@ An id covers only the declared inputs. If a probe gives other numbers than it ga
 from pydantic import Field
 
 from czsl_bench.probing import HALF_PRECISION_TOLERANCE, TOLERANCE, agree
-from czsl_bench.records.figures import Stored
+from czsl_bench.records.stored_metrics import Stored
 
 
 class Probe(Stored):

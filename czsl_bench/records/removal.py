@@ -11,9 +11,9 @@ from filelock import Timeout
 from czsl_bench.errors import UserError
 from czsl_bench.records.formats import FAILURE, RESULT
 from czsl_bench.records.result_set import ResultSet, title
+from czsl_bench.records.run_argument import Selection
 from czsl_bench.records.scanning import PLAN, scan
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.selection import Selection
 
 
 def _paths_of(selection: Selection) -> Iterator[Path]:
@@ -21,14 +21,14 @@ def _paths_of(selection: Selection) -> Iterator[Path]:
 
     A whole folder is deleted only if it has a name that czsl-bench gave it. In any other folder, only the record is.
     """
-    row = selection.row
+    result = selection.result
     seed = selection.seed
     named = selection.path
-    if named and not row.files:  # the folder of a seed that has no record yet
+    if named and not result.files:  # the folder of a seed that has no record yet
         yield named
-    for file, run in row.files.items():
+    for file, run in result.files.items():
         folder = file.parent if file.name == PLAN else file.parent.parent
-        is_its_own = folder.name.endswith(f"-{row.identity}") and len(scan(folder).experiments) == 1
+        is_its_own = folder.name.endswith(f"-{result.identity}") and len(scan(folder).experiments) == 1
         if named and file.name not in (PLAN, RESULT, FAILURE):
             yield file
         elif named in (file, file.parent) and file.name != PLAN:
@@ -46,7 +46,7 @@ def _link_above(path: Path, root: Path) -> Path | None:
 def _dependants(selection: Selection) -> list[ResultSet]:
     """Returns the experiments that derive from the selected one, directly or through others."""
     found: list[ResultSet] = []
-    parents = {selection.row.identity}
+    parents = {selection.result.identity}
     while children := [
         result
         for result in selection.others
@@ -70,14 +70,14 @@ class Removal:
     @classmethod
     def of(cls, selection: Selection, runs: Path) -> "Removal":
         """Plans the removal. Raises UserError if there is nothing that may be deleted."""
-        row = selection.row
+        result = selection.result
         seed = selection.seed
         root = runs.absolute()
         if selection.path and not selection.path.is_relative_to(root):
             root = selection.path.parent
         found = sorted({path for path in _paths_of(selection) if path.exists()})
         if not found:
-            raise UserError(f"{title(row.run)} has no seed {seed}. `czsl-bench status` shows its seeds.")
+            raise UserError(f"{title(result.run)} has no seed {seed}. `czsl-bench status` shows its seeds.")
         left = [path for path in found if _link_above(path, root)]
         if left == found:
             raise UserError(
@@ -87,10 +87,10 @@ class Removal:
         paths = [path for path in found if path not in left]
         finished = {
             run.seed
-            for file, run in row.files.items()
+            for file, run in result.files.items()
             if file.name == RESULT and any(file.is_relative_to(path) for path in paths)
         }
-        name = title(row.run) if seed is None else f"{title(row.run)}, seed {seed}"
+        name = title(result.run) if seed is None else f"{title(result.run)}, seed {seed}"
         return cls(name, paths, len(finished), left, _dependants(selection))
 
     @property

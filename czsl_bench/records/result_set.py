@@ -236,29 +236,29 @@ class ResultSet:
         """The time at which the last seed ended, or an empty string if that is unknown."""
         return max((time for time in self._times if time != "never"), default="")
 
-    def parts(self) -> list["ResultSet"]:
+    def seed_groups(self) -> list["ResultSet"]:
         """Divides the seeds into groups that may be averaged. There is nearly always just one group.
 
         Outdated seeds are separated from current ones. So are seeds that read different content from one file name.
         """
         records = [(path, run) for path, run in self.files.items() if isinstance(run, Record)]
-        parts: list[tuple[dict[str, Any], dict[Path, Run]]] = []
+        groups: list[tuple[dict[str, Any], dict[Path, Run]]] = []
         for path, record in sorted(records, key=lambda found: (found[1].marks.outdated, found[1].seed)):
             own = {"outdated": record.marks.outdated, **_reads(record)}
-            for facts, files in parts:
+            for facts, files in groups:
                 if all(facts.get(key, value) == value for key, value in own.items()):
                     facts |= own
                     files[path] = record
                     break
             else:
-                parts.append((own, {path: record}))
-        if len(parts) < 2:
+                groups.append((own, {path: record}))
+        if len(groups) < 2:
             return [self]
-        parts[0][1].update({path: run for path, run in self.files.items() if not isinstance(run, Record)})
-        keys = dict.fromkeys(key for facts, _ in parts for key in facts)
-        unlike = [key for key in keys if len({facts[key] for facts, _ in parts if key in facts}) > 1]
+        groups[0][1].update({path: run for path, run in self.files.items() if not isinstance(run, Record)})
+        keys = dict.fromkeys(key for facts, _ in groups for key in facts)
+        unlike = [key for key in keys if len({facts[key] for facts, _ in groups if key in facts}) > 1]
         results = []
-        for number, (facts, files) in enumerate(parts, 1):
+        for number, (facts, files) in enumerate(groups, 1):
             result = ResultSet.of(self.identity if number == 1 else f"{self.identity}-{number}", files)
             result.apart = {key: facts[key] for key in unlike if key in facts}
             result.held_names = self.held_names

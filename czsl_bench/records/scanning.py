@@ -10,10 +10,10 @@ from pathlib import Path
 
 from czsl_bench.errors import UserError
 from czsl_bench.records.conditions import Versioned, versioned_in
+from czsl_bench.records.experiment_names import Pointer, read_names
 from czsl_bench.records.formats import FAILURE, RESULT, Failure, Record, Run
 from czsl_bench.records.io import read_run
 from czsl_bench.records.lineage import completed
-from czsl_bench.records.names import Pointer, read_names
 from czsl_bench.records.result_set import ResultSet, grouped
 
 PLAN = "plan.json"  # beside the seeds' folders
@@ -65,7 +65,7 @@ class Scan:
 
         An experiment whose seeds may not be averaged is divided into several results.
         """
-        results = [part for each in self.experiments if each.records or each.failed for part in each.parts()]
+        results = [group for each in self.experiments if each.records or each.failed for group in each.seed_groups()]
         number_versions(results)
         relate(results)
         return results

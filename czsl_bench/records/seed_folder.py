@@ -48,9 +48,9 @@ class SeedFolder:
     def model(self) -> Path:
         return self.path / "model.safetensors"
 
-    def summary(self, part: str) -> Path:
+    def summary(self, split_name: str) -> Path:
         """Returns the path of the score summary of val or test."""
-        return self.path / f"{part}.npz"
+        return self.path / f"{split_name}.npz"
 
     def lock(self) -> Lock:
         """Returns the lock that is held while the seed trains. The system frees it if its holder dies."""

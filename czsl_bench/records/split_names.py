@@ -8,8 +8,8 @@ from pydantic import NonNegativeInt, ValidationError
 
 from czsl_bench.data.split import Split
 from czsl_bench.errors import UserError
-from czsl_bench.records.figures import Stored
 from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.records.stored_metrics import Stored
 
 SPLIT_NAMES = "split.json"  # in the folder of a seed that has no model
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from czsl_bench.errors import UserError, suggestion
-from czsl_bench.records import packs
+from czsl_bench.records import pack_files
 from czsl_bench.records.conditions import describe, differing
 from czsl_bench.records.formats import Run
 from czsl_bench.records.headline import Headline
 from czsl_bench.records.result_set import LAST_STAGE, READS, ResultSet, differences, grouped
+from czsl_bench.records.run_argument import BY_VAL, chosen_on_val, followed, matching
 from czsl_bench.records.scanning import scan, unequal_copies
-from czsl_bench.records.selection import BY_VAL, chosen_on_val, followed, matching
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.labels import Label, labels_of, methods_and_variants
 from czsl_bench.reporting.where import kept_where
@@ -228,7 +228,7 @@ def ranked(
 
 def _add_choices_of_packs(results: Sequence[ResultSet], folders: Sequence[Path]) -> None:
     """A pack holds one experiment, and says among how many it was chosen."""
-    choices = {identity: choice for folder in folders for identity, choice in packs.choices(folder).items()}
+    choices = {identity: choice for folder in folders for identity, choice in pack_files.choices(folder).items()}
     for result in results:
         if (choice := choices.get(result.identity)) and choice.alternatives > result.alternatives:
             result.val_rank, result.alternatives = choice

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from czsl_bench.errors import UserError, suggestion
-from czsl_bench.records.packs import opened
+from czsl_bench.records.pack_files import opened
 from czsl_bench.records.result_set import ResultSet
-from czsl_bench.records.selection import ambiguous, at_path, chosen_on_val, followed, holders, is_pack, matching
+from czsl_bench.records.run_argument import ambiguous, at_path, chosen_on_val, followed, holders, is_pack, matching
 from czsl_bench.reporting.labels import methods_and_variants
 from czsl_bench.reporting.leaderboard import Leaderboard
 

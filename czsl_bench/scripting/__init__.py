@@ -142,8 +142,8 @@ def load(
     from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.loaded import LoadedRun
     from czsl_bench.inference.restore import RestoreOptions
+    from czsl_bench.records.run_argument import select
     from czsl_bench.records.seed_folder import SeedFolder
-    from czsl_bench.records.selection import select
 
     paths = UserSettings.load({"paths.runs": fspath(runs)} if runs else {}).paths
     data = fspath(dataset) if dataset and Path(dataset).expanduser().exists() else None
@@ -266,9 +266,11 @@ def _dataset_to_evaluate(
     from czsl_bench.scripting.torch_dataset import SplitDataset
 
     if isinstance(dataset, SplitDataset):
-        if settings or split not in (None, dataset.part):
-            raise UserError(f"dataset= is already the {dataset.part} split, with its settings. Leave out the others.")
-        return dataset.source, dataset.part, dataset.world
+        if settings or split not in (None, dataset.split_name):
+            raise UserError(
+                f"dataset= is already the {dataset.split_name} split, with its settings. Leave out the others."
+            )
+        return dataset.source, dataset.split_name, dataset.world
     if not isinstance(dataset, str | PathLike):
         raise UserError("dataset must be a name, a path, or what czsl_bench.dataset returned.")
     config = _dataset_settings(settings)

@@ -38,20 +38,20 @@ def without_dataset(scores: Any, given: Mapping[str, Any], all_candidates: bool)
     return labelling.metrics(summary)
 
 
-def in_own_order(scores: Any, dataset: "Dataset", part: str, world: str) -> dict[str, float]:
+def in_own_order(scores: Any, dataset: "Dataset", split_name: str, world: str) -> dict[str, float]:
     """Evaluates scores whose rows and columns are those of `czsl_bench.dataset`."""
     split = dataset.split
-    codes, labels = columns_and_labels(dataset, part, world)
+    codes, labels = columns_and_labels(dataset, split_name, world)
     indices = split.decode(codes)
     labelling = Labelling(indices, np.isin(codes, split.seen), labels)
-    others = dataset.other_indices(part) if dataset.has_other_pairs else None
-    counted = labelling.seen | np.isin(codes, split.unseen(world, part))
+    others = dataset.other_indices(split_name) if dataset.has_other_pairs else None
+    counted = labelling.seen | np.isin(codes, split.unseen(world, split_name))
     summary = labelling.summary(_checked_batches(scores, labelling), indices, others, counted)
-    return _metrics_on(dataset, part, world, summary)
+    return _metrics_on(dataset, split_name, world, summary)
 
 
 def in_callers_order(
-    scores: Any, given: Mapping[str, Any], dataset: "Dataset", part: str | None, world: str | None
+    scores: Any, given: Mapping[str, Any], dataset: "Dataset", split_name: str | None, world: str | None
 ) -> dict[str, float]:
     """Evaluates scores as `czsl-bench evaluate --dataset` does. `given` has at least `labels` and `pairs`."""
     split = dataset.split
@@ -61,26 +61,26 @@ def in_callers_order(
     require_form(_SOURCE, "pairs", arrays["pairs"])
     if "seen" not in arrays:
         arrays["seen"] = MatchedScores.training_columns(arrays["pairs"], split)
-    matched = MatchedScores(_SOURCE, Labelling.checked(_SOURCE, arrays), split, part)
+    matched = MatchedScores(_SOURCE, Labelling.checked(_SOURCE, arrays), split, split_name)
     world = world or world_of([matched], if_in_doubt="closed")
     others = matched.others(dataset, matched.order())
     summary = matched.summary(_checked_batches(scores, matched.labelling), world, others)
-    return _metrics_on(dataset, matched.part, world, summary)
+    return _metrics_on(dataset, matched.split_name, world, summary)
 
 
-def columns_and_labels(dataset: "Dataset", part: str, world: str) -> tuple[np.ndarray, np.ndarray]:
+def columns_and_labels(dataset: "Dataset", split_name: str, world: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns the codes of a split's pairs, in the order of `SplitDataset.pairs`, and each image's column."""
     split = dataset.split
-    true_codes = split.labels[split.rows(part)]
-    codes = split.seen if part == "train" else np.concatenate([split.seen, split.unseen(world, part)])
+    true_codes = split.labels[split.rows(split_name)]
+    codes = split.seen if split_name == "train" else np.concatenate([split.seen, split.unseen(world, split_name)])
     codes = np.concatenate([codes, np.setdiff1d(true_codes, codes)])
     order = np.argsort(codes)
     return codes, order[np.searchsorted(codes, true_codes, sorter=order)]
 
 
-def _metrics_on(dataset: "Dataset", part: str, world: str, summary: Summary) -> dict[str, float]:
+def _metrics_on(dataset: "Dataset", split_name: str, world: str, summary: Summary) -> dict[str, float]:
     _warn_of_close_scores(summary.judged(dataset.filtered))
-    return metrics.metrics_on(dataset.split, part, world, summary, dataset.filtered)
+    return metrics.metrics_on(dataset.split, split_name, world, summary, dataset.filtered)
 
 
 def _warn_of_close_scores(summary: Summary) -> None:

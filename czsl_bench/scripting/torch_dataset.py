@@ -61,19 +61,19 @@ class SplitDataset(data.Dataset[Sample]):
     def __init__(
         self,
         dataset: Dataset,
-        part: str,
+        split_name: str,
         protocol: Protocol,
         viewing: Viewing,
         seed: int,
         transform: Callable[[Tensor], Tensor],
     ) -> None:
         split = dataset.split
-        images = dataset.images(part)
-        chosen = dataset.shots(protocol.shots, seed) if part == "train" else np.arange(len(images.paths))
-        codes, labels = columns_and_labels(dataset, part, protocol.world)
+        images = dataset.images(split_name)
+        chosen = dataset.shots(protocol.shots, seed) if split_name == "train" else np.arange(len(images.paths))
+        codes, labels = columns_and_labels(dataset, split_name, protocol.world)
         # `czsl_bench.evaluate` reads these three attributes.
         self.source = dataset
-        self.part = part
+        self.split_name = split_name
         self.world = protocol.world
         self.attrs = split.attrs
         self.objs = split.objs
@@ -81,10 +81,10 @@ class SplitDataset(data.Dataset[Sample]):
         self.pair_names = split.names(codes)
         self.seen = torch.arange(len(codes)) < len(split.seen)
         self.labels = torch.tensor(labels[chosen])
-        self.images = split.images[split.rows(part)][chosen].tolist()
+        self.images = split.images[split.rows(split_name)][chosen].tolist()
         self._paths = [images.paths[row] for row in chosen]
         self._keys = images.keys[chosen]
-        self._viewing = viewing.for_split(part)
+        self._viewing = viewing.for_split(split_name)
         self._transform = transform
         self._sampler = Sampler(self.pairs[self.labels], self._viewing.count, seed, Needs())
         self._view_keys = torch.zeros(len(chosen), dtype=torch.long).share_memory_()  # so that workers see set_epoch

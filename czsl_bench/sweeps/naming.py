@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from czsl_bench.records.names import Pointer, SuiteRun, move_names
+from czsl_bench.records.experiment_names import Pointer, SuiteRun, move_names
 from czsl_bench.sweeps.plan import Plan, Request
 from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.suite_file import as_key

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from czsl_bench.errors import UserError, some
 from czsl_bench.records.formats import Run
+from czsl_bench.records.run_argument import select
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.selection import select
 
 
 class NamedStage(NamedTuple):

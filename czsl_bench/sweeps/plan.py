@@ -27,7 +27,7 @@ from czsl_bench.plugins.plugin import NoMethod, Plugin
 from czsl_bench.records.formats import Run
 from czsl_bench.records.layout import RunsFolder
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.tuning import Tuning
+from czsl_bench.records.tuned_settings import Tuning
 from czsl_bench.sweeps.parents import NamedStage, own_parent, stored_parent
 from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.stale import ChangedBehaviour, require_unchanged
@@ -96,7 +96,7 @@ class Plan:
         self._load = load
         self.refused: list[str] = []  # why some experiments cannot run; the others still do
         self.requests: dict[PlannedExperiment, Request] = {}
-        self._stored_experiments = functools.cache(lambda method: list(self.runs.rows_of(method)))
+        self._stored_experiments = functools.cache(lambda method: list(self.runs.experiments_of(method)))
         self._plugins: dict[registry.Entry, Plugin] = {}
         self.asked_for = list(self._asked_for())  # with repeats, and without the parents that they need
         self._asked_ids = {planned.experiment.run.identity() for planned in self.asked_for}
@@ -150,7 +150,7 @@ class Plan:
         """Finds the folders of an experiment's seeds. `parent_folders` are those of a parent outside this plan."""
         experiment = continuing(experiment, self._stored_experiments(experiment.run.method), self.workspace)
         run = experiment.run
-        stored = self.runs.row(run, self.runs.experiment(run))
+        stored = self.runs.stored_experiment(run, self.runs.experiment(run))
         plugin = replace(experiment.model_spec.plugin, experiment_folder=stored.folder)
         experiment = replace(experiment, model_spec=replace(experiment.model_spec, plugin=plugin))
         folders = [self.runs.seed(run, seed) for seed in range(run.seeds)]

@@ -12,7 +12,7 @@ from czsl_bench.launch.child_probe import probe_in_child
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.memory import MemoryEstimate, Room, estimate_memory
 from czsl_bench.plugins import registry
-from czsl_bench.records.layout import StoredRow
+from czsl_bench.records.layout import StoredExperiment
 from czsl_bench.records.lineage import is_outdated
 from czsl_bench.records.probes import Probe
 from czsl_bench.records.seed_folder import SeedFolder
@@ -26,7 +26,7 @@ class PlannedExperiment:
 
     experiment: ExperimentSpec
     entry: registry.Entry
-    stored: StoredRow
+    stored: StoredExperiment
     folders: list[SeedFolder]  # by seed
     only_seeds: Collection[int] | None = None  # if the command does not want every seed
     parent: "PlannedExperiment | None" = None  # if the same plan has the experiment's parent

@@ -24,9 +24,9 @@ from czsl_bench.records import migrations
 from czsl_bench.records.formats import Record
 from czsl_bench.records.identity import stored
 from czsl_bench.records.io import read_run
-from czsl_bench.records.kept_source import is_the_rows, side_file_places, source_of
-from czsl_bench.records.layout import Origin, StoredRow
-from czsl_bench.records.selection import Selection
+from czsl_bench.records.kept_source import has_recorded_code, side_file_places, source_of
+from czsl_bench.records.layout import Origin, StoredExperiment
+from czsl_bench.records.run_argument import Selection
 from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.in_process import InProcessSeed
 from czsl_bench.sweeps.parents import stored_parent
@@ -42,7 +42,7 @@ class Original:
     """The stored experiment that is reproduced."""
 
     records: list[Record]
-    row: StoredRow
+    stored: StoredExperiment
 
     @classmethod
     def of(cls, selection: Selection) -> "Original":
@@ -56,8 +56,8 @@ class Original:
             )
         first, folder = records[0], finished[0][0].parent
         # A record that was copied out alone has no experiment's folder above it.
-        row = folder.parent if folder.name.startswith("seed-") else folder
-        return cls(records, StoredRow(first, row, [file.parent for file, _ in finished]))
+        experiment_folder = folder.parent if folder.name.startswith("seed-") else folder
+        return cls(records, StoredExperiment(first, experiment_folder, [file.parent for file, _ in finished]))
 
 
 class Inputs:
@@ -72,15 +72,15 @@ class Inputs:
         self.record = original.records[0]
         self.config = config
         self.workspace = Workspace(config.paths)
-        self.origin = Origin.of(self.record, original.row.folder)
+        self.origin = Origin.of(self.record, original.stored.folder)
         self.dataset = data or self.origin.dataset
         try:
             self.workspace.dataset(self.dataset)
         except UserError as error:
             raise UserError(f"{error}\nGive the place of the dataset {self.record.dataset} to --data.") from None
         skipped = [folder.resolve() for _, folder in UserSettings.load().paths]
-        self.plugin = source_of(original.row, method_file, skipped)
-        self.places, self.lost = side_file_places(original.row, self.plugin.snapshot.root)
+        self.plugin = source_of(original.stored, method_file, skipped)
+        self.places, self.lost = side_file_places(original.stored, self.plugin.snapshot.root)
 
     def values(self, places: Mapping[str, str]) -> dict[str, Any]:
         """Returns the settings to train with. `places` gives today's path of each side file."""
@@ -133,15 +133,17 @@ class Inputs:
         }
 
     def _source_differences(self, names: Sequence[str]) -> Iterator[str]:
-        then, row, plugin = self.record, self.original.row, self.plugin
+        then = self.record
+        stored = self.original.stored
+        plugin = self.plugin
         if not (then.built_in and plugin.built_in):
-            if then.built_in or not is_the_rows(plugin, row):
+            if then.built_in or not has_recorded_code(plugin, stored):
                 yield f"{plugin.home} is not the code that the run had"
         elif then.marks.outdated or migrations.scoring_settings(then, plugin, names) is None:
             yield f"version was {then.method_version}, is {plugin.load().version}"
         elif then.content.source != plugin.source:
             yield "the built-in method was edited, but has the same version"
-        if unlike := self.lost + opened_files.changed(row.reads() or then.reads, plugin.snapshot.root):
+        if unlike := self.lost + opened_files.changed(stored.reads() or then.reads, plugin.snapshot.root):
             yield f"what it read has changed or gone: {some(unlike)}"
 
 
@@ -164,7 +166,7 @@ class Reproduction(Plan):
         values = self.inputs.values(self.inputs.places)
         parent = parent_folders = None
         if init_from := values.get("train.init_from", record.settings.train.get("init_from")):
-            beside_the_original = self.inputs.original.row.folder.absolute().parent
+            beside_the_original = self.inputs.original.stored.folder.absolute().parent
             parent, parent_folders = stored_parent(beside_the_original, str(init_from), record.dataset)
         source = FromDataset(self.workspace, self.inputs.dataset)
         experiment = resolve(plugin, source, values, record.processes, parent)

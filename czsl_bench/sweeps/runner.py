@@ -32,7 +32,7 @@ from czsl_bench.launch.resources import (
 from czsl_bench.plugins.trust import trust
 from czsl_bench.records.formats import Failure, Record
 from czsl_bench.records.io import read_run, write_run
-from czsl_bench.records.packs import FILES
+from czsl_bench.records.pack_files import FILES
 from czsl_bench.records.scanning import PLAN
 from czsl_bench.sweeps.banking import fill_banks
 from czsl_bench.sweeps.naming import write_names

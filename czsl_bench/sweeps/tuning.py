@@ -19,7 +19,7 @@ from czsl_bench.launch.resources import ResourceOptions, ResourceRequest
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.records.formats import Budget
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.tuning import Trial, Tuning
+from czsl_bench.records.tuned_settings import Trial, Tuning
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.planned import PlannedExperiment
 from czsl_bench.sweeps.progress import ProgressDisplay

@@ -9,7 +9,7 @@ from czsl_bench.experiments.job import Job
 from czsl_bench.model import checkpoints
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run, reads_of
-from czsl_bench.records.results import write_result
+from czsl_bench.records.result_writer import write_result
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.scoring.adapting import final_figures
 from czsl_bench.scoring.evaluator import Evaluator

@@ -21,7 +21,7 @@ from czsl_bench.model import checkpoints
 from czsl_bench.model.module import Model
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run
-from czsl_bench.records.results import write_result
+from czsl_bench.records.result_writer import write_result
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.rank import Rank, TrialResources
 from czsl_bench.scoring.adapting import final_figures

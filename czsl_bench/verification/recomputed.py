@@ -13,8 +13,8 @@ from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.scoring.adapting import final_figures
 from czsl_bench.scoring.rounding import FULL_PRECISION, HALF_PRECISION, Tolerance
 from czsl_bench.sweeps.progress import ProgressDisplay
+from czsl_bench.verification.outcomes import Failed
 from czsl_bench.verification.stored import Claim, stored_summaries
-from czsl_bench.verification.verdict import Failed
 
 _SHARE_OF_IMAGES_EXCUSED = 0.01  # rounding can change a discrete choice within a method, such as an argmax
 # The marks that follow from a method's code and settings, each with the first record format that has it.
@@ -36,31 +36,31 @@ def split(claim: Claim, data: str, workspace: Workspace) -> str:
         is_known = bool(location.card.archives)  # a copy under another name has no published counts
         if record.published_split and is_known and verify.version(dataset, location.card) != "published":
             raise Failed(f"The record claims the published split, but {data} is not the published split.")
-        for part, summary in stored_summaries(folder).items():
-            labels = dataset.split.labels[dataset.split.rows(part)]
+        for split_name, summary in stored_summaries(folder).items():
+            labels = dataset.split.labels[dataset.split.rows(split_name)]
             stated = summary.pairs @ [len(dataset.split.objs), 1]
             if record.marks.imported:  # its rows may be in the other program's order
                 same_labels = np.array_equal(np.sort(stated), np.sort(labels))
             else:
                 same_labels = np.array_equal(stated, labels)
             if not same_labels or not np.array_equal(summary.seen, np.isin(stated, dataset.split.seen)):
-                raise Failed(f"The {part} scores of seed {record.seed} do not have the labels of {dataset.name}.")
+                raise Failed(f"The {split_name} scores of seed {record.seed} do not have the labels of {dataset.name}.")
     return f"The split is that of {dataset.name}, and the scores have its labels."
 
 
-def scores(claim: Claim, moved: RestoreOptions, workspace: Workspace) -> str:
+def scores(claim: Claim, options: RestoreOptions, workspace: Workspace) -> str:
     """Checks that the weights give the stored scores. This runs the method's code, which the user must trust."""
     with ProgressDisplay() as display:
-        gaps = [_score_again(folder, record, moved, workspace, display) for folder, record in claim.seeds]
+        gaps = [_score_again(folder, record, options, workspace, display) for folder, record in claim.seeds]
     return f"The weights give the stored scores. No metric differs by more than {max(gaps):.2f} points."
 
 
 def _score_again(
-    folder: SeedFolder, record: Record, moved: RestoreOptions, workspace: Workspace, display: ProgressDisplay
+    folder: SeedFolder, record: Record, options: RestoreOptions, workspace: Workspace, display: ProgressDisplay
 ) -> float:
     """Scores one seed again, and returns the largest difference between a stored metric and its new value."""
     try:
-        trained = TrainedRun(folder, record, moved, workspace)
+        trained = TrainedRun(folder, record, options, workspace)
         with trained.evaluator(display.bank) as evaluator:
             marks = evaluator.experiment.run.marks
             on_gpu = evaluator.rank.device.type != "cpu"
@@ -73,23 +73,23 @@ def _score_again(
             raise Failed(f"The method's code calls for the mark {name}, which the record of seed {record.seed} lacks.")
     used_gpu = on_gpu or record.hardware.get("device", "cpu") != "cpu"
     tolerance = HALF_PRECISION if used_gpu or record.settings.protocol.backbone_precision == "bf16" else FULL_PRECISION
-    for part, stored in stored_summaries(folder).items():
+    for split_name, stored in stored_summaries(folder).items():
         for filtered in (False, True):
-            differing = _differing_images(stored.judged(filtered), summaries[part].judged(filtered), tolerance)
+            differing = _differing_images(stored.judged(filtered), summaries[split_name].judged(filtered), tolerance)
             if differing.mean() > _SHARE_OF_IMAGES_EXCUSED:
                 raise Failed(
                     f"The weights of seed {record.seed} give other scores than the stored ones, for "
-                    f"{differing.sum():,} of the {len(differing):,} {part} images."
+                    f"{differing.sum():,} of the {len(differing):,} {split_name} images."
                 )
     gaps = []
-    for part, summary in summaries.items():
-        stated = getattr(record.metrics, part)
+    for split_name, summary in summaries.items():
+        stated = getattr(record.metrics, split_name)
         now = metrics(summary)
-        _require_same_areas(f"seed {record.seed} a {part}", stated, now, summary)
+        _require_same_areas(f"seed {record.seed} a {split_name}", stated, now, summary)
         gaps += [abs(stated[key] - now[key]) for key in stated.keys() & now.keys()]
-        if plain := record.without_adaptation.get(part):
-            plain_now = chosen.get("without_adaptation", {}).get(part, now)
-            _require_same_areas(f"seed {record.seed}, without adaptation, a {part}", plain, plain_now, summary)
+        if plain := record.without_adaptation.get(split_name):
+            plain_now = chosen.get("without_adaptation", {}).get(split_name, now)
+            _require_same_areas(f"seed {record.seed}, without adaptation, a {split_name}", plain, plain_now, summary)
     return float(max(gaps))
 
 

@@ -17,16 +17,16 @@ from czsl_bench.evaluation import metrics
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.model import checkpoints
 from czsl_bench.plugins.side_files import has_digest
-from czsl_bench.records import packs
+from czsl_bench.records import pack_files
 from czsl_bench.records.consistency import ROUNDING, EditedRecord, require_consistent
 from czsl_bench.records.formats import Record
-from czsl_bench.records.kept_source import is_the_rows, kept_copy, side_file_places
-from czsl_bench.records.layout import StoredRow, file_name
+from czsl_bench.records.kept_source import has_recorded_code, kept_copy, side_file_places
+from czsl_bench.records.layout import StoredExperiment, file_name
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.records.scanning import unequal_copies
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.records.split_names import SplitNames
-from czsl_bench.verification.verdict import Failed, NotChecked
+from czsl_bench.verification.outcomes import Failed, NotChecked
 
 SPLITS = ("val", "test")
 
@@ -43,8 +43,8 @@ class Claim:
         return self.seeds[0][1]
 
     @property
-    def row(self) -> StoredRow:
-        return StoredRow(self.record, self.seeds[0][0].path.parent)
+    def experiment(self) -> StoredExperiment:
+        return StoredExperiment(self.record, self.seeds[0][0].path.parent)
 
 
 def stored_summaries(folder: SeedFolder) -> dict[str, Summary]:
@@ -52,14 +52,14 @@ def stored_summaries(folder: SeedFolder) -> dict[str, Summary]:
     return {split: Summary.load(folder.summary(split)) for split in SPLITS if folder.summary(split).exists()}
 
 
-def checksums(pack: Path, manifest: packs.Manifest) -> str:
+def checksums(pack: Path, manifest: pack_files.Manifest) -> str:
     """Checks that the pack's files are exactly those that its manifest lists."""
     if not manifest.files:
         raise NotChecked("The pack lacks a list of its files' checksums, as all packs from before 0.3.0 do.")
     found = {}
     with zipfile.ZipFile(pack) as zipped:
         for entry in zipped.infolist():
-            if not entry.is_dir() and entry.filename != packs.MANIFEST:
+            if not entry.is_dir() and entry.filename != pack_files.MANIFEST:
                 with zipped.open(entry) as file:
                     found[entry.filename] = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     differences = {
@@ -208,24 +208,24 @@ def weights(claim: Claim) -> str:
 def source(claim: Claim) -> str:
     """Checks that the method's source and side files have the digests that the records name."""
     record = claim.record
-    row = claim.row
+    experiment = claim.experiment
     if record.marks.imported:
         raise NotChecked("The scores were imported, so there is no source.")
     for name, wanted in record.content.files.items():
-        packed = row.folder / packs.FILES / wanted / Path(name).name
+        packed = experiment.folder / pack_files.FILES / wanted / Path(name).name
         if packed.exists() and not has_digest(packed, wanted):
             raise Failed(f"The side file {name} is not the one that the record names.")
-    root = row.folder
+    root = experiment.folder
     if not record.built_in:
-        if (plugin := kept_copy(row)) is None:
+        if (plugin := kept_copy(experiment)) is None:
             raise NotChecked("There is no copy of the method's source.")
         root = plugin.snapshot.root
         for _, own in claim.seeds:
             # The id holds `source`. Only an id from an earlier format may hold another digest than `code`.
             is_in_id = own.former_choices is not None or own.marks.rescored or own.content.source == own.content.code
-            if not is_in_id or not is_the_rows(plugin, StoredRow(own, row.folder)):
+            if not is_in_id or not has_recorded_code(plugin, StoredExperiment(own, experiment.folder)):
                 raise Failed(f"The source is not the code that the record of seed {own.seed} names.")
-    if lost := side_file_places(row, root)[1]:
+    if lost := side_file_places(experiment, root)[1]:
         raise NotChecked(f"The code is as recorded, but these side files are not here: {some(lost)}.")
     if undeclared := sorted({name for _, own in claim.seeds for name in own.reads}):
         raise NotChecked(

@@ -10,18 +10,18 @@ from czsl_bench.errors import UserError
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.inference.packing import find_parent
 from czsl_bench.inference.restore import RestoreOptions
-from czsl_bench.records import packs
+from czsl_bench.records import pack_files
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run
 from czsl_bench.records.kept_source import Accepts, require_trust, source_of
 from czsl_bench.records.layout import Origin
 from czsl_bench.records.result_set import ResultSet
+from czsl_bench.records.run_argument import is_pack, select
 from czsl_bench.records.scanning import Scan, scan
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.selection import is_pack, select
 from czsl_bench.verification import recomputed, stored
+from czsl_bench.verification.outcomes import Check, ExperimentVerdict, Verdict
 from czsl_bench.verification.stored import Claim
-from czsl_bench.verification.verdict import Check, ExperimentVerdict, Verdict
 
 
 def verify(
@@ -45,7 +45,7 @@ def verify(
         all_data_is_claimed: If false, a dataset in `data` may be meant for other packs. It then applies only to the
             experiments that have its split or its name.
     """
-    manifest = packs.Manifest()
+    manifest = pack_files.Manifest()
     checks = []
     if is_pack(wanted):
         if dataset:
@@ -53,8 +53,8 @@ def verify(
                 "A pack is verified whole, so leave --dataset out. --data gives the dataset to check it on."
             )
         pack = Path(wanted).expanduser()
-        folder = packs.unpacked(pack)
-        manifest = packs.Manifest.of(folder)
+        folder = pack_files.unpacked(pack)
+        manifest = pack_files.Manifest.of(folder)
         found = scan(folder)
         checks.append(Check.of("checksums", stored.checksums, pack, manifest))
     else:
@@ -81,8 +81,8 @@ def verify(
         has_failed = not is_whole or any(check.status == "failed" for check in own)
         # Tables show the record's backbone, so a pack's origin.json must not put another in its place.
         own_backbone = backbone or (claim.record.settings.protocol.backbone if is_pack(wanted) else None)
-        moved = RestoreOptions(own_data, None, accepts, own_backbone)
-        own.append(_scores_check(claim, moved, has_failed, workspace))
+        options = RestoreOptions(own_data, None, accepts, own_backbone)
+        own.append(_scores_check(claim, options, has_failed, workspace))
         experiments.append(ExperimentVerdict(claim.result.identity, claim.record, own))
     return Verdict(wanted, checks, experiments)
 
@@ -92,7 +92,9 @@ def _scan_of_run(wanted: str, paths: Paths, dataset: str | None) -> Scan:
     if (path := Path(wanted).expanduser()).is_dir() and any(path.glob("seed-*")):
         return scan(path)
     selection = select(paths.runs, wanted, dataset, None, trained=True, by_val=True)
-    return scan(*dict.fromkeys(file.parents[1] for file in selection.row.files if file.parent.name.startswith("seed-")))
+    return scan(
+        *dict.fromkeys(file.parents[1] for file in selection.result.files if file.parent.name.startswith("seed-"))
+    )
 
 
 def _claim(result: ResultSet) -> Claim:
@@ -113,17 +115,17 @@ def _stored_checks(claim: Claim, finished: Collection[int], others: Sequence[Res
     return checks
 
 
-def _scores_check(claim: Claim, moved: RestoreOptions, has_failed: bool, workspace: Workspace) -> Check:
+def _scores_check(claim: Claim, options: RestoreOptions, has_failed: bool, workspace: Workspace) -> Check:
     if not all(folder.model.exists() for folder, _ in claim.seeds):
         return Check("scores", "not checked", "Without the weights, the scores cannot be computed again.")
-    if moved.data is None:
+    if options.data is None:
         return Check("scores", "not checked", "Give --data to compute the scores again from the weights.")
     if has_failed:
         return Check("scores", "not checked", "Another check has failed, so the method's code was not run.")
-    row = claim.row
-    require_trust(source_of(row, None, [row.folder.resolve().parents[1]]), moved.accepts)
-    _require_backbone(claim, moved.backbone or Origin.of(claim.record, row.folder).backbone, workspace)
-    return Check.of("scores", recomputed.scores, claim, replace(moved, accepts=lambda _: True), workspace)
+    experiment = claim.experiment
+    require_trust(source_of(experiment, None, [experiment.folder.resolve().parents[1]]), options.accepts)
+    _require_backbone(claim, options.backbone or Origin.of(claim.record, experiment.folder).backbone, workspace)
+    return Check.of("scores", recomputed.scores, claim, replace(options, accepts=lambda _: True), workspace)
 
 
 def _require_backbone(claim: Claim, name: str, workspace: Workspace) -> None:

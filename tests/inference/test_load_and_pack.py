@@ -13,7 +13,7 @@ import torch
 import czsl_bench
 from czsl_bench.errors import UserError
 from czsl_bench.launch.isolation.global_state import global_settings
-from czsl_bench.records import packs
+from czsl_bench.records import pack_files
 from support import PLUGIN, invoke, table_rows, train, write
 
 
@@ -111,7 +111,7 @@ def test_a_bad_pack_is_refused_and_leaves_nothing(packed, tmp_path, monkeypatch)
     for name, cause in causes.items():
         with pytest.raises(UserError, match=cause):
             invoke("table", f"{name}.zip")
-    monkeypatch.setattr(packs, "MAX_BYTES", 1000)
+    monkeypatch.setattr(pack_files, "MAX_BYTES", 1000)
     with pytest.raises(UserError, match="holds at most"):
         czsl_bench.load("mine.zip")
     assert not list(tmp_path.glob("cache/*/packs/*"))

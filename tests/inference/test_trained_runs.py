@@ -12,7 +12,7 @@ from czsl_bench.data.images import read_image
 from czsl_bench.errors import UserError
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.crops import Framing, centre_view
-from czsl_bench.inference.pictures import draw_pictures
+from czsl_bench.inference.method_pictures import draw_pictures
 from czsl_bench.inference.restore import RestoreOptions, TrainedRun
 from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run

@@ -18,7 +18,7 @@ from czsl_bench.evaluation.summary import Summary
 from czsl_bench.model import checkpoints
 from czsl_bench.records.formats import Record, Run
 from czsl_bench.records.io import read_run
-from czsl_bench.records.results import write_result
+from czsl_bench.records.result_writer import write_result
 from czsl_bench.records.seed_folder import SeedFolder
 from made_up_runs import IMPORTED, put_scored
 from support import PLUGIN, ROOT, invoke, table_rows, train, write

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 from czsl_bench.cli.main import cli
 from czsl_bench.errors import UserError
-from czsl_bench.records.names import Pointer, move_names, read_names
+from czsl_bench.records.experiment_names import Pointer, move_names, read_names
+from czsl_bench.records.run_argument import select
 from czsl_bench.records.scanning import scan
-from czsl_bench.records.selection import select
 from czsl_bench.sweeps.naming import write_names
 from czsl_bench.sweeps.plan import Plan
 from czsl_bench.sweeps.runner import announce
@@ -39,7 +39,7 @@ def started(methods, toy, settings=None, **options):
 
 
 def meaning(name):
-    return select(RUNS, name, None, None).row.identity
+    return select(RUNS, name, None, None).result.identity
 
 
 def point(name, record):
@@ -96,7 +96,7 @@ def test_train_names_its_experiment_and_a_second_stage_follows_the_name(toy):
     for parent in ("compcos", "../50% fast_one"):
         suite = write("suite.toml", f'[settings]\ntrain.init_from = "{parent}"\ntrain.epochs = 0\n')
         (child,), (again,) = (started("compcos", toy, suite=suite) for _ in range(2))
-        assert child == again and select(RUNS, child, None, None).row.run.parent.id == meaning(parent)
+        assert child == again and select(RUNS, child, None, None).result.run.parent.id == meaning(parent)
 
 
 @pytest.mark.parametrize("name", ["oadis", "ALL", "", "a,b", "x.zip", "x@val", "0123456789ab", "two\nlines"])

@@ -12,7 +12,7 @@ from czsl_bench.experiments.job import Job
 from czsl_bench.launch.search_trial import Stopped, run_search_trial
 from czsl_bench.records.formats import Budget
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.records.tuning import Trial, Tuning
+from czsl_bench.records.tuned_settings import Trial, Tuning
 from czsl_bench.runtime.rank import TrialResources
 from czsl_bench.sweeps.tuning import as_settings
 from support import banked, plan, write

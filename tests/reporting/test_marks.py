@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from czsl_bench.errors import UserError
-from czsl_bench.records.figures import PairAccuracy
+from czsl_bench.records.stored_metrics import PairAccuracy
 from czsl_bench.reporting.report.confusion import worst_pairs
 from made_up_runs import markdown, on, put, put_scored, rows, score_file
 from support import PLUGIN, ROOT, invoke, toy_rows, train, write

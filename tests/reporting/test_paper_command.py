@@ -11,7 +11,7 @@ import pytest
 
 from czsl_bench.config.cards import MethodCard
 from czsl_bench.errors import UserError
-from czsl_bench.records.names import SuiteRun, move_names
+from czsl_bench.records.experiment_names import SuiteRun, move_names
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.paper.bibliography import bibliography, citation_key
 from czsl_bench.sweeps.suite_file import Suite, as_key, cells_of

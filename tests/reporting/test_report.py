@@ -13,7 +13,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from czsl_bench.plotting import plain_text
-from czsl_bench.records.figures import OTHER
+from czsl_bench.records.stored_metrics import OTHER
 from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import COSTS, METRIC_KEYS
 from czsl_bench.reporting.leaderboard import Leaderboard

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from czsl_bench.errors import UserError, printable
 from czsl_bench.records.conditions import describe, differing
 from czsl_bench.records.result_set import ResultSet, grouped
-from czsl_bench.records.selection import BY_VAL
+from czsl_bench.records.run_argument import BY_VAL
 from czsl_bench.reporting.columns import Column, default_names, known_settings
 from czsl_bench.reporting.layout.blocks import Entry
 from czsl_bench.reporting.layout.cells import column_cells

@@ -97,7 +97,7 @@ def _picture(board: PlotBoard, options: PaperPlot, paths: Paths, accepts: "Accep
     from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.inspection import inspected
     from czsl_bench.inference.restore import RestoreOptions
-    from czsl_bench.records.selection import Selection
+    from czsl_bench.records.run_argument import Selection
 
     if len({(ranking.dataset, ranking.world) for ranking in board.rankings}) > 1:
         raise UserError(f"show = '{options.show}' draws one dataset and world. Choose with `datasets` or `where`.")

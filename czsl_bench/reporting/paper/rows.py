@@ -10,10 +10,10 @@ from typing import Any
 from czsl_bench.data.locations import name_of
 from czsl_bench.errors import UserError, some, suggestion
 from czsl_bench.records.conditions import describe
-from czsl_bench.records.names import SuiteRun, read_names
+from czsl_bench.records.experiment_names import SuiteRun, read_names
 from czsl_bench.records.result_set import ResultSet, grouped
+from czsl_bench.records.run_argument import BY_VAL
 from czsl_bench.records.scanning import number_versions, relate, scan, unequal_copies
-from czsl_bench.records.selection import BY_VAL
 from czsl_bench.sweeps.suite_file import Suite, as_key, cells_of, method_name
 
 
@@ -207,6 +207,6 @@ def _title(method: str, variant: str | None, cell: Any, dataset: str) -> str:
 def _first_seeds(result: ResultSet, seeds: int) -> ResultSet:
     """The experiment without the further seeds of other commands. Seeds that may not be averaged count as missing."""
     files = {path: run for path, run in result.files.items() if run.seed < seeds}
-    first = ResultSet.of(result.identity, files).parts()[0] if files else ResultSet(result.identity, result.run)
+    first = ResultSet.of(result.identity, files).seed_groups()[0] if files else ResultSet(result.identity, result.run)
     first.wanted_seeds, first.apart = seeds, {}
     return first

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_bench.records.figures import OTHER, Confusion, PairAccuracy
+from czsl_bench.records.stored_metrics import OTHER, Confusion, PairAccuracy
 
 _WORST_PAIRS, _MISTAKES_OF_A_PAIR = 10, 3
 

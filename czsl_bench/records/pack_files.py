@@ -18,10 +18,10 @@ from czsl_bench.data.fetching.archives import BadFile, unpack
 from czsl_bench.errors import UserError, size
 from czsl_bench.files import require_disk
 from czsl_bench.records.consistency import EditedRecord, require_consistent
-from czsl_bench.records.figures import Stored
 from czsl_bench.records.formats import Record
 from czsl_bench.records.scanning import scan
 from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.records.stored_metrics import Stored
 
 MANIFEST = "pack.json"
 FILES = "files"  # in an experiment's folder, with a folder for each declared file's digest

@@ -12,7 +12,7 @@ from pydantic import Field, ValidationError
 
 from czsl_bench.errors import UserError
 from czsl_bench.files import Lock, read_text, write_atomically
-from czsl_bench.records.figures import Stored
+from czsl_bench.records.stored_metrics import Stored
 
 NAMES = "names.json"  # directly in the runs folder
 log = logging.getLogger(__name__)

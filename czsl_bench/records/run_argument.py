@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from czsl_bench.errors import UserError, some, suggestion
+from czsl_bench.records.experiment_names import read_names
 from czsl_bench.records.formats import FAILURE, RESULT, Record, Run
 from czsl_bench.records.io import read_run
-from czsl_bench.records.names import read_names
-from czsl_bench.records.packs import opened
+from czsl_bench.records.pack_files import opened
 from czsl_bench.records.result_set import ResultSet, grouped, labels, title
 from czsl_bench.records.scanning import PLAN, Scan, number_versions, scan
 
@@ -58,7 +58,7 @@ def is_pack(wanted: str) -> bool:
 class Selection:
     """The experiment and the seeds that a RUN argument means."""
 
-    row: ResultSet  # if a path was given, it has only the files at that path
+    result: ResultSet  # if a path was given, it has only the files at that path
     seed: int | None  # None means all seeds
     path: Path | None = None
     others: Sequence[ResultSet] = ()  # all other experiments of the runs folder
@@ -66,25 +66,25 @@ class Selection:
 
     def finished(self) -> list[tuple[Path, Record]]:
         """Returns the path and the unchanged record of each selected, finished seed, in the order of the seeds."""
-        files = _record_files(self.row)
+        files = _record_files(self.result)
         if not files or self.seed not in (None, *files):
             which = "" if self.seed is None else f" {self.seed}"
             others = f" It has: {some(sorted(files))}." if files else ""
-            raise UserError(f"{title(self.row.run)} has no finished seed{which}.{others}")
+            raise UserError(f"{title(self.result.run)} has no finished seed{which}.{others}")
         return [(files[seed], read_run(Record, files[seed])) for seed in sorted(files) if self.seed in (None, seed)]
 
     def results(self) -> list[ResultSet]:
         """Returns the selected seeds as a table would show them, with the experiment's rank on val."""
-        whole = Scan([self.row, *self.others], []).results()
-        ranked = next(result for result in whole if result.identity == self.row.identity)
-        files = {path: run for path, run in self.row.files.items() if self.seed in (None, run.seed)}
-        parts = [part for part in ResultSet.of(self.row.identity, files).parts() if part.records]
-        number_versions(parts)
-        for part in parts:
-            part.val_rank = ranked.val_rank
-            part.alternatives = ranked.alternatives
-            part.shared_images = ranked.shared_images
-        return parts
+        whole = Scan([self.result, *self.others], []).results()
+        ranked = next(result for result in whole if result.identity == self.result.identity)
+        files = {path: run for path, run in self.result.files.items() if self.seed in (None, run.seed)}
+        groups = [group for group in ResultSet.of(self.result.identity, files).seed_groups() if group.records]
+        number_versions(groups)
+        for group in groups:
+            group.val_rank = ranked.val_rank
+            group.alternatives = ranked.alternatives
+            group.shared_images = ranked.shared_images
+        return groups
 
 
 def _record_files(result: ResultSet) -> dict[int, Path]:

@@ -10,10 +10,10 @@ import numpy as np
 from czsl_bench.data.split import Split
 from czsl_bench.evaluation import metrics
 from czsl_bench.evaluation.summary import Summary
-from czsl_bench.records.figures import OTHER, Confusion, Details, Metrics, Mistake, PairAccuracy
 from czsl_bench.records.formats import Record, Run
 from czsl_bench.records.io import write_run
 from czsl_bench.records.seed_folder import SeedFolder
+from czsl_bench.records.stored_metrics import OTHER, Confusion, Details, Metrics, Mistake, PairAccuracy
 
 _WORST_PAIRS = 25  # enough that the lists of all seeds contain the worst ten pairs
 _MISTAKES_OF_A_PAIR = 3
@@ -89,21 +89,23 @@ def write_result(
     **history: Any,
 ) -> Record:
     """Saves the summaries and then the record. The record comes last, because it marks the seed as done."""
-    val, test = (summaries[part].judged(run.filtered) for part in ("val", "test"))
+    val, test = (summaries[split_name].judged(run.filtered) for split_name in ("val", "test"))
     world = run.settings.protocol.world
     values = {
-        part: metrics.metrics_on(split, part, world, summary, run.filtered) if split else metrics.metrics(summary)
-        for part, summary in summaries.items()
+        split_name: metrics.metrics_on(split, split_name, world, summary, run.filtered)
+        if split
+        else metrics.metrics(summary)
+        for split_name, summary in summaries.items()
     }
     details = _details(val, test, run.k, names, same_rows)
     if split:
         details = details.model_copy(update={"new_share": split.new_share("test")})
     found = Metrics(val=values["val"], test=values["test"], at_val_bias=metrics.at_val_bias(val, test))
-    digests = {part: summary.digest() for part, summary in summaries.items()}
+    digests = {split_name: summary.digest() for split_name, summary in summaries.items()}
     record = Record(**run.header(), metrics=found, details=details, scores=digests, **history)
     if effect := record.details.margin_effect:
         log.warning(f"{run.method}, seed {run.seed}: {metrics.margin_warning(effect)}")
-    for part, summary in summaries.items():
-        summary.save(folder.summary(part))
+    for split_name, summary in summaries.items():
+        summary.save(folder.summary(split_name))
     write_run(record, folder.path)
     return record
