@@ -134,16 +134,16 @@ class Inputs:
 
     def _source_differences(self, names: Sequence[str]) -> Iterator[str]:
         then = self.record
-        stored = self.original.stored
         plugin = self.plugin
         if not (then.built_in and plugin.built_in):
-            if then.built_in or not has_recorded_code(plugin, stored):
+            if then.built_in or not has_recorded_code(plugin, self.original.stored):
                 yield f"{plugin.home} is not the code that the run had"
         elif then.marks.outdated or migrations.scoring_settings(then, plugin, names) is None:
             yield f"version was {then.method_version}, is {plugin.load().version}"
         elif then.content.source != plugin.source:
             yield "the built-in method was edited, but has the same version"
-        if unlike := self.lost + opened_files.changed(stored.reads() or then.reads, plugin.snapshot.root):
+        reads = self.original.stored.reads() or then.reads
+        if unlike := self.lost + opened_files.changed(reads, plugin.snapshot.root):
             yield f"what it read has changed or gone: {some(unlike)}"
 
 
