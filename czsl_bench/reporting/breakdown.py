@@ -1,4 +1,4 @@
-"""`table --by`: test accuracy at the val bias, for each attribute, each object, or by how common the attribute is."""
+"""Builds the tables of `table --by`: the test accuracy at the val bias, by attribute, object or attribute frequency."""
 
 from typing import NamedTuple
 
@@ -22,17 +22,18 @@ _THIRDS = ["head", "middle", "tail"]
 
 class _Groups(NamedTuple):
     names: list[str]
-    side: int  # of a pair
-    of_word: np.ndarray
+    pair_column: int  # 0 groups the images by attribute, and 1 by object
+    group_of_word: np.ndarray
 
 
 def breakdowns(board: Leaderboard, by: str, style: Style) -> list[Table]:
+    """Returns one breakdown table for each ranking that has a finished seed."""
     rankings = [ranking for ranking in board.rankings if any(result.records for result in ranking.results)]
     return [_table(board, ranking, by, style) for ranking in rankings]
 
 
 def _groups(board: Leaderboard, ranking: Ranking, by: str) -> _Groups:
-    """The names and counts come from any seed on the same split."""
+    """Groups the attributes or objects. Their names and counts come from any seed on the same split."""
     split = ranking.run.content.split
     results = [*ranking.results, *(result for result in board.scanned if result.run.content.split == split)]
     stored = (SplitNames.stored_in(SeedFolder(folder)) for result in results for folder in result.folders.values())
@@ -54,7 +55,10 @@ def _groups(board: Leaderboard, ranking: Ranking, by: str) -> _Groups:
 
 
 def thirds(images: np.ndarray) -> np.ndarray:
-    """For each attribute, its third by the number of training images. Equally common attributes stay together."""
+    """Returns each attribute's third (0, 1 or 2) by its number of training images, with the most common in third 0.
+
+    Equally common attributes stay together.
+    """
     ordered = np.sort(-images)
     first, after_last = (np.searchsorted(ordered, -images, side) for side in ("left", "right"))
     middle_place = (first + after_last - 1) / 2
@@ -62,19 +66,22 @@ def thirds(images: np.ndarray) -> np.ndarray:
 
 
 def _accuracies(result: ResultSet, groups: _Groups) -> tuple[np.ndarray, np.ndarray]:
-    """The accuracies, [seeds, groups + 1], and the images of each group. The last group is all images."""
+    """Returns the accuracies, [seeds, groups + 1], and each group's number of images. The last group is all images."""
     found = []
     for seed, folder in result.folders.items():
         record = result.records[seed]
         test = Summary.load(SeedFolder(folder).summary("test")).judged(record.filtered)
-        group, right = groups.of_word[test.pairs[:, groups.side]], right_at(test, record.k, record.details.bias)
+        group = groups.group_of_word[test.pairs[:, groups.pair_column]]
+        correct = right_at(test, record.k, record.details.bias)
         images = np.append(np.bincount(group, minlength=len(groups.names)), len(group))
-        found.append(100 * np.append(np.bincount(group, right, len(groups.names)), right.sum()) / images.clip(min=1))
+        hits = np.append(np.bincount(group, correct, len(groups.names)), correct.sum())
+        found.append(100 * hits / images.clip(min=1))
     return np.array(found), images
 
 
 def _table(board: Leaderboard, ranking: Ranking, by: str, style: Style) -> Table:
-    groups, k = _groups(board, ranking, by), ranking.run.k
+    groups = _groups(board, ranking, by)
+    k = ranking.run.k
     names = {result: board.name(result) for result in ranking.results if result.records}
     accuracies, (images, *_) = zip(*(_accuracies(result, groups) for result in names), strict=True)
     lines = []

@@ -1,4 +1,4 @@
-"""What the installed cards add to a table: titles, published results, and the protocols behind those."""
+"""Looks up titles, published results and published protocols in the cards of the installed methods and datasets."""
 
 import re
 from collections import Counter
@@ -21,11 +21,13 @@ from czsl_bench.records.result_set import ResultSet
 from czsl_bench.reporting.quotes import Quote, shipped
 
 OTHER_SPLIT = "the split does not have the published counts, so the results are not comparable"
-_LONGEST_DATASET_TITLE = 20  # a longer one is a description
+_LONGEST_DATASET_TITLE = 20  # a longer title is a description, and does not fit a heading
 Card = TypeVar("Card")
 
 
-def _readable(catalogue: registry.Catalogue, kind: str, read: Callable[[registry.Entry], Card]) -> dict[str, Card]:
+def _readable_cards(
+    catalogue: registry.Catalogue, kind: str, read: Callable[[registry.Entry], Card]
+) -> dict[str, Card]:
     cards = {}
     for name, entries in catalogue.items():
         try:
@@ -36,24 +38,24 @@ def _readable(catalogue: registry.Catalogue, kind: str, read: Callable[[registry
 
 
 def _paper(reference: str) -> tuple[str, ...]:
-    """Its first author and its year."""
+    """Returns the first author and the year of a reference, which identify the paper."""
     found = re.match(r"(\w+).*?\b((?:19|20)\d\d)\b", reference)
     return found.groups() if found else (reference,)
 
 
 class Cards:
-    """Reads them when they are first needed."""
+    """The cards of all installed methods and datasets. They are read when they are first needed."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, tuple[MethodCard, type[BaseModel] | None]] = {}
 
     @cached_property
     def _methods(self) -> dict[str, MethodCard]:
-        return _readable(registry.methods(), "method", registry.method_card)
+        return _readable_cards(registry.methods(), "method", registry.method_card)
 
     @cached_property
     def _datasets(self) -> dict[str, DatasetCard]:
-        return _readable(registry.datasets(), "dataset", registry.dataset_card)
+        return _readable_cards(registry.datasets(), "dataset", registry.dataset_card)
 
     @cached_property
     def _titles(self) -> dict[str, str]:
@@ -61,12 +63,14 @@ class Cards:
         return {name: card.title for name, card in self._methods.items() if card.title and uses[card.title] == 1}
 
     def title(self, method: str) -> str:
+        """Returns the title on a method's card, or the method's name if the card has no unique title."""
         return self._titles.get(method, method)
 
     def method_card(self, method: str) -> MethodCard:
         return self._methods.get(method, MethodCard())
 
     def dataset_title(self, dataset: str) -> str:
+        """Returns the title on a dataset's card, or the dataset's name if the card has no short title."""
         title = self._datasets.get(dataset, DatasetCard()).title
         return title if 0 < len(title) <= _LONGEST_DATASET_TITLE else dataset
 
@@ -74,11 +78,12 @@ class Cards:
         return list(self._datasets)
 
     def is_on(self, quote: Quote, dataset: str) -> bool:
+        """Returns whether a quoted result is for this dataset, by the dataset's name or title."""
         return quote.dataset in (tidy(dataset), tidy(self.dataset_title(dataset)))
 
     @cached_property
     def _published(self) -> list[Quote]:
-        """Those of the installed methods: from the shipped table for a built-in one, and else from its card."""
+        """The installed methods' published results. They come from published.csv, or from a plugin's own card."""
         built_in = {name for name, found in registry.methods().items() if found[-1].package == registry.BUILT_IN}
         quotes = [quote for quote in shipped() if quote.method in built_in]
         for name, card in self._methods.items():
@@ -86,25 +91,27 @@ class Cards:
                 paper = _paper(entry.source)
                 papers = [other for other in (name, *self._methods) if _paper(self._methods[other].citation) == paper]
                 run_as = next((other for other in papers if dataset in self._methods[other].authors_protocol), "")
-                protocol, world = (
-                    re.sub(r",? ?(closed|open) world", "", entry.protocol),
-                    "open" if "open world" in entry.protocol else "closed",
-                )
+                protocol = re.sub(r",? ?(closed|open) world", "", entry.protocol)
+                world = "open" if "open world" in entry.protocol else "closed"
                 quotes.append(
                     Quote(name, self.title(name), tidy(dataset), world, entry.source, protocol, entry.figures, run_as)
                 )
         return quotes
 
     def published(self, dataset: str, world: str) -> dict[str, Quote]:
+        """Returns the published results for a dataset and a world, by method."""
         return {quote.method: quote for quote in self._published if quote.world == world and self.is_on(quote, dataset)}
 
     def behind(self, result: ResultSet, dataset: str) -> Quote | None:
-        """The published results of an experiment's method: those of its world, or else of the other."""
+        """Returns the published results of an experiment's method.
+
+        Those of the experiment's own world are preferred.
+        """
         world = result.run.settings.protocol.world
         return (self.published(dataset, OTHER_WORLD[world]) | self.published(dataset, world)).get(result.run.method)
 
     def lead(self, result: ResultSet, dataset: str, key: str) -> float | None:
-        """Our mean of a metric less the published one. None if either is unknown."""
+        """Returns our mean of a metric minus the published value, or None if either is unknown."""
         quote = self.behind(result, dataset)
         theirs = quote.figure(key, result.run.k) if quote else None
         if theirs is None or not (ours := result.metric(key)).values:
@@ -112,29 +119,35 @@ class Cards:
         return ours.mean - theirs
 
     def _protocol_of(self, quote: Quote, dataset: str) -> dict[str, Any] | None:
-        """That of the authors who printed the results, who often reran the method in a protocol of their own."""
+        """Returns the protocol of the paper that reported these results, or None if it is unknown.
+
+        That paper often ran the method again in its own protocol.
+        """
         if dataset not in (card := self._methods.get(quote.run_as, MethodCard())).authors_protocol:
             return None
         stated = card.published_run(dataset)[0] | {"world": quote.world}
-        stated = {"views": "fresh"} | stated if stated.get("finetune") else stated
+        if stated.get("finetune"):
+            stated = {"views": "fresh"} | stated
         if re.search("clip|siglip", stated.get("backbone", "")):
             stated = VISION_LANGUAGE_VIEWS | stated
         return validated(Protocol, stated, f"The card of {quote.run_as}").model_dump(mode="json")
 
     def departures(self, result: ResultSet, dataset: str) -> list[str]:
-        """How an experiment's split and protocol differ from those behind its method's published results."""
-        run, quote = result.run, self.behind(result, dataset)
+        """Lists how an experiment's split and protocol differ from those of its method's published results."""
+        run = result.run
+        quote = self.behind(result, dataset)
         assert quote is not None
         found = [] if run.published_split else [OTHER_SPLIT]
         if run.marks.imported:
             return [*found, "the protocol of imported scores is unknown"]
         ours = Protocol().model_dump(mode="json") | run.settings.protocol.model_dump(mode="json")
-        idle = {"augment"} if not ours["views"] else set()
-        idle |= set() if run.marks.trained else {"augment", "views"}
+        irrelevant = set() if ours["views"] else {"augment"}
+        if not run.marks.trained:
+            irrelevant |= {"augment", "views"}
         if (theirs := self._protocol_of(quote, dataset)) is None:
             found.append(f"the published protocol ({quote.protocol}) could not be checked")
         for key, value in (theirs or {}).items():
-            if ours[key] != value and key not in idle:
+            if ours[key] != value and key not in irrelevant:
                 mine, published = (" + ".join(v) if key == "words" else as_typed(v) for v in (ours[key], value))
                 found.append(f"{key} {mine} (published: {published})")
         trained_in = (
@@ -145,10 +158,14 @@ class Cards:
         return found
 
     def still_differs(self, method: str) -> list[str]:
+        """Returns the known differences between this implementation and the authors' code."""
         return self._methods.get(method, MethodCard()).still_differs
 
     def changed_settings(self, result: ResultSet, dataset: str) -> list[str] | None:
-        """The settings that are not the authors' for this dataset, defaults included. None if that is unknown."""
+        """Returns the settings, defaults included, that differ from the authors' for this dataset.
+
+        Returns None if the authors' settings are unknown.
+        """
         if result.marks.imported:
             return None
         card, config = self._with_config(result.run.method)
@@ -156,13 +173,17 @@ class Cards:
             return None
         own = card.published_run(dataset)[1] if dataset in card.authors_protocol else Preset()
         authors = preset_settings(Preset(train=preset.train | own.train, method=preset.method | own.method), config)
-        # One that was added later is outside the id at its default, and older records lack it.
+        # A setting that was added later is not part of the id at its default value, and older records lack it.
         stated = {f"{table}.{name}" for table in ("train", "method") for name in getattr(own, table)}
-        ours, idle = preset_settings(preset, config) | result.settings, _idle(result) - stated
-        return [key for key, value in authors.items() if ours.get(key) != value and key not in idle]
+        ours = preset_settings(preset, config) | result.settings
+        irrelevant = _irrelevant_settings(result) - stated
+        return [key for key, value in authors.items() if ours.get(key) != value and key not in irrelevant]
 
     def _with_config(self, method: str) -> tuple[MethodCard, type[BaseModel] | None]:
-        """A method's defaults are in its code, so this imports it."""
+        """Returns a method's card and its Config class.
+
+        This imports the method, because its defaults are in its code.
+        """
         from czsl_bench.launch.isolation.imports import import_method
         from czsl_bench.plugins.inheritance import starting_card
         from czsl_bench.plugins.plugin import Plugin
@@ -170,11 +191,13 @@ class Cards:
         if method not in self._loaded:
             self._loaded[method] = self._methods[method], None
             with suppress(UserError):  # a broken plugin must not hide the table
-                import_method(plugin := Plugin.read(entry := registry.only(registry.methods()[method], "method")))
+                entry = registry.only(registry.methods()[method], "method")
+                plugin = Plugin.read(entry)
+                import_method(plugin)
                 self._loaded[method] = starting_card(entry, plugin.load()), plugin.load().Config
         return self._loaded[method]
 
 
-def _idle(result: ResultSet) -> set[str]:
-    """The settings whose value changes no result."""
+def _irrelevant_settings(result: ResultSet) -> set[str]:
+    """Returns the settings whose value does not affect the results."""
     return {*result.run.id_rule.omitted, *result.run.id_rule.counted_as}

@@ -1,4 +1,4 @@
-"""What a column can hold: a metric, a cost or a setting. Each cost is declared once, in COSTS."""
+"""The kinds of table columns: metrics, costs and settings. Each cost is declared once, in COSTS."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -19,25 +19,26 @@ METRIC_KEYS = (
     *(f"{split}_{key}" for split in _SPLITS for key in KEYS),
     *(f"test_{name}@{k}" for k in KS for name in VAL_BIAS_METRICS),
 )
-# Only some datasets have these.
+# Only some datasets have these metrics.
 OPTIONAL_METRIC_KEYS = tuple(
     f"{split}_{key}" for split in _SPLITS for key in (*(key.replace("@", "_filtered@") for key in KEYS), *GROUP_METRICS)
 )
 FILTERED = "An image's other true pairs do not count against it."
-_SHARE_OF_AN_OPEN_VOCABULARY = 0.1  # of the test images; C-GQA has a few new words by accident
+# A dataset has an open vocabulary if more than this share of its test images have new words. C-GQA has a few by chance.
+_OPEN_VOCABULARY_SHARE = 0.1
 
 
-def _count(value: float) -> str:
+def _format_count(value: float) -> str:
     if value >= 1e6:
         return f"{value / 1e6:.1f}M"
     return f"{value / 1e3:.1f}k" if value >= 1e3 else f"{value:.0f}"
 
 
-def _operations(value: float) -> str:
+def _format_flops(value: float) -> str:
     return f"{value / 1e9:.2f}G" if value >= 1e8 else f"{value / 1e6:.2f}M"
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"
@@ -45,7 +46,7 @@ def _duration(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class Cost:
-    """`--columns`, JSON, CSV and the report's glossary all take a cost from this declaration."""
+    """The declaration of one cost, such as time or memory. `--columns`, JSON, CSV and the report's glossary use it."""
 
     key: str
     heading: str
@@ -62,7 +63,7 @@ _COSTS = (
         "Params",
         "The number of trained parameters.",
         lambda record: record.parameters,
-        _count,
+        _format_count,
         depends_on_hardware=False,
     ),
     Cost(
@@ -70,7 +71,7 @@ _COSTS = (
         "Time",
         "One seed's training and evaluation, without the backbone's one pass over the images.",
         lambda record: record.times.get("total"),
-        _duration,
+        _format_duration,
     ),
     Cost(
         "memory",
@@ -91,7 +92,7 @@ _COSTS = (
         "All params",
         "All parameters that scoring uses, with those of the frozen backbone.",
         lambda record: record.inference.get("total_params"),
-        _count,
+        _format_count,
         of_inference=True,
         depends_on_hardware=False,
     ),
@@ -100,7 +101,7 @@ _COSTS = (
         "FLOPs",
         "The operations of the matrix products for one image, from its pixels to its scores for all test candidates.",
         lambda record: record.inference.get("flops"),
-        _operations,
+        _format_flops,
         of_inference=True,
         depends_on_hardware=False,
     ),
@@ -117,29 +118,32 @@ _COSTS = (
         "Train time",
         "The time of one seed's epochs, without val.",
         lambda record: record.times.get("train"),
-        _duration,
+        _format_duration,
     ),
     Cost(
         "eval_time",
         "Eval time",
         "The time of one seed's passes over val and test.",
         lambda record: record.times.get("eval"),
-        _duration,
+        _format_duration,
     ),
 )
 COSTS = {cost.key: cost for cost in _COSTS}
 
 
 def measured(record: Record, key: str) -> float | None:
-    """One seed's metric or cost. None if the record lacks it."""
+    """Returns one seed's metric or cost, or None if the record lacks it."""
     if key not in COSTS:
         return metric_of(record, key)
-    cost = None if record.marks.rescored else COSTS[key].read(record)  # rescoring is not what the model cost
+    cost = None if record.marks.rescored else COSTS[key].read(record)  # rescoring is not the model's cost
     return cost if isinstance(cost, int | float) else None
 
 
 def seeds_of(result: ResultSet, key: str) -> Seeds:
-    """The seeds' values of a metric or a cost. It is empty if a seed lacks one that it should have."""
+    """Returns each seed's value of a metric or a cost.
+
+    The result is empty if a seed lacks a value that it should have.
+    """
     if key not in COSTS:
         return result.metric(key)
     values = [value for record in result.records.values() if (value := measured(record, key)) is not None]
@@ -148,6 +152,8 @@ def seeds_of(result: ResultSet, key: str) -> Seeds:
 
 @dataclass(frozen=True)
 class Column:
+    """What one column of a table shows: a metric, a cost or a setting."""
+
     kind: Literal["metric", "cost", "setting"]
     key: str  # as in JSON
     split: str = ""  # "val" or "test"
@@ -157,7 +163,7 @@ class Column:
 
     @classmethod
     def named(cls, name: str, k: int, settings: Collection[str]) -> "Column":
-        """`hm` is short for test_hm at the dataset's k."""
+        """Returns the column that a user's name means. For example, `hm` is short for test_hm at the dataset's k."""
         typed = name.strip().lower()
         if typed in COSTS:
             return cls("cost", typed, name=typed)
@@ -174,24 +180,27 @@ class Column:
 
     @property
     def term(self) -> str:
-        """Its entry in the glossary."""
+        """The column's term in the glossary."""
         if self.kind == "setting":
             return self.key
         return COSTS[self.name].heading if self.kind == "cost" else _ALL_METRICS[self.name].heading
 
     @property
     def explanation(self) -> str:
+        """The glossary's explanation of the column."""
         if self.kind == "setting":
             return "A setting, under the name that --set takes."
         return COSTS[self.name].explanation if self.kind == "cost" else _ALL_METRICS[self.name].explanation
 
     def heading(self, with_k: bool = False) -> str:
+        """Returns the column's heading, such as "AUC@1" or "Filtered HM"."""
         name, at, rest = self.term.partition(" at ") if self.kind == "metric" else (self.term, "", "")
         if with_k and self.k:
             name = f"{name}@{self.k}"
         return f"Filtered {name}" if self.filtered else name + at + rest
 
     def text(self, value: float) -> str:
+        """Formats a value of this column."""
         return COSTS[self.name].text(value) if self.kind == "cost" else f"{value:.1f}"
 
 
@@ -204,7 +213,10 @@ def _hint(typed: str, key: str, settings: Collection[str]) -> str:
 
 
 def default_names(purpose: Purpose, headline: Headline, results: Sequence[ResultSet]) -> list[str]:
-    """The usual columns for these experiments of one dataset. Val comes first, so that it is beside the settings."""
+    """Returns the default columns for experiments on one dataset.
+
+    Val comes first, so that it is beside the settings.
+    """
     val = f"val_{headline.key()}"
     test_aucs = [headline.key("auc", k) for k in KS]
     val_aucs = [f"val_{key}" for key in test_aucs]
@@ -217,11 +229,11 @@ def default_names(purpose: Purpose, headline: Headline, results: Sequence[Result
         "paper": [headline.key(name) for name in ("seen", "unseen", "hm", "auc")],
     }[purpose]
     new_share = max((record.details.new_share for result in results for record in result.records.values()), default=0)
-    if new_share > (_SHARE_OF_AN_OPEN_VOCABULARY if purpose == "paper" else 0):
+    if new_share > (_OPEN_VOCABULARY_SHARE if purpose == "paper" else 0):
         names += GROUP_METRICS
     return list(dict.fromkeys(names))
 
 
 def known_settings(results: Sequence[ResultSet], names: Sequence[str]) -> set[str]:
-    """All the settings that `names` could mean."""
+    """Returns all the settings that `names` could refer to."""
     return {key for result in results for key in result.settings} if names else set()

@@ -1,4 +1,4 @@
-"""`compare`: whether one experiment is really better than another."""
+"""The `compare` command: tests whether one experiment is better than another by more than noise."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -27,20 +27,22 @@ _COMPARABLE = [
     for k in KS
     if metric.of_thresholds
 ]
-# Marks that have lines of their own, and are not listed as differences.
+# These marks are printed on lines of their own, so they are not listed as differences.
 _COUNTED = ("failed", "missing")
 _WARNINGS = ("margin_effect", "outdated", "shared_images", "unseen_in_training")
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The difference between two experiments in one test metric, with its confidence interval."""
+
     first: ResultSet
     second: ResultSet
     names: tuple[str, str]
     metric: str
     result: Difference
-    comparisons: int
-    asked_size: float | None = None
+    comparisons: int  # how many comparisons the interval is corrected for
+    asked_size: float | None = None  # the true difference that the user wants to be able to detect
 
     @property
     def sides(self) -> Couple:
@@ -48,15 +50,17 @@ class Comparison:
 
     @property
     def size(self) -> float:
-        """The true difference that `seeds_needed` is for."""
+        """The true difference for which `seeds_needed` is computed."""
         return self.asked_size or abs(self.result.estimate)
 
     @property
     def seeds_needed(self) -> int | None:
+        """How many seeds of each experiment would detect a true difference of `size`, or None if no number would."""
         return self.result.outlook.seeds_needed(self.size) if self.result.outlook else None
 
     @property
     def better(self) -> ResultSet | None:
+        """The better experiment, or None if the confidence interval is unknown or includes zero."""
         interval = self.result.interval
         if interval is None or interval[0] <= 0 <= interval[1]:
             return None
@@ -64,13 +68,17 @@ class Comparison:
 
     @property
     def protocol_differences(self) -> list[str]:
+        """The protocol settings in which the two experiments differ."""
         if any(side.marks.imported for side in self.sides):
             return ["unknown, as scores were imported"]
         return differing([side.protocol for side in self.sides])
 
     @property
-    def _unlike_conditions(self) -> list[str]:
-        """Two methods share no `method.*` settings and no code, so those are not compared."""
+    def _differing_conditions(self) -> list[str]:
+        """The conditions that differ.
+
+        Two different methods share no `method.*` settings and no code, so those are skipped.
+        """
         if any(side.marks.imported for side in self.sides):
             return []
         keys = [key for key in differences(self.sides) if key not in marks.MARKS and key not in ("reads", "parent")]
@@ -82,11 +90,11 @@ class Comparison:
 
     @property
     def differences(self) -> dict[str, list[Any]]:
-        """Both sides' values of each mark and condition that they do not share."""
+        """Both experiments' values of each mark and each condition in which they differ."""
         values = [marks.values([side]) for side in self.sides]
         unlike = [key for key in differing(values) if key not in (*_COUNTED, "margin_effect")]
         found = {key: [own[key] for own in values] for key in unlike}
-        for key in self._unlike_conditions:
+        for key in self._differing_conditions:
             conditions = [side.conditions.get(key) for side in self.sides]
             found[key] = json.loads(json.dumps(conditions, default=str))
         return found
@@ -102,13 +110,17 @@ class Comparison:
                         yield f"{self.label(side)} {remark}."
 
     def label(self, side: ResultSet) -> str:
+        """Returns an experiment's name, followed by its id if both experiments have the same name."""
         name = self.names[self.sides.index(side)]
         return f"{name} {side.identity}" if self.names[0] == self.names[1] else name
 
     def verdict(self) -> str:
+        """Returns the conclusion in words, with any reasons to doubt it."""
         sentences = [self._finding()]
         if self.first.method != self.second.method:
-            sentences += [f"{self.label(side)} {said}." for side in self.sides if (said := marks.val_standing(side))]
+            sentences += [
+                f"{self.label(side)} {remark}." for side in self.sides if (remark := marks.val_standing(side))
+            ]
         if late := [self.label(side) for side in self.sides if side.still_improving]:
             sentences.append(f"Still improving {marks.IMPROVING}, so more epochs may change this: {', '.join(late)}.")
         return " ".join(sentences)
@@ -121,6 +133,7 @@ class Comparison:
         return f"{self.label(self.better)} is better, by more than the choice of seeds and test images would explain."
 
     def advice(self) -> str | None:
+        """Returns a sentence on how many seeds are needed, or None if that cannot be estimated."""
         outlook = self.result.outlook
         if outlook is None or not self.size:
             return None
@@ -133,6 +146,7 @@ class Comparison:
         return f"{count(seeds, 'seed')} of each would settle a true difference of {self.size:.2f}, {chance}."
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns the comparison as a dictionary, for JSON."""
         low, high = self.result.interval or (None, None)
         return {
             "dataset": self.first.run.dataset,
@@ -158,7 +172,9 @@ class Comparison:
         }
 
     def lines(self) -> list[str]:
-        result, column = self.result, Column.named(self.metric, self.first.run.k, ())
+        """Returns the lines that `compare` prints."""
+        result = self.result
+        column = Column.named(self.metric, self.first.run.k, ())
         metric = Headline(column.filtered, column.k).name("test", column.term)
         lines = [f"{self.first.run.dataset}, {self.first.world} world, {metric}"]
         for side in self.sides:
@@ -191,41 +207,50 @@ def _test_of(result: ResultSet) -> tuple[str, str]:
 
 
 def _protocol_of(result: ResultSet) -> str:
-    """The protocol's settings alone. `compare` also sets rankings side by side that differ in what they read."""
+    """Returns only the protocol's settings, because `compare` also accepts experiments that read different features."""
     return json.dumps(result.run.conditions(), sort_keys=True)
 
 
-def _meets(one: ResultSet, other: ResultSet) -> bool:
-    """Imported scores have no protocol, so they meet every experiment on their split and world."""
+def _are_comparable(one: ResultSet, other: ResultSet) -> bool:
+    """Returns whether two experiments can be compared.
+
+    Imported scores have no protocol, so they are compared with every experiment on their split and world.
+    """
     if one.marks.imported or other.marks.imported:
         return _test_of(one) == _test_of(other)
     return one.protocol_key == other.protocol_key or _protocol_of(one) == _protocol_of(other)
 
 
 def _against_all(board: Leaderboard, first: str) -> list[Couple]:
-    """Against val's choice for each other method, and against the other experiments of its own method."""
-    mine, couples = finished_matching(board, first), dict[frozenset[ResultSet], Couple]()
+    """Pairs `first` with each other method's best experiment on val, and with its own method's other experiments."""
+    mine = finished_matching(board, first)
+    couples: dict[frozenset[ResultSet], Couple] = {}
     chosen = {result for ranking in board.rankings for result in ranking.val_choices()}
     for own in grouped(mine, lambda result: result.protocol_key).values():
         one = the_one(own, first)
         for other in board.results:
             competes = other in chosen or (other.method == one.method and other.records)
-            if competes and other is not one and _meets(one, other):
+            if competes and other is not one and _are_comparable(one, other):
                 couples.setdefault(frozenset((one, other)), (one, other))
     return list(couples.values())
 
 
 def _against_one(board: Leaderboard, first: str, second: str) -> list[Couple]:
-    """Within each protocol that has both. On a split and world that has no such protocol, one experiment each."""
-    mine, theirs, couples = finished_matching(board, first), finished_matching(board, second), []
+    """Pairs `first` with `second` in each protocol that has both.
+
+    On a split and world without such a protocol, it pairs one experiment of each.
+    """
+    mine = finished_matching(board, first)
+    theirs = finished_matching(board, second)
+    couples = []
     for protocol, own in grouped(mine, _protocol_of).items():
-        if rivals := [result for result in theirs if _protocol_of(result) == protocol]:
-            couples.append((the_one(own, first), the_one(rivals, second)))
+        if competitors := [result for result in theirs if _protocol_of(result) == protocol]:
+            couples.append((the_one(own, first), the_one(competitors, second)))
     done = {_test_of(result) for result, _ in couples}
     for test, own in grouped(mine, _test_of).items():
-        rivals = [result for result in theirs if _test_of(result) == test]
-        if rivals and test not in done and (not done or len(own) == len(rivals) == 1):
-            couples.append((the_one(own, first), the_one(rivals, second)))
+        competitors = [result for result in theirs if _test_of(result) == test]
+        if competitors and test not in done and (not done or len(own) == len(competitors) == 1):
+            couples.append((the_one(own, first), the_one(competitors, second)))
     return couples
 
 
@@ -239,7 +264,7 @@ def _couples(board: Leaderboard, first: str, second: str) -> list[Couple]:
 
 
 def left_out(board: Leaderboard, first: str, seconds: Sequence[str], made: Sequence[Comparison]) -> list[str]:
-    """The experiments that were asked for and are in no comparison, apart from those that val did not choose."""
+    """Describes the requested experiments that are in no comparison, except those that were not chosen on val."""
     datasets = {result.run.dataset for result in finished_matching(board, first)}
     compared = {(side.method, side.protocol_key) for each in made for side in each.sides}
     asked = board.results if "all" in seconds else [x for second in seconds for x in finished_matching(board, second)]
@@ -254,7 +279,9 @@ def left_out(board: Leaderboard, first: str, seconds: Sequence[str], made: Seque
 def compare_two(
     couple: Couple, names: tuple[str, str], metric: str, comparisons: int, size: float | None = None
 ) -> Comparison:
-    column, sides = Column.named(metric, couple[0].run.k, ()), []
+    """Compares two experiments in one metric. `comparisons` is the number of comparisons to correct for."""
+    column = Column.named(metric, couple[0].run.k, ())
+    sides = []
     for result, name in zip(couple, names, strict=True):
         if not result.metric(column.key).values:
             raise UserError(f"{name} has no {metric}. Choose another --metric.")
@@ -276,6 +303,7 @@ def _shared_headline(couple: Couple) -> str:
 def compare(
     board: Leaderboard, first: str, seconds: Sequence[str], metrics: Sequence[str] = (), size: float | None = None
 ) -> list[Comparison]:
+    """Compares `first` with each of `seconds` in each metric, and corrects for the number of comparisons."""
     for metric in metrics:
         if metric not in _COMPARABLE:
             raise UserError(f"Cannot compare by '{metric}'. {suggestion(metric, _COMPARABLE)}")

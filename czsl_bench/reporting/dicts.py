@@ -1,4 +1,4 @@
-"""The leaderboard as plain dictionaries with every key, for JSON, CSV and `load_results`."""
+"""Converts a leaderboard to plain dictionaries, for JSON, CSV and `load_results`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from czsl_bench.reporting.quotes import Quote
 
 
 def _metric_keys(board: Leaderboard, names: Sequence[str] = ()) -> list[str]:
-    """The usual metrics, and the others where a record has them or the user asks for them."""
+    """Returns the standard metrics, and the optional ones that a record has or that the user asks for."""
     records = [next(iter(result.records.values())) for result in board.results if result.records]
     held = {f"{split}_{key}" for each in records for split in ("val", "test") for key in getattr(each.metrics, split)}
     wants_filtered = any("_filtered" in name for name in names)
@@ -37,19 +37,24 @@ def _ablated(board: Leaderboard) -> list[str]:
 def experiment_dicts(
     board: Leaderboard, names: Sequence[str] = (), published: Cards | None = None, quotes: Sequence[Quote] = ()
 ) -> list[dict[str, Any]]:
-    """One dictionary for each experiment, unrounded. `names` are the columns that the user asked for."""
-    every_metric, known = _metric_keys(board, names), known_settings(board.results, names)
-    settings, kept = list[str](), dict[int, list[str]]()
+    """Returns one dictionary of unrounded results for each experiment.
+
+    `names` are the columns that the user asked for.
+    """
+    every_metric = _metric_keys(board, names)
+    known = known_settings(board.results, names)
+    settings: list[str] = []
+    metrics_by_k: dict[int, list[str]] = {}
     for k in {ranking.run.k for ranking in board.rankings}:
         columns = [Column.named(name, k, known) for name in names]
         settings += [column.key for column in columns if column.kind == "setting"]
         asked = {column.key for column in columns if column.kind == "metric"}
-        kept[k] = [key for key in every_metric if key in asked or not asked]
+        metrics_by_k[k] = [key for key in every_metric if key in asked or not asked]
     settings += _ablated(board)
 
     dicts = []
     for number, ranking in enumerate(board.rankings, 1):
-        keys = [*kept[ranking.run.k], *COSTS]
+        keys = [*metrics_by_k[ranking.run.k], *COSTS]
         for result in ranking.results:
             entry: dict[str, Any] = {"dataset": result.run.dataset, "method": result.method, "n": len(result.records)}
             for key in keys:
@@ -60,7 +65,7 @@ def experiment_dicts(
             if published:
                 entry |= _against_published(result, ranking.dataset, keys, published)
             dicts.append(entry)
-    return [*dicts, *_quoted(board, kept, published, quotes)]
+    return [*dicts, *_quoted(board, metrics_by_k, published, quotes)]
 
 
 def _against_published(result: ResultSet, dataset: str, keys: Sequence[str], cards: Cards) -> dict[str, Any]:
@@ -74,19 +79,21 @@ def _against_published(result: ResultSet, dataset: str, keys: Sequence[str], car
 
 
 def _quoted(
-    board: Leaderboard, kept: dict[int, list[str]], published: Cards | None, quotes: Sequence[Quote]
+    board: Leaderboard, metrics_by_k: dict[int, list[str]], published: Cards | None, quotes: Sequence[Quote]
 ) -> Iterator[dict[str, Any]]:
     cards = published or Cards()
     for (dataset, world), k in {(each.dataset, each.world): each.run.k for each in board.rankings}.items():
         asked_for = [quote for quote in quotes if quote.world == world and cards.is_on(quote, dataset)]
         for quote in [*(published.published(dataset, world).values() if published else ()), *asked_for]:
-            quoted = {key: value for key in kept[k] if (value := quote.figure(key, k)) is not None}
+            quoted = {key: value for key in metrics_by_k[k] if (value := quote.figure(key, k)) is not None}
             facts = {"name": quote.title, "world": world, "k": k, "published": quote.origin}
             yield {"dataset": dataset, "method": quote.method, "n": None, **quoted, **facts}
 
 
 def seed_dicts(board: Leaderboard) -> list[dict[str, Any]]:
-    settings, keys = _ablated(board), [*_metric_keys(board), *COSTS]
+    """Returns one dictionary of unrounded results for each finished seed."""
+    settings = _ablated(board)
+    keys = [*_metric_keys(board), *COSTS]
     return [
         {"dataset": result.run.dataset, "method": result.method, "name": board.name(result), "id": result.identity}
         | {"seed": seed, "ranking": number, "epoch": record.epoch}

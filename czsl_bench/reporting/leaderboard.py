@@ -18,7 +18,7 @@ from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.labels import Label, labels_of, methods_and_variants
 from czsl_bench.reporting.where import kept_where
 
-# The parts of a protocol that its description leaves out while they have their defaults.
+# The description of a protocol leaves these settings out while they have their default values.
 _OPTIONAL_PHRASES = {
     "resize": "the {}'s resize",
     "augment": "augmentation: {}",
@@ -62,7 +62,7 @@ class Ranking:
 
     @property
     def kind(self) -> tuple[bool, bool, bool, bool, int, str]:
-        """It sorts a table's blocks."""
+        """The key that sorts the blocks of a table."""
         protocol = self.protocol
         reads = READS.index(protocol["reads"])
         unknown_training = protocol["imported"], protocol["trained_elsewhere"]
@@ -70,29 +70,32 @@ class Ranking:
 
     @property
     def has_alternatives(self) -> bool:
-        """Whether some method has several experiments here, so that val must choose."""
+        """Whether a method has several experiments in this ranking, so that one must be chosen on val."""
         return len({result.method for result in self.results}) < len(self.results)
 
     def val_choices(self) -> list[ResultSet]:
-        """For each method, the finished experiment that is best on val. The one that is best on test comes first."""
+        """Returns each method's finished experiment with the best val AUC.
+
+        The list is sorted by test AUC, best first.
+        """
         finished = grouped((result for result in self.results if result.records), lambda result: result.method)
         chosen = [min(own, key=lambda result: result.val_order) for own in finished.values()]
         return sorted(chosen, key=lambda result: (-result.auc("test").mean, result.method))
 
     def _condition(self, key: str) -> Any:
         conditions = self.results[0].conditions
-        if key == "finetune":  # a tower that trained whole counts too
+        if key == "finetune":  # this is also true if the method trained the whole image encoder
             return self.protocol[key]
         return conditions.get(f"protocol.{key}", conditions.get(key))
 
     @property
     def differences(self) -> list[str]:
-        """What sets it apart from the dataset's other rankings."""
+        """The conditions in which this ranking differs from the dataset's other rankings, in words."""
         return [text for key in self.unlike if (text := describe(key, self._condition(key)))]
 
     @cached_property
     def phrases(self) -> dict[str, str]:
-        """The protocol in words. Two rankings of one dataset never have the same."""
+        """The protocol in words, by setting. Two rankings of one dataset always differ in some phrase."""
         protocol = self.protocol
         phrases = {"world": f"{self.world} world"}
         if protocol["imported"]:
@@ -106,8 +109,8 @@ class Ranking:
         if "k" in self.unlike:
             phrases["k"] = f"top {protocol['k']}"
         if not protocol["imported"]:
-            unsaid = [key for key in protocol if key not in phrases and key not in _IN_OTHER_PHRASES]
-            phrases |= {key: describe(key, self._condition(key)) for key in unsaid}
+            remaining = [key for key in protocol if key not in phrases and key not in _IN_OTHER_PHRASES]
+            phrases |= {key: describe(key, self._condition(key)) for key in remaining}
         return phrases
 
     def _training_phrases(self) -> dict[str, str]:
@@ -134,15 +137,18 @@ class Ranking:
         return phrases
 
     def description(self) -> str:
+        """Returns the protocol as one line of text."""
         return ", ".join(self.phrases.values())
 
 
 @dataclass
 class Leaderboard:
+    """The experiments that the user selected, grouped into rankings."""
+
     rankings: list[Ranking]
     labels: dict[ResultSet, Label]
-    asked: dict[ResultSet, int]  # each experiment's place in the order that the user gave
-    scanned: list[ResultSet]  # with the experiments that the user's options left out
+    asked: dict[ResultSet, int]  # each experiment's position in the order that the user gave
+    scanned: list[ResultSet]  # all experiments that were found, including those that the options left out
     problems: list[str]
     unfinished: Sequence[ResultSet] = ()  # the experiments on its datasets that have no finished seed
 
@@ -156,16 +162,19 @@ class Leaderboard:
         where: Sequence[str] = (),
         opened_packs: Sequence[Path] = (),
     ) -> "Leaderboard":
-        """`methods` may also hold variants and ids."""
+        """Reads the records under `runs` and ranks the selected experiments.
+
+        `methods` may also hold variants and ids.
+        """
         found = scan(runs, *opened_packs)
         scanned = found.results()
         _add_choices_of_packs(scanned, opened_packs)
         problems = [*found.problems, *unequal_copies(scanned)]
         results = [result for result in scanned if identities is None or result.run.identity() in identities]
         if not results:
-            said = "".join(f"{problem}\n" for problem in problems)
+            warnings = "".join(f"{problem}\n" for problem in problems)
             raise UserError(
-                f"{said}There are no runs under {runs}. Make some with `czsl-bench run`, or set paths.runs."
+                f"{warnings}There are no runs under {runs}. Create some with `czsl-bench run`, or set paths.runs."
             )
         datasets = [dataset] if isinstance(dataset, str) else list(dataset or ())
         names = dataset_names(results, datasets)
@@ -180,6 +189,7 @@ class Leaderboard:
         return [result for ranking in self.rankings for result in ranking.results]
 
     def name(self, result: ResultSet) -> str:
+        """Returns the experiment's name as commands accept it."""
         return self.labels[result].text()
 
     @cached_property
@@ -187,18 +197,21 @@ class Leaderboard:
         return Cards()
 
     def titled(self, result: ResultSet) -> str:
-        """The experiment's name, under the title of its method's card."""
+        """Returns the experiment's name, with the title from its method's card in place of the method's name."""
         return self.labels[result].text(self.cards.title)
 
     def dataset_title(self, dataset: str) -> str:
         return self.cards.dataset_title(dataset)
 
     def family(self, result: ResultSet) -> str:
-        """The name that a plot gives to this experiment and to those that it may join in one curve."""
+        """Returns the name that a plot gives to this experiment and to the others that may share its curve."""
         return self.cards.title(result.method)
 
     def ablated(self, rankings: Sequence[Ranking]) -> list[str]:
-        """The settings that differ within a method, if most experiments are one of several of their method."""
+        """Returns the settings that differ within a method, if the rankings look like an ablation.
+
+        They do if most experiments share their method with another experiment.
+        """
         groups = [own for ranking in rankings for own in grouped(ranking.results, lambda each: each.method).values()]
         several = [own for own in groups if len(own) > 1]
         if 2 * sum(map(len, several)) <= sum(map(len, groups)):
@@ -212,7 +225,10 @@ def ranked(
     datasets: Sequence[str],
     asked: Mapping[ResultSet, int],
 ) -> list[Ranking]:
-    """`names` come from `dataset_names`. `datasets` and `asked` give the order, if the user chose one."""
+    """Groups experiments into rankings.
+
+    `names` comes from `dataset_names`. `datasets` and `asked` give the order, if the user chose one.
+    """
     rankings = [
         Ranking(names[_split_of(own[0])], _in_order(own, asked))
         for own in grouped(results, lambda result: result.protocol_key).values()
@@ -227,7 +243,10 @@ def ranked(
 
 
 def _add_choices_of_packs(results: Sequence[ResultSet], folders: Sequence[Path]) -> None:
-    """A pack holds one experiment, and says among how many it was chosen."""
+    """Restores each packed experiment's val rank.
+
+    A pack records it, because it lacks the method's other experiments.
+    """
     choices = {identity: choice for folder in folders for identity, choice in pack_files.choices(folder).items()}
     for result in results:
         if (choice := choices.get(result.identity)) and choice.alternatives > result.alternatives:
@@ -235,7 +254,10 @@ def _add_choices_of_packs(results: Sequence[ResultSet], folders: Sequence[Path])
 
 
 def _in_order(results: Sequence[ResultSet], asked: Mapping[ResultSet, int]) -> list[ResultSet]:
-    """A method's experiments stand together, ordered by val. Methods are ordered by the test AUC of val's choice."""
+    """Keeps a method's experiments together, sorted by val.
+
+    Methods are sorted by the test AUC of their best experiment on val.
+    """
 
     def place(own: list[ResultSet]) -> tuple[int, float, str]:
         first = own[0]
@@ -247,7 +269,11 @@ def _in_order(results: Sequence[ResultSet], asked: Mapping[ResultSet, int]) -> l
 
 
 def _labels(results: Sequence[ResultSet]) -> dict[ResultSet, Label]:
-    """Experiments that differ only in what they read are ranked apart, but `compare` still sets them side by side."""
+    """Labels the experiments.
+
+    Experiments that differ only in the features that they read are ranked separately. They still get different labels,
+    because `compare` shows them side by side.
+    """
     groups = grouped(results, lambda result: repr(sorted((result.protocol | {"reads": ""}).items())))
     return {result: label for group in groups.values() for result, label in labels_of(group).items()}
 
@@ -257,7 +283,7 @@ def _split_of(result: ResultSet) -> tuple[str, int]:
 
 
 def dataset_names(results: Sequence[ResultSet], wanted: Sequence[str]) -> dict[tuple[str, int], str]:
-    """A name for each wanted split. One split may have gone by several names, and is still one dataset."""
+    """Returns a name for each wanted split. A split that was used under several names is still one dataset."""
     aliases = {key: {result.run.dataset for result in own} for key, own in grouped(results, _split_of).items()}
     known = {result.run.dataset for result in results}
     for name in wanted:
@@ -269,7 +295,11 @@ def dataset_names(results: Sequence[ResultSet], wanted: Sequence[str]) -> dict[t
 
 
 def _narrowed(found: Sequence[ResultSet], wanted: str) -> list[ResultSet]:
-    """A table shows all experiments of a method. Any other name is followed, within each protocol."""
+    """Returns the experiments that `wanted` selects.
+
+    A method's name selects all its experiments. Any other name selects the experiment that it points to in each
+    protocol.
+    """
     groups = grouped(found, lambda result: (result.method, result.protocol_key)).values()
     if wanted.endswith(BY_VAL):
         return [result for own in groups for result in chosen_on_val(own, wanted)]

@@ -1,6 +1,7 @@
-"""What an experiment had beyond the others, or lacks. Each mark is declared once, in MARKS.
+"""Marks: facts about an experiment that a reader needs for a fair comparison, such as a search for settings.
 
-Signs, notes, LaTeX, JSON, `compare`, a pack's README and the report's glossary all take a mark from here.
+Each mark is declared once, in MARKS. Signs, notes, LaTeX, JSON, `compare`, a pack's README and the report's glossary
+all use that declaration.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,28 +18,31 @@ _INPUTS = {"pooled": "the pooled feature", "maps": "the last map", "tokens": "th
 
 @dataclass(frozen=True)
 class Mark:
+    """The declaration of one mark: how it is read from an experiment, and how it is shown."""
+
     key: str  # in JSON and CSV; also the field of Marks that holds its value, unless `read` is given
     # What the experiment did, in the past tense, so that it can follow one name or several. Empty for no note.
     meaning: str = ""
-    sign: str = ""  # beside the experiment's name
-    latex: str = ""  # the sign, if it is not ASCII
+    sign: str = ""  # printed beside the experiment's name
+    latex: str = ""  # the sign in LaTeX, if it is not ASCII
     read: Callable[[ResultSet], Any] | None = None
     detail: Callable[[ResultSet], str] | None = None  # `meaning` with this experiment's own values; empty for no note
-    warns: bool = False  # its note appears even if every experiment of the table has it, as that of a sign does
-    joined: Callable[[list[Any]], Any] = max  # for one row of a table with several datasets
+    warns: bool = False  # print the note even if every experiment has the mark, as for a mark with a sign
+    joined: Callable[[list[Any]], Any] = max  # combines the values for a row that covers several datasets
     field: str = ""  # the field of Marks that it is read from, if that is not `key`
 
     def value(self, result: ResultSet) -> Any:
+        """Returns the mark's value for an experiment, as JSON and CSV show it."""
         return self.read(result) if self.read else getattr(result.marks, self.key)
 
     def remark(self, result: ResultSet) -> str:
-        """What a note says of this experiment. It is empty if the mark does not apply."""
+        """Returns what a note says about this experiment, or an empty string if the mark does not apply."""
         if self.detail:
             return self.detail(result)
         return self.meaning if self.value(result) else ""
 
     def seeds(self, result: ResultSet) -> list[int]:
-        """The seeds that have a plain yes-or-no mark, if only some do."""
+        """Returns the seeds that have a yes-or-no mark. The list is empty if all seeds have it."""
         if self.read or self.detail:
             return []
         seeds = [run.seed for run in result.runs if getattr(run.marks, self.key)]
@@ -46,12 +50,13 @@ class Mark:
 
     @property
     def inherited(self) -> bool:
-        """Whether an experiment that starts from another one's weights gets it too."""
+        """Whether an experiment that starts from another experiment's weights inherits this mark."""
         field = Marks.model_fields.get(self.field or self.key)
         return field is not None and any(isinstance(marker, Inherited) for marker in field.metadata)
 
     @property
     def explanation(self) -> str:
+        """The mark's entry in the report's glossary."""
         inherited = " An experiment that starts from its weights gets the mark too." if self.inherited else ""
         return f"The experiment {self.meaning}.{inherited}"
 
@@ -70,7 +75,7 @@ def _inputs(result: ResultSet) -> str:
 
 
 def _reads(result: ResultSet) -> str:
-    """The pooled feature is the usual input, and gets no note."""
+    """Describes which features an experiment read. The pooled feature is the usual input, so it gets no note."""
     marks = result.marks
     if marks.reads_from_backbone is None:
         return _if(not marks.imported, "did not record which features were read")
@@ -292,11 +297,12 @@ MARKS = {mark.key: mark for mark in _MARKS}
 
 
 def signs(results: Sequence[ResultSet]) -> str:
+    """Returns the signs of all marks that apply to any of these experiments."""
     return "".join(mark.sign for mark in _MARKS if mark.sign and any(map(mark.remark, results)))
 
 
 def values(results: Sequence[ResultSet]) -> dict[str, Any]:
-    """The marks' values for one experiment, or for one row's experiments on several datasets."""
+    """Returns the marks' values for one experiment, or combined for one row's experiments on several datasets."""
     found = {}
     for mark in _MARKS:
         known = [value for result in results if (value := mark.value(result)) is not None]
@@ -305,7 +311,7 @@ def values(results: Sequence[ResultSet]) -> dict[str, Any]:
 
 
 def val_standing(result: ResultSet) -> str:
-    """How val placed an experiment among its method's others, as a remark. It is empty if there are none."""
+    """Describes an experiment's val rank among its method's experiments. The text is empty if there are no others."""
     if result.alternatives == 1:
         return ""
     if result.val_rank == 1:

@@ -1,4 +1,4 @@
-"""The README of a pack. It says what a table of the same records says."""
+"""Writes the README of a pack, with the same facts as a table of the pack's records."""
 
 import shlex
 from collections.abc import Sequence
@@ -17,8 +17,12 @@ _SHOWN = (("val", "auc"), ("test", "auc"), ("test", "hm"), ("test", "seen"), ("t
 def pack_readme(
     results: Sequence[ResultSet], file_name: str, parents: Sequence[ResultSet] = (), weights: bool = True
 ) -> str:
-    """`results` hold the packed seeds. An experiment has several of them if some of its seeds may not be averaged."""
-    pack, lines = shlex.quote(file_name), list[str]()
+    """Returns the README's text.
+
+    `results` holds the packed seeds. One experiment has several entries in it if some of its seeds may not be averaged.
+    """
+    pack = shlex.quote(file_name)
+    lines: list[str] = []
     cards = Cards()
     for parts in grouped([*results, *parents], lambda result: result.run.identity()).values():
         first = parts[0]

@@ -1,4 +1,4 @@
-"""Results from papers: the table that comes with the harness, and a user's own."""
+"""Reads results quoted from papers, from the built-in published.csv or from a user's CSV file."""
 
 import functools
 import os
@@ -17,36 +17,44 @@ _TEXT_COLUMNS = ("method", "dataset", "world", "source", "protocol", "backbone")
 _SHIPPED_COLUMNS = (*_TEXT_COLUMNS, "title", "run_as")
 _KEYS = {*METRIC_KEYS, *OPTIONAL_METRIC_KEYS}
 _NO_NUMBER = ("", "-", "–", "—", "n/a", "na")
-_MOST_ROWS = 10_000
+_MAX_ROWS = 10_000
 
 
 @dataclass(frozen=True)
 class Quote:
+    """One method's results on one dataset and in one world, as a paper reports them."""
+
     method: str
     title: str
     dataset: str
     world: str
     source: str
     protocol: str
-    figures: Mapping[str, float]  # under the keys of JSON; one with no @k is at the dataset's k
-    run_as: str = ""  # the method whose authors' protocol gave them, if that is known
+    figures: Mapping[str, float]  # by their JSON keys; a key without @k means the dataset's k
+    run_as: str = ""  # the method whose authors' protocol produced these results, if it is known
     place: str = field(default="", compare=False)  # its file and line, if it is from the user's own file
 
     def figure(self, key: str, k: int) -> float | None:
+        """Returns the quoted value of a metric, or None. `k` is the dataset's k."""
         return self.figures.get(key, self.figures.get(key.removesuffix(f"@{k}")))
 
     @property
     def origin(self) -> str:
+        """The source and the protocol, as one line of text."""
         return f"{self.source}: {', '.join(filter(None, [self.protocol, f'{self.world} world']))}"
 
 
 @functools.cache
 def shipped() -> list[Quote]:
+    """Returns the published results that come with czsl-bench."""
     return read_quotes(_SHIPPED)
 
 
 def chosen_quotes(wanted: Sequence[str]) -> list[Quote]:
-    """Each name is a file, or a method of the shipped table, by its name or title."""
+    """Returns the quoted results that the user asked for.
+
+    Each name is a file, or the name or title of a method in published.csv.
+    """
     quotes = []
     for name in wanted:
         if name.lower().endswith((".csv", ".tsv", ".txt")) or os.path.isfile(name):
@@ -55,18 +63,20 @@ def chosen_quotes(wanted: Sequence[str]) -> list[Quote]:
             quotes += found
         else:
             hint = suggestion(name, {quote.method for quote in shipped()})
-            raise UserError(f"No published results come with '{name}'. {hint} For your own, give a CSV file.")
+            raise UserError(f"No published results come with '{name}'. {hint} To quote others, give a CSV file.")
     return list({id(quote): quote for quote in quotes}.values())
 
 
 def read_quotes(path: Path) -> list[Quote]:
-    """Every column and row of the file is used, or refused by name."""
-    table, is_ours = read_csv(path, ["method", "dataset"], lambda _: False), path == _SHIPPED
+    """Reads a CSV file of quoted results. Raises UserError for any column or row that would not be used."""
+    table = read_csv(path, ["method", "dataset"], lambda _: False)
+    is_built_in = path == _SHIPPED
     names = [tidy(cell) for cell in table.header]
-    metric_keys = _metric_columns(table, _SHIPPED_COLUMNS if is_ours else _TEXT_COLUMNS)
+    metric_keys = _metric_columns(table, _SHIPPED_COLUMNS if is_built_in else _TEXT_COLUMNS)
     quotes: dict[tuple[str, ...], Quote] = {}
     for line, cells in table.rows:
-        row, place = dict(zip(names, cells, strict=True)), f"{path}, line {line}"
+        row = dict(zip(names, cells, strict=True))
+        place = f"{path}, line {line}"
         if stray := [cell for name, cell in zip(names, cells, strict=True) if cell and not name]:
             raise UserError(f"{place}: '{stray[0]}' is in a column without a heading. Name the column or delete it.")
         world = tidy(row.get("world") or "closed").removesuffix("world").strip(" -")
@@ -75,30 +85,33 @@ def read_quotes(path: Path) -> list[Quote]:
         given = {name: row[name] for name in metric_keys if tidy(row[name]) not in _NO_NUMBER}
         values = {metric_keys[name]: _percent(cell, place) for name, cell in given.items()}
         says_percent = any("%" in text for text in (*given, *given.values()))
-        if not is_ours and not says_percent and 0 < max(values.values(), default=0) <= 1:
+        if not is_built_in and not says_percent and 0 < max(values.values(), default=0) <= 1:
             raise UserError(
                 f"{place}: no number is above 1, so they look like fractions. Write them in percent, such as 84.3. "
                 "If they are in percent already, write % after one."
             )
-        method, dataset, source = tidy(row["method"]), tidy(row["dataset"]), row.get("source") or path.name
+        method = tidy(row["method"])
+        dataset = tidy(row["dataset"])
+        source = row.get("source") or path.name
         protocol = ", ".join(filter(None, [row.get("backbone"), row.get("protocol")]))
-        title, run_as = row.get("title") or row["method"], row.get("run_as", "")
-        quote = Quote(method, title, dataset, world, source, protocol, values, run_as, "" if is_ours else place)
+        title = row.get("title") or row["method"]
+        run_as = row.get("run_as", "")
+        quote = Quote(method, title, dataset, world, source, protocol, values, run_as, "" if is_built_in else place)
         if quotes.setdefault((method, dataset, world, source, protocol), quote) != quote:
             raise UserError(f"{place}: {quote.title} on {dataset} is there already, with other results. Keep one.")
-        if len(quotes) > _MOST_ROWS:
-            raise UserError(f"{path} has more than {_MOST_ROWS:,} rows, which is the limit.")
+        if len(quotes) > _MAX_ROWS:
+            raise UserError(f"{path} has more than {_MAX_ROWS:,} rows, which is the limit.")
     if not quotes:
         raise UserError(f"{path} has a header and no rows. Add a row for each quoted result.")
     return list(quotes.values())
 
 
 def _metric_columns(table: CsvFile, text_columns: Sequence[str]) -> dict[str, str]:
-    """The key of each column that holds a metric, by its heading."""
+    """Returns the metric key of each column that holds a metric, by the column's heading."""
     keys = {}
     for heading in filter(None, table.header):
         name = tidy(heading)
-        table.column(name)  # it refuses a column that is there twice
+        table.column(name)  # raises an error if the column occurs twice
         if key := _metric_key(name):
             keys[name] = key
         elif name not in text_columns:
@@ -116,7 +129,7 @@ def _metric_columns(table: CsvFile, text_columns: Sequence[str]) -> dict[str, st
 
 
 def _metric_key(heading: str) -> str | None:
-    """Papers also write "Best HM" and "AUC (%)"."""
+    """Returns the metric key that a heading means, or None. It accepts spellings such as "Best HM" and "AUC (%)"."""
     key = re.sub(r"\s*\(?%\)?$", "", heading).replace(" ", "_")
     key = re.sub("best_(?=hm|seen|unseen)", "", key)
     key = key if key.startswith(("val_", "test_")) else f"test_{key}"

@@ -1,4 +1,4 @@
-"""A leaderboard in any of its formats."""
+"""Converts a leaderboard to text in each output format."""
 
 import io
 import json
@@ -26,12 +26,13 @@ def _data(board: Leaderboard, style: Style) -> list[dict[str, Any]]:
         lines = [line for table in Layout(board, style).tables() for line in table.lines]
         ranks = {line.results[0].identity: line.cells[-1].value for line in lines if line.results}
         for entry in dicts:
-            if "id" in entry:  # published rows have none
+            if "id" in entry:  # published results have no id
                 entry["mean_rank"] = ranks[entry["id"]]
     return dicts
 
 
 def render(board: Leaderboard, kind: str, style: Style) -> str:
+    """Returns the leaderboard in the format `kind`: terminal, markdown, latex, csv, json or html."""
     if kind == "json":
         return json.dumps(_data(board, style), indent=1) + "\n"
     if kind == "csv":
@@ -44,6 +45,7 @@ def render(board: Leaderboard, kind: str, style: Style) -> str:
 
 
 def written(tables: Sequence[Table], kind: str) -> str:
+    """Returns tables that are already built in the format `kind`, which may be any format but html."""
     if kind in ("json", "csv"):
         dicts = [{"dataset": table.title, **line} for table in tables for line in table.as_dicts()]
         return as_csv(dicts) if kind == "csv" else json.dumps(dicts, indent=1) + "\n"

@@ -1,4 +1,4 @@
-"""Finds the experiments of a leaderboard that an argument of `compare` means."""
+"""Finds the experiments that an argument of `compare` refers to."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from czsl_bench.reporting.leaderboard import Leaderboard
 
 
 def finished_matching(board: Leaderboard, wanted: str) -> list[ResultSet]:
-    """The experiments with this name or at this path that have a finished seed."""
+    """Returns the experiments with this name, or at this path, that have a finished seed."""
     finished = [result for result in board.results if result.records]
     for result in holders(board.unfinished, wanted):
         if not result.marks.rescored:
@@ -24,7 +24,7 @@ def finished_matching(board: Leaderboard, wanted: str) -> list[ResultSet]:
     if not found and wanted and os.path.exists(path := Path(os.path.expanduser(wanted)).absolute()):
         there, seed = at_path(opened(path) if is_pack(wanted) else path)
         if seed is not None:
-            raise UserError(f"{wanted} is one seed, and whole experiments are compared. Give the folder above it.")
+            raise UserError(f"{wanted} is one seed, and whole experiments are compared. Give its parent folder.")
         identities = {result.identity for result in there}
         found = [result for result in finished if result.identity in identities]
     if not found:
@@ -34,7 +34,7 @@ def finished_matching(board: Leaderboard, wanted: str) -> list[ResultSet]:
 
 
 def the_one(results: list[ResultSet], wanted: str) -> ResultSet:
-    """The experiment that the name points to. If it points to none of these, the one that val chooses."""
+    """Returns the experiment that the name points to. If it points to none of `results`, returns the best on val."""
     chosen = chosen_on_val(followed(results, wanted), wanted)
     if len(chosen) > 1:
         raise ambiguous(wanted, chosen)

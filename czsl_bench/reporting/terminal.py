@@ -1,4 +1,4 @@
-"""Tables for a terminal of 80 columns."""
+"""Prints tables in a terminal, which may be as narrow as 80 columns."""
 
 from collections.abc import Sequence
 
@@ -10,13 +10,16 @@ from rich.text import Text
 from czsl_bench.reporting.tables import Cell, Heading, Table
 
 WIDTH = 80
-_LEAST_NAME_WIDTH, _USUAL_NAME_WIDTH, _TEXT_WIDTH = 12, 22, 28
-# Where there is no bold or underlined type, a sign stands for it.
+_MIN_NAME_WIDTH = 12
+_USUAL_NAME_WIDTH = 22
+_MAX_COLUMN_WIDTH = 28
+# Output that is not a terminal cannot be bold or underlined, so a sign marks those cells.
 _PLAIN_NOTES = {"Bold marks ": "* marks ", "Underlining marks ": "_ marks "}
 
 
 def _cell(cell: Cell, plain: bool) -> Text:
-    sign, style = "", "dim" if cell.muted else ""
+    sign = ""
+    style = "dim" if cell.muted else ""
     if cell.bold:
         sign, style = "*", "bold"
     elif cell.underlined:
@@ -25,7 +28,7 @@ def _cell(cell: Cell, plain: bool) -> Text:
 
 
 def _heading(heading: Heading) -> str:
-    """A longer name takes two lines, so that its column stays narrow."""
+    """Returns a column's heading. A long name takes two lines, so that its column stays narrow."""
     name = heading.name.replace("Filtered ", "Filtered\n").replace(" at val bias", " at\nval bias")
     return f"{heading.group}\n{name}"
 
@@ -35,14 +38,14 @@ def _show(table: Table, console: Console, width: int) -> None:
     cells = [[[_cell(cell, plain) for cell in line.cells] for line in block.lines] for block in table.blocks]
     headings = [Text(_heading(heading)) for heading in table.headings]
     columns = zip(headings, *(line for block in cells for line in block), strict=True)
-    # The widths are given, or rich would measure every cell again.
+    # Without explicit widths, rich would measure every cell again.
     widths = [
-        min(max(*(part.cell_len for part in heading.split()), *(cell.cell_len for cell in own)), _TEXT_WIDTH)
+        min(max(*(part.cell_len for part in heading.split()), *(cell.cell_len for cell in own)), _MAX_COLUMN_WIDTH)
         for heading, *own in columns
     ]
     longest_name = max(len(table.corner), *(Text(line.label).cell_len for line in table.lines))
     room = width - sum(each + 1 for each in widths)
-    if room < min(longest_name, _LEAST_NAME_WIDTH):  # the columns go on in a second table anyway
+    if room < min(longest_name, _MIN_NAME_WIDTH):  # the columns continue in a second table anyway
         room = max(_USUAL_NAME_WIDTH, width // 4)
     name_width = min(longest_name, room)
     for band in table.bands([each + 1 for each in widths], width - name_width):
@@ -58,7 +61,8 @@ def _show(table: Table, console: Console, width: int) -> None:
                     grid.add_column(
                         headings[at], justify="left" if left else "right", width=widths[at], overflow="fold"
                     )
-            head, body = grids if block.label else grids[:1] * 2
+            head = grids[0]
+            body = grids[1] if block.label else head  # a block's label is printed between the two
             for line, own in zip(block.lines, lines, strict=True):
                 body.add_row(Text(line.label), *(own[at] for at in band))
             if number == 0:
@@ -74,6 +78,7 @@ def _show(table: Table, console: Console, width: int) -> None:
 
 
 def show(tables: Sequence[Table], console: Console) -> None:
+    """Prints each table with its title, protocol and notes."""
     width = max(min(console.width, 2 * WIDTH), 3 * WIDTH // 4)
     for number, table in enumerate(tables):
         console.print(Text.assemble("\n" if number else "", (table.title, "bold"), f": {table.protocol}"), width=width)

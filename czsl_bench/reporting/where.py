@@ -1,4 +1,4 @@
-"""`--where KEY=VALUE`, and the short names of settings."""
+"""Filters experiments with `--where KEY=VALUE`, and expands the short names of settings."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def full_key(name: str, keys: Collection[str]) -> str:
-    """`world` is short for protocol.world, and `lr` for train.lr."""
+    """Returns the full key of a setting. For example, `world` is short for protocol.world, and `lr` for train.lr."""
     wanted = name.strip().lower()
     found = [key for key in keys if key.lower() == wanted]
     found = found or [key for key in keys if key.lower().endswith(f".{wanted}")]
@@ -25,6 +25,7 @@ def full_key(name: str, keys: Collection[str]) -> str:
 
 
 def kept_where(results: list[ResultSet], conditions: Sequence[str]) -> list[ResultSet]:
+    """Returns the experiments that meet all `KEY=VALUE` conditions. Raises UserError if none does."""
     for condition in conditions:
         name, wanted = parse_alternatives(condition, "--where")
         facts = {result: {"method": result.method, "variant": None, **result.settings} for result in results}
@@ -40,7 +41,10 @@ def kept_where(results: list[ResultSet], conditions: Sequence[str]) -> list[Resu
 
 
 def _spellings(result: ResultSet, key: str, setting: Any) -> list[Any]:
-    """The values that select an experiment. A file's name selects all its versions, and its label selects one."""
+    """Returns the values that select an experiment.
+
+    A file's name selects all its versions, and its label selects one.
+    """
     if key == "variant":
         return list(result.variants) or [None]
     return [setting, result.conditions.get(key, setting)]

@@ -30,7 +30,7 @@ def search():
                 put_scored(method, seed, test, {"settings/train/lr": rate}, val_skill=val)
 
 
-def test_a_methods_experiments_stand_together_in_the_order_of_val(search):
+def test_a_methods_experiments_are_grouped_and_sorted_by_val(search):
     for layout in ("ranking", "paper"):
         assert [(row["method"], row["train.lr"]) for row in rows("--layout", layout)] == BY_VAL
     assert [row["val_rank"] for row in rows()] == [1, 2, 1, 2, 3]
@@ -41,7 +41,7 @@ def test_a_methods_experiments_stand_together_in_the_order_of_val(search):
 
 
 @pytest.mark.parametrize("highlight", ["ties", "top2"])
-def test_only_vals_choice_can_be_bold_on_test(search, highlight):
+def test_only_the_best_experiment_on_val_can_be_bold_on_test(search, highlight):
     lines = markdown("--columns", "train.lr,auc", "--highlight", highlight).splitlines()
     assert [line.split(" | ")[::2][:2] for line in lines if "**" in line] == [["| solid", "0.2"]]
 
@@ -60,19 +60,19 @@ def test_the_report_judges_and_plots_by_val(search):
 
 
 @pytest.mark.parametrize("second", ["solid", "all"])
-def test_compare_takes_vals_choice_and_says_among_how_many(search, second):
+def test_compare_takes_the_best_on_val_and_counts_the_alternatives(search, second):
     found = json.loads(invoke("compare", "lucky", second, "--json").stdout)
     (each,) = [each for each in found if each["second"].startswith("solid")]
     assert (each["first"], each["better"]) == ("lucky (train.lr=0.1)", "solid (train.lr=0.2)")
     assert each["rows_of_method"] == [3, 2] and "first on val among 3 experiments" in each["verdict"]
 
 
-def test_a_choice_against_val_is_said(search):
+def test_an_experiment_that_is_not_best_on_val_gets_a_remark(search):
     best_on_test = rows()[-1]["id"]
     assert "came only number 3 on val among 3 experiments" in invoke("compare", best_on_test, "solid").stdout
 
 
-def test_a_pack_holds_vals_choice_and_says_among_how_many(toy):
+def test_a_pack_holds_the_best_on_val_and_counts_the_alternatives(toy):
     seeds = [seed for rate in (0.01, 0.02) for seed in train("compcos", toy, {"train.lr": rate})]
     for (folder, record), (val, test) in zip(seeds, [(1.0, 3.0), (2.0, 1.0)], strict=True):
         made_up = put_scored("other", 0, test, val_skill=val)

@@ -1,4 +1,4 @@
-"""`compare`."""
+"""Tests of the `compare` command."""
 
 import json
 
@@ -23,7 +23,7 @@ def compared(*arguments):
     return json.loads(result.stdout), result.stderr
 
 
-def test_all_includes_imported_rows_and_names_the_rest():
+def test_all_includes_imported_scores_and_names_what_it_leaves_out():
     put_scored("mine", 0), put_scored("rival", 0), put_scored("theirs", 0, changes=IMPORTED)
     put_scored("tuned-whole", 0, changes=FINE_TUNED), put("broken", 0, changes={"error": "boom"})
     found, said = compared("mine", "all")
@@ -32,13 +32,13 @@ def test_all_includes_imported_rows_and_names_the_rest():
     assert {each["second"] for each in compared("theirs", "all")[0]} == {"mine", "rival", "tuned-whole"}
 
 
-def test_a_rival_that_is_imported_on_one_dataset_is_compared_on_both():
+def test_a_method_that_is_imported_on_one_dataset_is_compared_on_both():
     put_scored("mine", 0), put_scored("rival", 0)
     put_scored("mine", 0, changes=on("other")), put_scored("rival", 0, changes={**on("other"), **IMPORTED})
     assert {each["dataset"] for each in compared("mine", "rival")[0]} == {"toy", "other"}
 
 
-def test_how_many_seeds_would_settle_it():
+def test_compare_estimates_the_seeds_needed():
     for seed in range(2):
         put_scored("a", seed, 1.5), put_scored("b", seed, 1.4)
     (large,), (small,) = (compared("a", "b", "--size", size, "--metric", "auc_exact@1")[0] for size in (20, 10))

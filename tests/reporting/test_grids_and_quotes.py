@@ -84,7 +84,7 @@ def test_the_sensitivity_plot_shows_val_and_the_seeds_spread(monkeypatch):
     assert val.get_xscale() == "log" and "Val AUC@1" in val.get_ylabel()
 
 
-def test_quoted_rows_stand_under_their_source_and_take_no_part_in_the_ranking():
+def test_quoted_rows_are_listed_under_their_source_and_not_ranked():
     for method, level in (("mine", 5), ("other", 1)):
         put(method, 0, level + 3, on("mit-states"))
     plain, quoted = (
@@ -182,7 +182,7 @@ def test_where_and_the_average_over_datasets():
         rows("--where", "world=open")
 
 
-def test_a_breakdowns_parts_give_the_whole(toy):
+def test_a_breakdowns_groups_add_up_to_the_total(toy):
     trained = [record for _, record in train("compcos", toy, seeds=2)]
     for by, groups in (("attr", 4), ("obj", 4), ("frequency", 2)):
         *parts, whole = rows("--by", by)

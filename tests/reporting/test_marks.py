@@ -1,4 +1,4 @@
-"""A table says what each row had."""
+"""Tests of the marks that tables, JSON and `compare` give to experiments."""
 
 import io
 import json
@@ -23,7 +23,7 @@ def reading(needs, embed, init="pass"):
     return head.replace("self.image(x)", f"self.image({embed})") + f"\n    needs = Needs({needs})\n"
 
 
-def test_what_a_row_read_and_trained_decides_whom_it_is_ranked_with(toy):
+def test_what_an_experiment_read_and_trained_decides_its_ranking(toy):
     tower = "image_tower=True", 'self.image_tower(x)["pooled"]'
     write("methods/ownnet.py", reading('inputs=("pixels",)', 'x["pixels"].flatten(1)[:, :64] / 255'))
     write("methods/unfrozen.py", reading(*tower, "self.image_tower.requires_grad_()"))
@@ -52,7 +52,7 @@ def test_what_a_row_read_and_trained_decides_whom_it_is_ranked_with(toy):
     assert len(json.loads(invoke("compare", "cot", "all", "--json").stdout)) == 5
 
 
-def test_released_rows_get_what_their_records_allow():
+def test_old_records_get_the_marks_that_their_content_allows():
     found = {row["method"]: row for row in rows("--set", f"paths.runs={ROOT / 'tests' / 'released' / 'photos'}")}
     assert found["cot"]["ranking"] != found["compcos"]["ranking"] and "stage1" in found["cot"]["reads_from_backbone"]
     assert found["ade"]["still_improving"] and found["ade"]["borrowed_preset"] == "ut-zappos"
@@ -86,7 +86,7 @@ def test_every_layout_in_every_format_has_every_mark(layout, kind):
 
 
 @pytest.mark.parametrize(("epochs", "every"), [(1, 1), (4, 4)])
-def test_a_row_with_one_val_check_is_still_improving(toy, epochs, every):
+def test_an_experiment_with_one_val_check_is_still_improving(toy, epochs, every):
     train("compcos", toy, {"train.epochs": epochs, "train.eval_every": every})
     invoke("rescore", "compcos")
     assert [row["still_improving"] for row in rows()] == [True, True] and "| compcos ↗ |" in markdown()
@@ -103,7 +103,7 @@ def test_compare_says_what_differs():
     assert found["better"] == "a" and found["verdict"].endswith("↗, so more epochs may change this: b.")
 
 
-def test_a_row_that_is_shown_without_its_namesakes_says_so():
+def test_a_note_says_that_a_method_has_experiments_that_are_not_shown():
     for rate, level in ((0.1, 50), (0.2, 50), (0.3, 30)):
         put("a", 0, level, {"settings/train/lr": rate})
     assert [row["val_rank"] for row in rows()] == [1, 1, 3]

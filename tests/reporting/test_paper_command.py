@@ -199,7 +199,7 @@ def test_missing_seeds_are_named_and_other_seeds_are_left_out():
         ('[tables.t]\ncaption = "\\textbf{x}"', "single quotes"),
         ("[tables.'../t']", "only letters"),
         ("[tables.Numbers]", "already called"),
-        ("[plots.p]", "Give either `show`, or `x`"),
+        ("[plots.p]", "Give either `show` or `x`"),
         ("[plots.p]\nx = 'lr'\nnames.lr = '$\\mymacro$'", "cannot draw.*mymacro"),
     ],
 )

@@ -129,7 +129,7 @@ def test_thirty_methods_are_all_drawn_and_told_apart():
     assert page.count("<details") == 30
 
 
-def test_a_ranking_drawn_in_parts_has_one_scale():
+def test_a_ranking_drawn_in_several_plots_has_one_scale():
     for number in range(22):
         put(f"method-{number}", 0, 10 + 3 * number)
     ((ranking, series),) = plots.series_of(board(), Cards()).items()

@@ -17,7 +17,7 @@ from made_up_runs import FINE_TUNED, NASTY, markdown, on, put, put_scored, rows
 from support import ROOT, invoke, write
 
 
-def test_every_figure_in_every_format_against_pandas():
+def test_every_metric_in_every_format_against_pandas():
     records = [put(method, seed, level) for method, level in (("aa", 30), ("bbb", 60)) for seed in range(4)]
     frame = pd.DataFrame(
         {"method": r["method"], **{f"{p}_{k}": v for p in r["metrics"] for k, v in r["metrics"][p].items()}}
@@ -43,7 +43,7 @@ def test_every_figure_in_every_format_against_pandas():
             assert bool(re.search(r"\*|textbf", lines)) == (method == "bbb")
 
 
-def test_like_goes_with_like():
+def test_only_experiments_of_one_protocol_are_ranked_together():
     (
         put("a", 0),
         put("a", 1, changes={"settings/train/checkpoint_every": 9}),
@@ -67,7 +67,7 @@ def test_marks_and_chosen_columns():
         invoke("table", "--columns", "unsen")
 
 
-def test_published_figures_are_never_ranked():
+def test_published_results_are_never_ranked():
     put("oadis", 0, 3, {"dataset": "vaw-czsl", "k": 3}), put("tmn", 0, 2, {"dataset": "vaw-czsl", "k": 3})
     text = invoke("table", "--format", "markdown", "--published").stdout
     (line,) = [line for line in text.splitlines() if line.startswith("| oadis \\[")]
@@ -78,7 +78,7 @@ def test_published_figures_are_never_ranked():
     assert all("ranking" not in row and row["published"] for row in published)
 
 
-def test_published_figures_are_set_against_ours():
+def test_published_results_are_compared_with_ours():
     paper = {"backbone": "torchvision:resnet18", "words": ["glove"], "views": "fresh", "image_size": 224}
     same = {**on("mit-states"), "published_split": True} | {f"settings/protocol/{k}": v for k, v in paper.items()}
     auc = np.mean([put("compcos", seed, 4, same)["metrics"]["test"]["auc@1"] for seed in range(2)])
@@ -143,7 +143,7 @@ def test_an_ablation_shows_the_settings_that_differ():
         markdown("--columns", "lr")
 
 
-def test_no_digest_stands_for_a_name():
+def test_no_hash_is_shown_in_place_of_a_name():
     for digest, day in (("f" * 16, 1), ("a" * 16, 2)):
         put("mine", 0, 10 * day, {"built_in": False, "content/source": digest, "times/finished": f"2030-01-0{day}"})
         put("mine", 0, changes={**FINE_TUNED, "content/backbone": digest, "times/finished": f"2030-01-0{day}"})
@@ -152,7 +152,7 @@ def test_no_digest_stands_for_a_name():
     assert not re.search("[0-9a-f]{12}", text)
 
 
-def test_costs_and_val_bias_figures_with_dashes_for_old_records():
+def test_costs_and_val_bias_metrics_with_dashes_for_old_records():
     new = [put_scored("new", seed) for seed in range(2)]
     put("old", 0, 5, {"times": {}, "hardware": {}}), put("mixed", 1, 5)
     put_scored("mixed", 0, 0.1, {"id_rule": {"omitted": ["train.checkpoint_every", "train.workers"]}})

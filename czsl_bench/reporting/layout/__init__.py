@@ -1,1 +1,1 @@
-"""From a leaderboard to a table: its blocks, columns, cells and notes."""
+"""Builds tables from a leaderboard: their blocks, columns, cells and notes."""

@@ -1,4 +1,4 @@
-"""Joins rankings on several datasets into a table's blocks, and their experiments into its rows."""
+"""Merges rankings on several datasets into the blocks of a table, and their experiments into its rows."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -29,22 +29,22 @@ class Entry:
     """A row of a table: a method with one choice of settings, on each dataset that has it."""
 
     variant: str
-    keys: list[str]  # the conditions that tell it from the method's other entries
+    keys: list[str]  # the conditions in which it differs from the method's other entries
     results: dict[str, ResultSet] = field(default_factory=dict)  # by dataset
-    across: list[str] = field(default_factory=list)  # the conditions that tell it from an entry on other datasets
+    across: list[str] = field(default_factory=list)  # the conditions that differ from an entry on other datasets
 
     @property
     def first(self) -> ResultSet:
         return next(iter(self.results.values()))
 
     def name(self, title: Callable[[str], str], shown: Sequence[str] = ()) -> str:
-        """Its name, without the settings that are `shown` in columns."""
+        """Returns the row's name, without the settings that are `shown` in columns."""
         keys = self.across if self.variant else [*self.keys, *self.across]
         return named(self.first, title(self.first.method), [key for key in keys if key not in shown], self.variant)
 
 
 def conflicts(one: ResultSet, other: ResultSet) -> list[str]:
-    """How a method's experiments on two datasets differ, beyond what their presets explain."""
+    """Returns the conditions in which a method's experiments on two datasets differ, beyond what presets explain."""
     unlike = differences([one, other])
     settings = [key for key in unlike if key.startswith(("train.", "method."))]
     if one.marks.changed is None or other.marks.changed is None:  # their records do not say what the user set
@@ -60,39 +60,46 @@ def conflicts(one: ResultSet, other: ResultSet) -> list[str]:
     return keys
 
 
-def _tell_apart(namesakes: Sequence[Entry]) -> None:
-    """An entry with its presets' values keeps the bare name."""
-    for entry, other in permutations(namesakes, 2):
-        for result, rival in product(entry.results.values(), other.results.values()):
-            its_own = None if result.marks.changed is None else (*result.marks.changed, "source", "version")
-            keys = [key for key in conflicts(result, rival) if its_own is None or key in its_own]
+def _tell_apart(same_name: Sequence[Entry]) -> None:
+    """Adds conditions to entries that would have the same name. An entry that uses its presets keeps the plain name."""
+    for entry, other in permutations(same_name, 2):
+        for result, other_result in product(entry.results.values(), other.results.values()):
+            changed = None if result.marks.changed is None else (*result.marks.changed, "source", "version")
+            keys = [key for key in conflicts(result, other_result) if changed is None or key in changed]
             entry.across += [key for key in keys if key not in (*entry.keys, *entry.across)]
 
 
 def entries(rankings: Sequence[Ranking], board: Leaderboard) -> list[Entry]:
-    """Settings differ between datasets anyway, so experiments are matched by what sets them apart on one dataset."""
+    """Returns the rows of one block, in order.
+
+    Settings usually differ between datasets, so experiments are matched across datasets by the conditions that
+    distinguish them within a dataset.
+    """
     keys: dict[str, dict[str, None]] = {}
     for ranking in rankings:
         unnamed = (result for result in ranking.results if not board.labels[result].variant)
         for method, results in grouped(unnamed, lambda result: result.method).items():
             keys.setdefault(method, {}).update(dict.fromkeys(distinguishing(results)))
-    found, standing = dict[tuple[str, ...], list[Entry]](), dict[ResultSet, float]()
+    found: dict[tuple[str, ...], list[Entry]] = {}
+    relative_rank: dict[ResultSet, float] = {}
     for ranking in rankings:
         for place, result in enumerate(ranking.results):
-            variant, own = board.labels[result].variant, list(keys.get(result.method, ()))
-            namesakes = found.setdefault((result.method, variant, *result.described([] if variant else own)), [])
-            free = (entry for entry in namesakes if ranking.dataset not in entry.results)
+            variant = board.labels[result].variant
+            own = list(keys.get(result.method, ()))
+            same_name = found.setdefault((result.method, variant, *result.described([] if variant else own)), [])
+            free = (entry for entry in same_name if ranking.dataset not in entry.results)
             entry = next((x for x in free if not any(conflicts(result, y) for y in x.results.values())), None)
             if entry is None:
-                namesakes.append(entry := Entry(variant, own))
+                entry = Entry(variant, own)
+                same_name.append(entry)
             entry.results[ranking.dataset] = result
-            standing[result] = (place + 0.5) / len(ranking.results)
-    for namesakes in found.values():
-        _tell_apart(namesakes)
-    by_standing = sorted(
-        chain(*found.values()), key=lambda entry: fmean(map(standing.__getitem__, entry.results.values()))
+            relative_rank[result] = (place + 0.5) / len(ranking.results)
+    for same_name in found.values():
+        _tell_apart(same_name)
+    by_rank = sorted(
+        chain(*found.values()), key=lambda entry: fmean(relative_rank[result] for result in entry.results.values())
     )
-    by_method = grouped(by_standing, lambda entry: entry.first.method)
+    by_method = grouped(by_rank, lambda entry: entry.first.method)
     return sorted(chain(*by_method.values()), key=lambda entry: board.asked.get(entry.first, 0))
 
 
@@ -111,7 +118,7 @@ def _label(ranking: Ranking) -> list[str]:
 
 
 def _blocks(alike: Sequence[Ranking]) -> list[list[Ranking]]:
-    """From rankings of one kind and world: a block for each protocol, with at most one ranking for a dataset."""
+    """Groups rankings of one kind and world into a block for each protocol, with at most one ranking per dataset."""
     rankings = Counter(ranking.dataset for ranking in alike)
     blocks = list(grouped(alike, Ranking.description).values())
     blocks.sort(key=lambda block: -sum(len(ranking.results) for ranking in block))
@@ -131,13 +138,15 @@ def _phrases(block: Sequence[Ranking]) -> dict[str, str]:
 
 
 def joined(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
-    """Blocks by their labels, which give no more of the protocol than tells them apart."""
-    kinds, labelled = grouped(rankings, lambda each: (each.kind, each.world)), dict[str, list[Ranking]]()
+    """Returns the blocks by their labels. A label names only as much of the protocol as distinguishes its block."""
+    kinds = grouped(rankings, lambda each: (each.kind, each.world))
+    labelled: dict[str, list[Ranking]] = {}
     several_worlds = len({world for _, world in kinds}) > 1
     for kind, world in sorted(kinds):
         blocks = _blocks(kinds[kind, world])
         for block in blocks:
-            parts, alike = _label(block[0]), list(map(_phrases, blocks))
+            parts = _label(block[0])
+            alike = list(map(_phrases, blocks))
             if several_worlds:
                 parts.append(f"{world} world")
             for key, phrase in _phrases(block).items():
@@ -150,13 +159,14 @@ def joined(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
 
 
 def protocol_of(block: Sequence[Ranking], title: Callable[[str], str]) -> str:
+    """Describes the protocol of a block, separately for each dataset if the datasets' protocols differ."""
     groups = grouped(block, Ranking.description)
     parts = [f"{text} on {', '.join(title(ranking.dataset) for ranking in own)}" for text, own in groups.items()]
     return block[0].description() if len(groups) == 1 else "; ".join(parts)
 
 
 def contrast(block: Sequence[Ranking], first: Sequence[Ranking]) -> str:
-    """What a block does not share with the table's first."""
+    """Returns the end of a note, which says how a block differs from the table's first block."""
     if block[0].run.marks.imported:
         return "; their backbone, training and model selection are unknown"
     couples = [(a, b) for a in block for b in first if a.dataset == b.dataset]

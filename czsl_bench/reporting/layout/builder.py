@@ -1,4 +1,4 @@
-"""Builds the tables: one for each ranking, or a paper's one table with the datasets side by side."""
+"""Builds the tables: one for each ranking, or one table for a paper with the datasets side by side."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,12 +13,16 @@ from czsl_bench.reporting.layout.slots import MEAN_RANK, SEEDS, Slot, Slots
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.tables import Block, Cell, Line, Style, Table
 
-Placed = Sequence[tuple[blocks.Entry, str]]  # each entry, with the label of its block unless that is the first
+Placed = Sequence[tuple[blocks.Entry, str]]  # each entry with its block's label, which is empty in the first block
 
 
 class Layout:
+    """Builds the tables of a leaderboard in the given style."""
+
     def __init__(self, board: Leaderboard, style: Style, dataset_title: Callable[[str], str] | None = None) -> None:
-        self.board, self.style, self.cards = board, style, board.cards
+        self.board = board
+        self.style = style
+        self.cards = board.cards
         self.paper = style.layout == "paper"
         uses_titles = self.paper or style.purpose == "report"
         self.title: Callable[[str], str] = self.cards.title if uses_titles else str
@@ -26,19 +30,21 @@ class Layout:
         self.slots = Slots(board, style, self.dataset_title)
 
     def tables(self) -> list[Table]:
+        """Returns one table for each ranking, or a single table in the paper layout."""
         if self.paper:
             return [self._table(self.board.rankings, blocks.joined(self.board.rankings))]
         return [self._table([ranking], {"": [ranking]}) for ranking in self.board.rankings]
 
     def entries(self, rankings: Sequence[Ranking]) -> Sequence[blocks.Entry]:
-        """The rows of one block."""
+        """Returns the rows of one block."""
         return blocks.entries(rankings, self.board)
 
     def family(self, result: ResultSet) -> str:
-        """What a note calls this experiment together with its method's others."""
+        """Returns the name under which a note refers to all experiments of this experiment's method."""
         return self.title(result.method)
 
     def standings(self, places: notes.Places) -> list[str]:
+        """Returns notes on the val rank of experiments whose method has others that the table does not show."""
         return notes.on_standing(notes.hiding_others(places), places)
 
     def _table(self, rankings: Sequence[Ranking], groups: dict[str, list[Ranking]]) -> Table:
@@ -117,15 +123,18 @@ class Layout:
         return lines
 
     def _leads(self, placed: Placed, places: notes.Places, slots: Sequence[Slot]) -> tuple[list[Line], list[str]]:
-        """The rows of our means less the published results, and notes on what else differs."""
-        lines, compared = [], dict[ResultSet, str]()
+        """Returns the rows of our means minus the published results, and notes on how the runs differ."""
+        lines = []
+        compared: dict[ResultSet, str] = {}
         for entry, block in placed:
             cells = []
             for slot in slots:
-                lead, dataset = None, next(iter(slot.sources), None)
+                lead = None
+                dataset = next(iter(slot.sources), None)
                 if dataset in entry.results and not slot.is_mean:
                     lead = self.cards.lead(entry.results[dataset], dataset, slot.column.key)
-                    compared |= {} if lead is None else {entry.results[dataset]: dataset}
+                    if lead is not None:
+                        compared[entry.results[dataset]] = dataset
                 blank = Cell() if slot.sources else Cell("")
                 cells.append(blank if lead is None else Cell(f"{lead:+z.1f}", lead))
             if any(cell.value is not None for cell in cells):
@@ -138,7 +147,7 @@ def _in_block(label: str) -> str:
 
 
 def _glossary(slots: Sequence[Slot], results: Sequence[ResultSet]) -> dict[str, str]:
-    """The columns and signs that the table shows, with their explanations."""
+    """Returns the explanation of each column and sign that the table shows."""
     terms = {}
     for slot in slots:
         if slot is SEEDS:

@@ -1,4 +1,4 @@
-"""The cells of one column within one block, and which of them are bold."""
+"""Computes the cells of one column within one block, and decides which of them are bold."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -15,6 +15,7 @@ from czsl_bench.reporting.tables import Cell, Style
 
 
 def column_cells(entries: Sequence[Entry], slot: Slot, style: Style, asked: Mapping[ResultSet, int]) -> list[Cell]:
+    """Returns one cell for each entry. `asked` gives each experiment's position in the user's order."""
     if slot is SEEDS:
         return [_across_datasets([len(result.records) for result in entry.results.values()]) for entry in entries]
     if not slot.sources:
@@ -32,7 +33,7 @@ def column_cells(entries: Sequence[Entry], slot: Slot, style: Style, asked: Mapp
 
 
 def _setting(result: ResultSet, key: str) -> Any:
-    """A file or a backbone that has had several contents is shown with its version."""
+    """Returns a setting's value. A file or a backbone whose content has changed is shown with its version."""
     condition = result.conditions.get(key)
     if any(content.versions > 1 for content in versioned_in(condition)):
         return as_typed(condition)
@@ -46,13 +47,17 @@ def _setting_text(value: Any) -> str:
 
 
 def _across_datasets(values: Sequence[Any]) -> Cell:
-    """One value, or each dataset's if they differ."""
+    """Returns a cell with the common value, or with each dataset's value if they differ."""
     texts = [_setting_text(value) for value in values]
     return Cell(texts[0], values[0]) if len(set(texts)) == 1 else Cell(" / ".join(texts), " / ".join(texts))
 
 
 def _seeds(entry: Entry, slot: Slot) -> Seeds:
-    """For a mean over datasets, each seed's own mean. If the datasets have other seeds, there is no spread."""
+    """Returns the seeds' values for one cell.
+
+    A mean over datasets is computed for each seed. If the datasets have different seeds, there is only one value, and
+    so no standard deviation.
+    """
     if not slot.sources.keys() <= entry.results.keys():
         return Seeds([])
     each = [seeds_of(entry.results[dataset], key) for dataset, (key, _) in slot.sources.items()]
@@ -66,7 +71,10 @@ def _seeds(entry: Entry, slot: Slot) -> Seeds:
 
 
 def _competing(entries: list[Entry], slot: Slot, asked: Mapping[ResultSet, int]) -> list[Entry]:
-    """On test, a method competes only with val's choice. Experiments that the user listed one by one all compete."""
+    """Returns the entries that may be highlighted.
+
+    On test, only a method's best experiment on val competes. Experiments that the user listed one by one all compete.
+    """
     if slot.column.kind != "metric":
         return []
     if slot.column.split == "val":
@@ -82,7 +90,7 @@ def _competing(entries: list[Entry], slot: Slot, asked: Mapping[ResultSet, int])
 
 
 def _highlighted(competing: Mapping[Entry, Seeds], highlight: str) -> tuple[set[Entry], set[Entry]]:
-    """The bold entries and the underlined ones."""
+    """Returns the bold entries and the underlined entries."""
     if len(competing) < 2 or highlight == "none":
         return set(), set()
     if highlight == "ties":
@@ -94,14 +102,18 @@ def _highlighted(competing: Mapping[Entry, Seeds], highlight: str) -> tuple[set[
 
 
 def mean_ranks(columns: Sequence[Sequence[Cell]]) -> dict[int, float]:
-    """By the row's place: its mean rank over these columns as printed, among the rows that have them all."""
+    """Returns each row's mean rank over these columns, by row index.
+
+    Ranks use the printed values, and only the rows that have a value in every column are ranked.
+    """
     columns = [column for column in columns if any(cell.value is not None for cell in column)]
     if not columns:
         return {}
-    whole = [at for at in range(len(columns[0])) if all(column[at].value is not None for column in columns)]
-    ranks: dict[int, list[float]] = {at: [] for at in whole}
+    complete_rows = [at for at in range(len(columns[0])) if all(column[at].value is not None for column in columns)]
+    ranks: dict[int, list[float]] = {at: [] for at in complete_rows}
     for column in columns:
-        by_printed, ahead = grouped(whole, lambda at: round(column[at].value, 1)), 0  # noqa: B023 (it is called here)
+        by_printed = grouped(complete_rows, lambda at: round(column[at].value, 1))  # noqa: B023 (it is called here)
+        ahead = 0
         for value in sorted(by_printed, reverse=True):
             for at in by_printed[value]:
                 ranks[at].append(ahead + (len(by_printed[value]) + 1) / 2)  # equal values share their ranks

@@ -1,4 +1,4 @@
-"""The notes under a table. A note appears only if it tells the rows apart or warns of something."""
+"""Writes the notes under a table. A note appears only if it distinguishes the rows or gives a warning."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from czsl_bench.reporting.leaderboard import Ranking
 from czsl_bench.reporting.marks import MARKS, val_standing
 from czsl_bench.reporting.tables import Cell, Style
 
-_MOST_NAMED = 2  # of one method's experiments; more are counted
+_MAX_NAMED = 2  # a note names this many experiments of one method, and gives only the count of more
 
 
 class Place(NamedTuple):
@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
     method: str
     row: str
-    block: str  # in brackets; empty for the first
+    block: str  # the block's label in brackets, or empty for the first block
     dataset: str
 
 
@@ -30,7 +30,7 @@ Places = Mapping[ResultSet, Place]
 
 
 def who(results: Iterable[ResultSet], places: Places) -> str:
-    """Names these experiments in as few words as tell them from the table's others."""
+    """Returns the shortest phrase that distinguishes these experiments from the others in the table."""
     meant = [places[result] for result in results]
     if len(meant) == len(places) > 1:
         return "Every experiment"
@@ -44,7 +44,7 @@ def who(results: Iterable[ResultSet], places: Places) -> str:
         rows = _rows(own, by_method[method])
         if len(own) == len(by_method[method]):
             names.append(method)
-        elif len(rows) > _MOST_NAMED:
+        elif len(rows) > _MAX_NAMED:
             names.append(f"{len(own)} of {method}'s {len(by_method[method])} experiments")
         else:
             names += rows
@@ -52,21 +52,22 @@ def who(results: Iterable[ResultSet], places: Places) -> str:
 
 
 def _rows(meant: Sequence[Place], all_of_method: Sequence[Place]) -> list[str]:
-    """Each row's name, with its block and its datasets unless all of them are meant."""
+    """Returns each row's name. The block and the datasets are added if only some of them are meant."""
     names = []
     for row, own in grouped(meant, lambda place: place.row).items():
-        namesakes = [place for place in all_of_method if place.row == row]
-        if len(own) == len(namesakes):
+        same_name = [place for place in all_of_method if place.row == row]
+        if len(own) == len(same_name):
             names.append(row)
             continue
         for block, in_block in grouped(own, lambda place: place.block).items():
-            whole = len(in_block) == sum(place.block == block for place in namesakes)
+            whole = len(in_block) == sum(place.block == block for place in same_name)
             datasets = "" if whole else f" on {joined([place.dataset for place in in_block])}"
             names.append(row + block + datasets)
     return names
 
 
 def joined(names: Sequence[str]) -> str:
+    """Joins names as in "A, B and C"."""
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
@@ -79,7 +80,7 @@ def _inverted(found: Mapping[ResultSet, Iterable[Key]]) -> dict[Key, list[Result
 
 
 def on_cells(cells: Sequence[Cell], style: Style, seeds: str | None) -> list[str]:
-    """`seeds` is their number in words, if the table has no column for it."""
+    """Returns the notes that explain the cells. `seeds` is text such as "3 seeds", if no column gives that number."""
     notes = []
     if any(cell.std is not None for cell in cells):
         notes.append(f"Cells give the mean ± standard deviation over {seeds or 'n seeds'}, in percent.")
@@ -98,8 +99,9 @@ def on_cells(cells: Sequence[Cell], style: Style, seeds: str | None) -> list[str
 def on_choice(
     blocks: Iterable[Sequence[Entry]], places: Places, asked: Mapping[ResultSet, int], style: Style
 ) -> list[str]:
-    """What a reader must know about the choice among a method's experiments, and about single seeds."""
-    notes, blocks = [], list(blocks)
+    """Returns the notes on the choice among a method's experiments, and on results from a single seed."""
+    notes = []
+    blocks = list(blocks)
     groups = [grouped(block, lambda entry: (entry.first.method, asked.get(entry.first))) for block in blocks]
     if any(len(own) > 1 for block in groups for own in block.values()):
         notes.append("A method's experiments are ordered by val, and only val's choice competes on test.")
@@ -110,17 +112,19 @@ def on_choice(
 
 
 def hiding_others(places: Places) -> list[ResultSet]:
-    """The experiments whose method has others in the same protocol that the table does not show."""
+    """Returns the experiments whose method has others in the same protocol that the table does not show."""
     alike = grouped(places, lambda result: (result.method, result.protocol_key))
     shown = {key: len({result.identity for result in own}) for key, own in alike.items()}
     return [result for result in places if shown[result.method, result.protocol_key] < result.alternatives]
 
 
 def on_standing(results: Iterable[ResultSet], places: Places) -> list[str]:
+    """Returns the notes on the val rank of these experiments within their methods."""
     return [f"{who(own, places)} {remark}." for remark, own in grouped(results, val_standing).items()]
 
 
 def on_marks(places: Places) -> list[str]:
+    """Returns the notes that explain the experiments' marks."""
     notes = []
     for mark in MARKS.values():
         for remark, results in grouped(places, mark.remark).items():
@@ -138,11 +142,12 @@ def on_marks(places: Places) -> list[str]:
 
 
 def on_schedules(places: Places, slots: Sequence[Slot]) -> list[str]:
-    """Unequal epochs or batches make a comparison less equal, so the table says that they differ."""
+    """Returns a note if the methods had different epochs or batch sizes, which makes a comparison less fair."""
     trained = [result for result in places if result.takes_steps and not result.marks.imported]
     if len({result.method for result in trained}) < 2:
         return []  # a method's own experiments have such settings in their names or columns
-    shown, notes = {slot.column.key for slot in slots}, []
+    shown = {slot.column.key for slot in slots}
+    notes = []
     for key, wording in (
         ("train.epochs", "Training took {} to {} epochs"),
         ("train.batch_size", "Batches had {} to {} images"),
@@ -154,6 +159,7 @@ def on_schedules(places: Places, slots: Sequence[Slot]) -> list[str]:
 
 
 def on_columns(slots: Sequence[Slot], places: Places) -> list[str]:
+    """Returns the notes on cost columns and on means over different metrics."""
     notes = []
     costs = [COSTS[slot.column.key] for slot in slots if slot.column.kind == "cost"]
     if any(cost.depends_on_hardware for cost in costs):
@@ -170,6 +176,7 @@ def on_columns(slots: Sequence[Slot], places: Places) -> list[str]:
 
 
 def on_blocks(groups: Mapping[str, Sequence[Ranking]], protocols: Mapping[str, str]) -> list[str]:
+    """Returns a note with the protocol of each block."""
     (first_label, first), *others = groups.items()
     notes = [f"{first_label}: {protocols[first_label]}."]
     for label, block in others:
@@ -178,13 +185,14 @@ def on_blocks(groups: Mapping[str, Sequence[Ranking]], protocols: Mapping[str, s
 
 
 def on_ranking(ranking: Ranking) -> list[str]:
+    """Returns a note on how a ranking differs from its dataset's other rankings, if there are any."""
     if not ranking.differences:
         return []
     return [f"What sets this ranking apart on its dataset: {', '.join(ranking.differences)}."]
 
 
 def on_departures(datasets: Mapping[ResultSet, str], places: Places, cards: Cards) -> list[str]:
-    """How the experiments with a published result differ from the runs behind it."""
+    """Returns the notes on how the experiments differ from the runs that gave the published results."""
     compared = {result: places[result] for result in datasets}
     found = _inverted({result: cards.departures(result, dataset) for result, dataset in datasets.items()})
     notes = []

@@ -1,4 +1,4 @@
-"""The blocks of results from papers. They are never bold, and never ranked."""
+"""Builds the blocks of results quoted from papers. These results are never bold and never ranked."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +13,16 @@ from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.quotes import Quote, chosen_quotes
 from czsl_bench.reporting.tables import Block, Cell, Line
 
-Sources = Mapping[str, tuple[str, int]]  # those of a slot
+Sources = Mapping[str, tuple[str, int]]  # see Slot.sources
 log = logging.getLogger(__name__)
 
 
 def fitting(board: Leaderboard, wanted: Sequence[str]) -> list[Quote]:
-    """The quoted rows that fit the table's datasets and worlds. A warning names the others."""
-    quotes, cards, shown, elsewhere = chosen_quotes(wanted), board.cards, [], []
+    """Returns the quoted results that match the table's datasets and worlds, and logs a warning about the others."""
+    quotes = chosen_quotes(wanted)
+    cards = board.cards
+    shown = []
+    elsewhere = []
     for quote in quotes:
         if any(quote.world == ranking.world and cards.is_on(quote, ranking.dataset) for ranking in board.rankings):
             shown.append(quote)
@@ -29,7 +32,7 @@ def fitting(board: Leaderboard, wanted: Sequence[str]) -> list[Quote]:
                 hint = suggestion(quote.dataset, known)
                 raise UserError(f"{quote.place}: there is no dataset '{quote.dataset}', installed or with runs. {hint}")
             elsewhere.append(f"{quote.title} on {quote.dataset} in the {quote.world} world")
-    # The shipped table has every dataset for each method, so only a method with no row at all is worth a warning.
+    # published.csv has many datasets for each method, so we warn only if none of a method's results is shown.
     elsewhere += sorted({quote.title for quote in quotes if not quote.place} - {quote.title for quote in shown})
     if elsewhere:
         log.warning(f"The table's datasets and worlds leave out these quoted rows: {some(elsewhere)}.")
@@ -37,7 +40,7 @@ def fitting(board: Leaderboard, wanted: Sequence[str]) -> list[Quote]:
 
 
 def _cells(quotes: Sequence[Quote], columns: Sequence[Sources], cards: Cards) -> tuple[list[Cell], list[Quote]]:
-    """One line's, and the quotes that they came from."""
+    """Returns the cells of one row, and the quotes that they came from."""
     cells, used = [], []
     for parts in columns:
         found = [
@@ -55,7 +58,10 @@ def _cells(quotes: Sequence[Quote], columns: Sequence[Sources], cards: Cards) ->
 
 
 def by_source(quotes: Sequence[Quote], worlds: Sequence[str], columns: Sequence[Sources], cards: Cards) -> list[Block]:
-    """A quoted row of the table's datasets is shown even if it has none of the table's metrics."""
+    """Returns one block for each source.
+
+    A result on the table's datasets is shown even if it has none of the table's metrics.
+    """
     datasets = {dataset for sources in columns for dataset in sources}
     shown = [quote for quote in quotes if quote.world in worlds and any(cards.is_on(quote, name) for name in datasets)]
     blocks = []
@@ -69,7 +75,10 @@ def by_source(quotes: Sequence[Quote], worlds: Sequence[str], columns: Sequence[
 
 
 def under_one_heading(blocks: Sequence[Block], heading: str) -> tuple[list[Block], list[str]]:
-    """Joins the blocks of `by_source`. A letter then leads from each row to a note with its source and protocol."""
+    """Merges the blocks of `by_source` into one, and returns it with its notes.
+
+    A letter links each row to the note that gives its source and protocol.
+    """
     if len(blocks) > len(ascii_lowercase):
         raise UserError(f"One heading can hold {len(ascii_lowercase)} sources, and these rows have {len(blocks)}.")
     letters = dict(zip(ascii_lowercase, blocks, strict=False))
@@ -85,8 +94,13 @@ def published(
     cards: Cards,
     title: Callable[[str], str],
 ) -> tuple[list[Block], list[str]]:
-    """For each world, those of the installed methods, best first; and a note for each source."""
-    sources, lines = dict[str, int](), {world: list[Line]() for world in worlds}
+    """Returns a block of the installed methods' published results for each world, best first, and a note for each
+    source.
+
+    A number links each row to the notes of its sources.
+    """
+    sources: dict[str, int] = {}
+    lines: dict[str, list[Line]] = {world: [] for world in worlds}
     for world in worlds:
         quotes = [
             quote for dataset in datasets for quote in sorted(cards.published(dataset, world).values(), key=_rank)
@@ -96,7 +110,8 @@ def published(
             if numbers := {sources.setdefault(quote.origin, len(sources) + 1) for quote in used}:
                 lines[world].append(Line(method, printable(title(method)), str(sorted(numbers)), cells))
     notes = [f"[{number}] {source}." for source, number in sources.items()]
-    labels = {world: "Published, not ranked" + f", {world} world" * (len(worlds) > 1) for world in worlds}
+    label = "Published, not ranked"
+    labels = {world: f"{label}, {world} world" if len(worlds) > 1 else label for world in worlds}
     return [Block(labels[world], " ".join(notes), own) for world, own in lines.items() if own], notes
 
 

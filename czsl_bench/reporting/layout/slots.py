@@ -1,4 +1,4 @@
-"""Which columns a table has, and their headings."""
+"""Chooses the columns of a table and their headings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,14 @@ from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.tables import Heading, Style
 from czsl_bench.reporting.where import full_key
 
-# What 80 characters leave for settings beside a name and the terminal's usual columns, with and without ±.
-_TERMINAL_ROOM_WITH_STD, _TERMINAL_ROOM = 13, 28
+# The characters that remain for settings in a terminal of 80 columns, beside a name and the default columns.
+_TERMINAL_ROOM = 28
+_TERMINAL_ROOM_WITH_STD = 13
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A column of a table. It takes a metric or a cost from one dataset, or from each for a mean."""
+    """A column placed in a table. It shows a setting, a metric or cost of one dataset, or a mean over datasets."""
 
     column: Column
     heading: Heading
@@ -31,14 +32,18 @@ MEAN_RANK = Slot(Column("setting", "mean_rank"), Heading("mean_rank", "Mean rank
 
 
 class Slots:
+    """Chooses the columns for the tables of one leaderboard."""
+
     def __init__(self, board: Leaderboard, style: Style, dataset_title: Callable[[str], str]) -> None:
-        self.board, self.style, self.dataset_title = board, style, dataset_title
+        self.board = board
+        self.style = style
+        self.dataset_title = dataset_title
         self.paper = style.layout == "paper"
         self.settings = known_settings(board.results, [*style.columns, *style.labels])
         self.has_defaults = all(Column.named(name, 1, self.settings).kind == "setting" for name in style.columns)
 
     def of(self, rankings: Sequence[Ranking]) -> list[Slot]:
-        """The columns of the table that shows these rankings."""
+        """Returns the columns of the table that shows these rankings."""
         with_val = self.paper and any(ranking.has_alternatives for ranking in rankings)
         by_dataset = grouped(rankings, lambda ranking: ranking.dataset)
         # A dataset with only failed seeds would have nothing but dashes. The notes still name the failures.
@@ -54,7 +59,7 @@ class Slots:
         return sorted(slots, key=lambda slot: bool(slot.sources)) if self.paper else slots
 
     def _columns(self, rankings: Sequence[Ranking], with_val: bool) -> list[Column]:
-        """For the rankings of one dataset."""
+        """Returns the columns for the rankings of one dataset."""
         purpose: Purpose = "paper" if self.paper else self.style.purpose
         results = [result for ranking in rankings for result in ranking.results]
         columns = []
@@ -67,7 +72,10 @@ class Slots:
         return columns
 
     def _ablated(self, rankings: Sequence[Ranking]) -> list[str]:
-        """The settings that get a column without being asked for. The others stand in the experiments' names."""
+        """Returns the settings that get a column automatically.
+
+        Other settings that differ appear in the rows' names.
+        """
         keys = [] if self.style.columns else self.board.ablated(rankings)
         if self.paper or self.style.purpose != "terminal":
             return keys
@@ -91,7 +99,10 @@ class Slots:
         return Slot(column, heading, {dataset: (column.key, k)})
 
     def _means(self, columns: Mapping[str, Sequence[Column]], ks: Mapping[str, int]) -> list[Slot]:
-        """A mean for each metric that all datasets have. It is called mixed if their versions of the metric differ."""
+        """Returns a mean column for each metric that all datasets have.
+
+        The mean is called mixed if the datasets differ in k or in filtering.
+        """
         slots = []
         for alike in zip(*columns.values(), strict=False):
             first = alike[0]
@@ -107,7 +118,7 @@ class Slots:
         return slots
 
     def headings(self, slots: Sequence[Slot]) -> list[Heading]:
-        """With the names that the user gave by --label."""
+        """Returns the columns' headings, with the names that the user gave with --label."""
         keys = {key for slot in slots for key in _label_keys(slot.column)}
         labels = {full_key(name, {*keys, *self.settings}): text for name, text in self.style.labels.items()}
         headings = []

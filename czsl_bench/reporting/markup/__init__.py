@@ -1,1 +1,1 @@
-"""Tables as Markdown, LaTeX and CSV. Whatever a user named stays text."""
+"""Writes tables as Markdown, LaTeX and CSV. All text that comes from a user is escaped."""

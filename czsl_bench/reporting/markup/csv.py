@@ -1,4 +1,4 @@
-"""Rows as CSV, in which a spreadsheet finds no formula."""
+"""Writes rows as CSV. Text is escaped, so that a spreadsheet does not run it as a formula."""
 
 import csv
 import io
@@ -15,7 +15,11 @@ def _cell(value: Any) -> Any:
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    buffer, keys = io.StringIO(), list(dict.fromkeys(key for row in rows for key in row))
+    """Returns the rows as CSV text, with a column for every key that any row has."""
+    buffer = io.StringIO()
+    keys = list(dict.fromkeys(key for row in rows for key in row))
     writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerows(map(_cell, line) for line in [keys, *(map(row.get, keys) for row in rows)])
+    writer.writerow(map(_cell, keys))
+    for row in rows:
+        writer.writerow(_cell(row.get(key)) for key in keys)
     return buffer.getvalue()

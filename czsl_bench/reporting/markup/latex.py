@@ -1,4 +1,4 @@
-"""Tables as LaTeX floats that span a two-column page."""
+"""Writes tables as LaTeX floats that span a two-column page."""
 
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +14,8 @@ def _greek(letter: str) -> str:
 
 _LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
-    **{
-        letter: f"{{{letter}}}" for letter in "[]*`"
-    },  # they would be read as part of the \\ before them, or as ligatures
+    # Without braces, LaTeX would read these as part of the \\ before them, or as ligatures.
+    **{letter: f"{{{letter}}}" for letter in "[]*`"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -70,11 +69,12 @@ def _letter(letter: str) -> str:
 
 
 def escaped(text: str) -> str:
+    """Returns LaTeX that prints `text` literally."""
     return "".join(map(_letter, unicodedata.normalize("NFC", text)))
 
 
 def cell_text(cell: Cell) -> str:
-    """A cell's value alone, without bold type or a standard deviation."""
+    """Returns a cell's value as LaTeX, without bold type or a standard deviation."""
     if cell.value is None:
         return "--" if cell.text else ""
     return f"${cell.text}$" if cell.text[:1] in ("+", "-") and isinstance(cell.value, float) else escaped(cell.text)
@@ -82,7 +82,10 @@ def cell_text(cell: Cell) -> str:
 
 def _cell(cell: Cell) -> str:
     text = cell_text(cell)
-    text = rf"\textbf{{{text}}}" if cell.bold else rf"\underline{{{text}}}" if cell.underlined else text
+    if cell.bold:
+        text = rf"\textbf{{{text}}}"
+    elif cell.underlined:
+        text = rf"\underline{{{text}}}"
     return text if cell.std is None else rf"{text}{{\tiny$\pm${cell.std:.1f}}}"
 
 
@@ -94,7 +97,10 @@ def _row(line: Line, write: Callable[[str], str]) -> str:
 
 
 def tabular(table: Table, write: Callable[[str], str] = escaped, block_label: str = r"\emph") -> Iterator[str]:
-    """`write` turns names and headings into LaTeX, and `block_label` is the command that sets a block's label."""
+    """Yields the lines of a `tabular` environment.
+
+    `write` converts names and headings to LaTeX, and `block_label` is the command that typesets a block's label.
+    """
     yield rf"\begin{{tabular}}{{@{{}}l{''.join('l' if heading.is_text else 'c' for heading in table.headings)}@{{}}}}"
     yield r"\toprule"
     groups = table.groups()
@@ -113,6 +119,7 @@ def tabular(table: Table, write: Callable[[str], str] = escaped, block_label: st
 
 
 def latex(tables: Sequence[Table]) -> str:
+    """Returns the tables as LaTeX floats, each with its caption and notes."""
     out = [r"% Needs \usepackage{booktabs}. A table that is too wide shrinks; with graphicx, just enough to fit."]
     for table in tables:
         notes = (escaped(note).replace(" ", "~", 1) for note in table.notes)  # a sign stays with its note

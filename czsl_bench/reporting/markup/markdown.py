@@ -1,4 +1,4 @@
-"""Tables as GitHub's Markdown."""
+"""Writes tables as GitHub Markdown."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,9 @@ def _text(text: str) -> str:
 
 def _cell(cell: Cell) -> str:
     text = _text(cell.with_std())
-    return f"**{text}**" if cell.bold else f"<ins>{text}</ins>" if cell.underlined else text
+    if cell.bold:
+        return f"**{text}**"
+    return f"<ins>{text}</ins>" if cell.underlined else text
 
 
 def _row(cells: Iterable[str]) -> str:
@@ -20,6 +22,7 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def markdown(tables: Sequence[Table]) -> str:
+    """Returns the tables as Markdown, each with its title, protocol and notes."""
     parts = []
     for table in tables:
         rows = [

@@ -1,4 +1,4 @@
-"""The author's own LaTeX: the only text of a paper's files that is not escaped."""
+"""Handles the LaTeX that the author wrote, which is the only text in a paper's files that is not escaped."""
 
 import re
 from collections.abc import Mapping
@@ -12,15 +12,16 @@ _TYPE_STYLE = re.compile(r"\\(?:textbf|textit|textsc|texttt|textsf|textrm|emph|m
 
 
 class AuthorText:
-    """Each piece of the author's LaTeX passes through the layout of tables and plots as one placeholder character.
+    """Replaces each piece of the author's LaTeX by one placeholder character while tables and plots are built.
 
-    So it can stand inside a note or a legend, and everything around it is still escaped.
+    A piece can then appear inside a note or a legend, and the text around it is still escaped.
     """
 
     def __init__(self) -> None:
         self._pieces: dict[str, str] = {}
 
     def placeholder(self, latex: str) -> str:
+        """Returns the character that represents this piece of LaTeX."""
         for letter, piece in self._pieces.items():
             if piece == latex:
                 return letter
@@ -29,19 +30,21 @@ class AuthorText:
         return letter
 
     def placeholders(self, names: Mapping[str, str]) -> dict[str, str]:
+        """Returns `names` with each value replaced by its placeholder."""
         return {key: self.placeholder(latex) for key, latex in names.items()}
 
     def _parts(self, text: str) -> list[str]:
         return re.split(f"([{''.join(self._pieces)}])", text) if self._pieces else [text]
 
     def as_latex(self, text: str) -> str:
+        """Escapes `text` for LaTeX, and replaces the placeholders by the author's LaTeX."""
         # The braces keep a name that starts with [ or * apart from the \\ before it.
         return "".join(
             f"{{{self._pieces[part]}}}" if part in self._pieces else escaped(part) for part in self._parts(text)
         )
 
     def as_mathtext(self, text: str) -> str:
-        """For matplotlib, with `text.parse_math` on."""
+        """Converts `text` for matplotlib, which must draw it with `text.parse_math` on."""
         return "".join(
             _mathtext(self._pieces[part]) if part in self._pieces else part.replace("$", r"\$")
             for part in self._parts(text)
@@ -49,7 +52,10 @@ class AuthorText:
 
 
 def _mathtext(latex: str) -> str:
-    """Matplotlib draws the maths between dollars. Around it, it knows no commands, so type styles are dropped."""
+    """Converts LaTeX to mathtext.
+
+    Matplotlib knows no commands outside dollar signs, so font styles are dropped there.
+    """
     from matplotlib.mathtext import MathTextParser  # it is slow to import, and tables do not need it
 
     parts = _MATHS.split(latex)

@@ -1,4 +1,4 @@
-"""methods.bib: an entry for each paper that the cards of a suite's methods cite."""
+"""Writes methods.bib, with an entry for each paper that the cards of a suite's methods cite."""
 
 import re
 import unicodedata
@@ -18,7 +18,10 @@ _FIRST_WORDS_TO_SKIP = ("a", "an", "the", "on", "from")
 
 
 def citation_key(card: MethodCard) -> str:
-    """The first author, the year and the title's first word. It is empty if the card cites nothing."""
+    """Returns the BibTeX key, or an empty string if the card cites nothing.
+
+    A generated key joins the first author, the year and the title's first word.
+    """
     if card.bibtex:
         return card.bibtex_key
     parts = _CITATION.fullmatch(card.citation)
@@ -29,7 +32,7 @@ def citation_key(card: MethodCard) -> str:
 
 
 def bibliography(cards: Iterable[MethodCard]) -> str:
-    """Several methods may come from one paper, which gets one entry."""
+    """Returns the content of methods.bib. A paper with several methods gets only one entry."""
     entries = {citation_key(card): _entry(card) for card in cards if citation_key(card)}
     return "".join(f"\n{entry}\n" for _, entry in sorted(entries.items()))
 
@@ -41,7 +44,8 @@ def _words(text: str) -> list[str]:
 def _entry(card: MethodCard) -> str:
     if card.bibtex:
         return card.bibtex.strip()
-    kind, fields = "misc", {"key": citation_key(card), "note": _field(card.citation)}
+    kind = "misc"
+    fields = {"key": citation_key(card), "note": _field(card.citation)}
     if parts := _CITATION.fullmatch(card.citation):
         authors = card.authors or re.split(", | and ", parts["authors"].replace(" et al.", ", others"))
         kind, place = ("article", "journal") if "arXiv" in parts["venue"] else ("inproceedings", "booktitle")
@@ -56,5 +60,5 @@ def _entry(card: MethodCard) -> str:
 
 
 def _field(text: str) -> str:
-    """BibTeX counts even escaped braces, so they are left out."""
+    """Escapes a field's text. Braces are removed, because BibTeX counts even escaped braces."""
     return escaped(re.sub("[{}]", "", printable(text)))

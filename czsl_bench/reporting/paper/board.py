@@ -1,4 +1,4 @@
-"""The experiments of one table or plot of a paper, under the names that the author gave."""
+"""Selects the experiments of one table or plot of a paper, and gives them the author's names."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,11 +20,11 @@ from czsl_bench.sweeps.suite_file import Exhibit
 
 @dataclass(eq=False)
 class RowLine(Entry):
-    """One line of a row. Its `keys` are the settings in which the row's cells differ."""
+    """One printed line of an entry of `rows`. Its `keys` are the settings that the entry's grid varies."""
 
     row: Row = field(kw_only=True)
     member: Member = field(kw_only=True)  # on one of its datasets
-    text: str = field(kw_only=True)  # its name, without the cell
+    text: str = field(kw_only=True)  # the line's name, without the grid's values
     setting_names: Mapping[str, str] = field(kw_only=True)
 
     def name(self, title: Callable[[str], str] = str, shown: Sequence[str] = ()) -> str:
@@ -35,9 +35,13 @@ class RowLine(Entry):
 
 
 class PaperBoard(Leaderboard):
+    """The leaderboard of one table or plot of a paper."""
+
     def __init__(self, suite: SuiteResults, exhibit: Exhibit, names: Mapping[str, str], cards: Cards) -> None:
-        """`names` has a placeholder for each name that the author gave."""
-        self.suite, self.names, self.cards = suite, names, cards
+        """Selects the exhibit's experiments. `names` holds a placeholder for each name that the author gave."""
+        self.suite = suite
+        self.names = names
+        self.cards = cards
         self.rows = suite.rows(exhibit.rows)
         for dataset in exhibit.datasets:
             if dataset not in suite.datasets:
@@ -47,7 +51,7 @@ class PaperBoard(Leaderboard):
         for row in self.rows:
             for member in row.members:
                 if member.run.dataset in datasets:
-                    # Two rows may show one experiment, and a table finds each row by its results.
+                    # Two rows may show one experiment. A table identifies rows by their results, so each gets a copy.
                     result = copy.copy(member.result)
                     result.variants = [member.run.variant] if member.run.variant else []
                     self.sources[result] = row, member
@@ -66,7 +70,7 @@ class PaperBoard(Leaderboard):
         }
 
     def lines(self, rankings: Sequence[Ranking]) -> list[RowLine]:
-        """The lines of one block. The rows are in the author's order, and a row's lines are ordered by val."""
+        """Returns the lines of one block. The rows are in the author's order, and a row's lines are sorted by val."""
         lines: dict[tuple[object, ...], RowLine] = {}
         for ranking in rankings:
             for result in ranking.results:
@@ -114,14 +118,14 @@ class PaperBoard(Leaderboard):
         return self.line_of[result].text
 
     def ablated(self, rankings: Sequence[Ranking]) -> list[str]:
-        """A setting gets a column only if the author asks for one."""
+        """Returns no settings, because a setting gets a column only if the author asks for one."""
         return []
 
     def dataset_title(self, dataset: str) -> str:
         return self.names.get(dataset) or self.cards.dataset_title(dataset)
 
     def without_ids(self, note: str) -> str:
-        """A note names an experiment's parent by its id, where a paper's reader needs the name of its row."""
+        """Replaces each experiment id in a note by the name of its row, which a paper's reader can look up."""
         for member in self.suite.members:
             if (mention := f"{member.run.method} {member.run.id}") in note:
                 row = Row(member.run.variant or member.run.method, member.run.method, member.run.variant, [member])
@@ -129,7 +133,7 @@ class PaperBoard(Leaderboard):
         return note
 
     def column_name(self, key: str, k: int) -> str | None:
-        """What the author calls the column with this key, on a dataset with this k."""
+        """Returns the author's name for the column with this key, on a dataset with this k, or None."""
         if key in self.settings:
             return self.setting_names.get(key)
         return next((text for name, text in self.names.items() if key in (name, _column_key(name, k))), None)
@@ -148,7 +152,7 @@ def _column_key(name: str, k: int) -> str | None:
 
 
 def require_known_names(names: Collection[str], suite: SuiteResults, quoted: Collection[str]) -> None:
-    """Each key of `names` must be a row, a dataset, a column, a setting or a quoted method."""
+    """Raises UserError unless each of `names` is a row, a dataset, a column, a setting or a quoted method."""
     settings = known_settings(suite.results, ["all"])
     variants = grouped(suite.members, lambda member: f"{member.run.method} ({member.run.variant})")
     known = {
@@ -166,4 +170,4 @@ def require_known_names(names: Collection[str], suite: SuiteResults, quoted: Col
         if not any(f".{key}".endswith(f".{name}") for key in settings):
             hint = suggestion(name, {*known, *settings, "auc", "hm", "seen", "unseen"})
             raise UserError(f"`names` has '{name}', which is no row, column or dataset. {hint}")
-        full_key(name, settings)  # it refuses an ending that several settings have
+        full_key(name, settings)  # raises an error if several settings end in this name

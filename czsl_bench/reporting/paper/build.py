@@ -1,4 +1,4 @@
-"""Makes all the files of a paper in memory, so that a mistake in one table leaves the earlier files as they were."""
+"""Builds all files of a paper in memory, so that an error in one table leaves the existing files unchanged."""
 
 import re
 from collections.abc import Iterator
@@ -24,20 +24,27 @@ if TYPE_CHECKING:
 
 
 class Paper:
+    """Builds the tables, plots, numbers and bibliography that a suite describes."""
+
     def __init__(self, results: SuiteResults, paths: Paths, accepts: "Accepts") -> None:
-        self.results, self.file, self.paths, self.accepts = results, results.suite.file, paths, accepts
-        self.cards, self.author, self.numbers = Cards(), AuthorText(), Numbers(results)
-        self.methods = dict.fromkeys(results.methods)  # for the bibliography, to which quoted rows add theirs
+        self.results = results
+        self.file = results.suite.file
+        self.paths = paths
+        self.accepts = accepts
+        self.cards = Cards()
+        self.author = AuthorText()
+        self.numbers = Numbers(results)
+        self.methods = dict.fromkeys(results.methods)  # for the bibliography; tables add their quoted methods
 
     def files(self) -> dict[str, str | bytes]:
-        """Their contents, by their names."""
+        """Returns the content of each file, by file name."""
         self._require_usable_names()
         files: dict[str, str | bytes] = {}
         for name, table in self.file.tables.items():
-            with self._about(f"tables.{name}"):
+            with self._naming_section(f"tables.{name}"):
                 files[f"{name}.tex"] = self._table(name, table)
         for name, plot in self.file.plots.items():
-            with self._about(f"plots.{name}"):
+            with self._naming_section(f"plots.{name}"):
                 files[f"{name}.pdf"], files[f"{name}.tex"] = self._plot(name, plot)
         everything = PaperBoard(self.results, Exhibit(), self._names(Exhibit()), self.cards)
         return files | {
@@ -71,14 +78,14 @@ class Paper:
     def _require_usable_names(self) -> None:
         quoted: set[str] = set()
         for name, table in self.file.tables.items():
-            with self._about(f"tables.{name}"):
+            with self._naming_section(f"tables.{name}"):
                 quoted.update(text for quote in chosen_quotes(table.quote) for text in (quote.method, quote.title))
-        with self._about("names"):
+        with self._naming_section("names"):
             require_known_names(self.file.names, self.results, quoted)
         taken = {"numbers", "setup"}
         for kind, exhibits in (("tables", self.file.tables), ("plots", self.file.plots)):
             for name, exhibit in exhibits.items():
-                with self._about(f"{kind}.{name}"):
+                with self._naming_section(f"{kind}.{name}"):
                     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
                         raise UserError("Its name becomes a file's name, so use only letters, digits, - and _.")
                     if name.lower() in taken:
@@ -87,7 +94,8 @@ class Paper:
                     require_known_names(exhibit.names, self.results, quoted)
 
     @contextmanager
-    def _about(self, section: str) -> Iterator[None]:
+    def _naming_section(self, section: str) -> Iterator[None]:
+        """Adds the suite's path and the section's name to any UserError."""
         try:
             yield
         except UserError as error:

@@ -1,4 +1,4 @@
-"""The LaTeX floats around a paper's tables and plots."""
+"""Wraps a paper's tables and plots in LaTeX floats."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,10 +6,11 @@ from czsl_bench.reporting.markup.latex import tabular
 from czsl_bench.reporting.tables import Table
 from czsl_bench.sweeps.suite_file import Exhibit
 
-Writer = Callable[[str], str]  # from text to LaTeX
+Writer = Callable[[str], str]  # converts text to LaTeX
 
 
 def table_float(name: str, exhibit: Exhibit, table: Table, write: Writer) -> str:
+    """Returns the float of a table, with its caption, label and notes."""
     kept = [note for note in table.notes if exhibit.notes != "none" or note not in table.explanations]
     notes = _notes(kept, write)
     body = "\n".join(tabular(table, write, block_label=r"\czslblock"))
@@ -28,6 +29,7 @@ def table_float(name: str, exhibit: Exhibit, table: Table, write: Writer) -> str
 
 
 def figure_float(name: str, exhibit: Exhibit, subject: str, remarks: Sequence[str], write: Writer) -> str:
+    """Returns the float that includes the plot NAME.pdf. `subject` is the default caption."""
     notes = _notes(remarks, write)
     lines = [
         r"% The picture is beside this file.",
@@ -45,7 +47,7 @@ def _float(kind: str, exhibit: Exhibit, lines: Sequence[str]) -> str:
 
 
 def _notes(notes: Sequence[str], write: Writer) -> str:
-    """A sign stays on one line with the word after it."""
+    """Joins the notes, and keeps each sign on the same line as the word after it."""
     return " ".join(f"{write(note[0])}~{write(note[2:])}" if note[1:2] == " " else write(note) for note in notes)
 
 

@@ -1,4 +1,4 @@
-"""numbers.tex: macros for the numbers that a paper's text mentions. They are made of the same cells as its tables."""
+"""Writes numbers.tex, whose macros give the numbers for a paper's text. They use the same cells as the tables."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +22,8 @@ Key = tuple[str, str, str]  # a row, a dataset and a column
 
 
 class Numbers:
+    """Collects the numbers that the \\result macros can print, by row, dataset and column."""
+
     def __init__(self, suite: SuiteResults) -> None:
         self.suite = suite
         self.settings = known_settings(suite.results, ["all"])
@@ -33,7 +35,7 @@ class Numbers:
             [*_USUAL_COLUMNS, *(key for each in suite.members for key in each.cell if key in self.settings)]
         )
         self.cells: dict[Key, Cell] = {}
-        self.contradicted: set[Key] = set()  # two sources quote other numbers under this key
+        self.contradicted: set[Key] = set()  # the keys for which two sources quote different numbers
 
     def add_table(self, name: str, board: PaperBoard, table: Table, columns: Sequence[str], is_breakdown: bool) -> None:
         """Adds the table's rows and columns, and the cells that only this table has."""
@@ -66,7 +68,10 @@ class Numbers:
             self.contradicted.add(key)
 
     def _results(self) -> Iterator[tuple[str, str, ResultSet]]:
-        """A row with several experiments on a dataset stands for the one that val chooses, as in its table."""
+        """Yields each row name, dataset and experiment.
+
+        A row with several experiments on a dataset means the best one on val, as in its table.
+        """
         for row in map(self.suite.row, self.rows):
             for name, members in _subrows(row):
                 trained = [member for member in members if not member.run.rescored]
@@ -88,6 +93,7 @@ class Numbers:
         return {name: column_cells([entry], slot, Style(), {})[0] for name, slot in slots.items()}
 
     def latex(self) -> str:
+        """Returns the content of numbers.tex."""
         cells = {key: cell for key, cell in self.cells.items() if key not in self.contradicted}
         by_result = {result: self._cells_of(result) for result in self.suite.results}
         for row, dataset, result in self._results():
@@ -108,7 +114,7 @@ class Numbers:
 
 
 def _subrows(row: Row) -> Iterator[tuple[str, list[Member]]]:
-    """The row itself and, if it is one variant with a grid, each of its cells."""
+    """Yields the name and members of the row and, if the row is one variant with a grid, of each grid point."""
     yield row.name, row.members
     if not row.is_choice and len({member.run.variant for member in row.members}) == 1:
         for name, members in grouped(row.members, lambda member: _with_cell(row.name, member, row)).items():
@@ -122,7 +128,7 @@ def _with_cell(name: str, member: Member, row: Row) -> str:
 
 
 def _line_name(board: PaperBoard, result: ResultSet) -> str:
-    """The first argument of \\result for a line of a table."""
+    """Returns the first argument of \\result for a line of a table."""
     row, member = board.sources[result]
     if row.is_choice:
         return row.name
@@ -133,10 +139,10 @@ def _line_name(board: PaperBoard, result: ResultSet) -> str:
 
 
 def _short(key: str, k: int) -> str:
-    """As an author would write it in `columns`."""
+    """Returns a metric's key as an author would write it in `columns`."""
     return key.removeprefix("test_").removesuffix(f"@{k}")
 
 
 def _argument(name: str) -> str:
-    """TeX cannot take these characters in an argument, so a dash stands for each."""
+    """Replaces each character that TeX cannot take in an argument by a dash."""
     return re.sub(r"[%#{}\\^|]", "-", " ".join(printable(name).split()))

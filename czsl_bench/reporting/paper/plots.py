@@ -1,4 +1,4 @@
-"""One `[plots.NAME]` of a suite."""
+"""Draws the plot that a `[plots.NAME]` section of a suite describes."""
 
 import math
 from collections.abc import Sequence
@@ -26,14 +26,16 @@ from czsl_bench.sweeps.suite_file import PaperPlot
 if TYPE_CHECKING:
     from czsl_bench.records.kept_source import Accepts
 
-# In inches, as in the two-column formats of CVPR and ICCV. The type is then printed at the size that it was drawn in.
+# The widths in inches of CVPR's and ICCV's two-column formats, so that text is printed at its original size.
 _WIDTHS = {"column": 3.3, "page": 6.9}
-_PLOT_HEIGHT, _LETTER_WIDTH, _HANDLE_WIDTH = 2.0, 0.062, 0.5
+_PLOT_HEIGHT = 2.0
+_LETTER_WIDTH = 0.062
+_HANDLE_WIDTH = 0.5
 _PANELS_ACROSS_A_PAGE = 3
 
 
 class PlotBoard(PaperBoard):
-    """In a plot, the signs of the marks are part of a name."""
+    """The experiments of one plot. Their names include the signs of their marks."""
 
     def name(self, result: ResultSet) -> str:
         return f"{super().name(result)} {marks.signs([result])}".rstrip()
@@ -43,6 +45,7 @@ class PlotBoard(PaperBoard):
         return f"{text} {marks.signs([other for other, line in self.line_of.items() if line.text == text])}".rstrip()
 
     def notes(self) -> list[str]:
+        """Returns the notes that are printed with the plot."""
         places = {
             result: notes.Place(line.text, line.name(), "", self.dataset_title(result.run.dataset))
             for result, line in self.line_of.items()
@@ -51,8 +54,11 @@ class PlotBoard(PaperBoard):
 
 
 def paper_plot(board: PlotBoard, options: PaperPlot, author: AuthorText, paths: Paths, accepts: "Accepts") -> bytes:
-    if bool(options.x) == bool(options.show) or (options.y and options.y == options.x) or (options.y and not options.x):
-        raise UserError("Give either `show`, or `x` with perhaps another setting as `y`.")
+    """Returns the plot as a PDF file."""
+    has_one_kind = bool(options.x) != bool(options.show)
+    has_invalid_y = options.y and (not options.x or options.y == options.x)
+    if not has_one_kind or has_invalid_y:
+        raise UserError("Give either `show` or `x`. With `x`, you may also give a different setting as `y`.")
     if options.columns and not options.x:
         raise UserError("`columns` chooses the metric to plot against `x`. Leave it out, as this plot has `show`.")
     with plain_text():
@@ -93,7 +99,7 @@ def _curves(board: PlotBoard, show: str) -> list[Panel]:
 
 
 def _picture(board: PlotBoard, options: PaperPlot, paths: Paths, accepts: "Accepts") -> Figure:
-    """Only these plots need torch, the saved models and the dataset."""
+    """Draws a plot that shows predictions. Only these plots need torch, the saved models and the dataset."""
     from czsl_bench.experiments.workspace import Workspace
     from czsl_bench.inference.inspection import inspected
     from czsl_bench.inference.restore import RestoreOptions
@@ -103,8 +109,8 @@ def _picture(board: PlotBoard, options: PaperPlot, paths: Paths, accepts: "Accep
         raise UserError(f"show = '{options.show}' draws one dataset and world. Choose with `datasets` or `where`.")
     results = sorted(board.results, key=board.asked.__getitem__)
     seeds = [(board.name(result), *Selection(result, None).finished()[0]) for result in results]
-    moved = RestoreOptions(accepts=accepts)
-    return inspected(seeds, str(options.show), options.count, options.draw, moved, Workspace(paths))
+    restore_options = RestoreOptions(accepts=accepts)
+    return inspected(seeds, str(options.show), options.count, options.draw, restore_options, Workspace(paths))
 
 
 def _figure(panels: Sequence[Panel], options: PaperPlot, author: AuthorText) -> Figure:

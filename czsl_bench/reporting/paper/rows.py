@@ -1,4 +1,4 @@
-"""The experiments that a suite last ran, and the rows that its tables and plots make of them."""
+"""Finds the experiments that a suite last ran, and resolves the rows that its tables and plots name."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -19,24 +19,26 @@ from czsl_bench.sweeps.suite_file import Suite, as_key, cells_of, method_name
 
 @dataclass(eq=False)
 class Member:
-    """One method in one variant and one cell of the grids, on one dataset. Several members may share an experiment."""
+    """One method with one variant and one grid point, on one dataset. Several members may share an experiment."""
 
     run: SuiteRun
     result: ResultSet
 
     @cached_property
     def cell(self) -> dict[str, Any]:
+        """The values of the grid's settings for this member."""
         return dict(json.loads(self.run.cell))
 
     @property
     def title(self) -> str:
+        """The member's name in messages."""
         world = f" in the {self.result.world} world" if self.run.rescored else ""
         return _title(self.run.method, self.run.variant, self.cell, self.run.dataset) + world
 
 
 @dataclass(eq=False)
 class Row:
-    """What one entry of `rows` means. It takes several lines of a table if it has several variants or cells."""
+    """One entry of `rows`. It takes several lines of a table if it has several variants or grid points."""
 
     name: str
     method: str
@@ -45,11 +47,12 @@ class Row:
 
     @property
     def is_choice(self) -> bool:
+        """Whether the name ends in @val, and so means the best experiment on val."""
         return self.name.endswith(BY_VAL)
 
 
 class SuiteResults:
-    """Nothing else in the runs folder has any effect on it: no other revision, grid, suite or seed."""
+    """The results of one suite. Other revisions, grids, suites and seeds in the runs folder do not affect them."""
 
     def __init__(self, suite: Suite, runs: Path) -> None:
         self.suite = suite
@@ -77,11 +80,16 @@ class SuiteResults:
 
     @property
     def how_to_run(self) -> str:
+        """The sentences that tell the user how to run what is missing."""
         return f"Run `czsl-bench run --suite {self.suite.path}`. It trains only what is missing."
 
     def _current(self, stored: Sequence[SuiteRun]) -> Iterator[SuiteRun]:
-        """The runs that the suite's file still asks for, in its order. The others that it asks for become problems."""
-        suite, lacking = self.suite, []
+        """Yields the stored runs that the suite file still asks for, in its order.
+
+        Missing runs are added to `problems`.
+        """
+        suite = self.suite
+        lacking = []
         by_key = {run.key: run for run in stored}
         for wanted in suite.file.datasets or sorted({run.dataset for run in stored}):
             # The dataset's files may be on another machine.
@@ -91,7 +99,8 @@ class SuiteResults:
                     settings = suite.settings_digest(variant, method, dataset)
                     for cell in cells_of({**suite.grid, **(suite.variants[variant].grid if variant else {})}):
                         key = suite.name, method, variant, dataset, as_key(cell.values), settings
-                        trained, rescored = by_key.get((*key, False)), by_key.get((*key, True))
+                        trained = by_key.get((*key, False))
+                        rescored = by_key.get((*key, True))
                         title = _title(method, variant, cell.values, dataset)
                         if trained is None:
                             lacking.append(title)
@@ -120,7 +129,7 @@ class SuiteResults:
 
     @cached_property
     def names(self) -> list[str]:
-        """Every name of a row, in its shortest form."""
+        """All valid row names, each in its shortest form."""
         names = list(self.methods)
         for variant in self.suite.variants:
             methods = self._methods_with(variant)
@@ -132,7 +141,7 @@ class SuiteResults:
         return [method for method in self.methods if variant in self.suite.variants_of(method)]
 
     def rows(self, names: Sequence[str]) -> list[Row]:
-        """Without names, there is a row for each method, with all its variants."""
+        """Returns the rows with these names. Without names, it returns a row for each method, with all its variants."""
         if not names:
             rows = [Row(method, method, None, self._all_variants(method)) for method in self.methods]
             return [row for row in rows if row.members]
@@ -145,7 +154,11 @@ class SuiteResults:
         return rows
 
     def row(self, name: str) -> Row:
-        """A method's name means the method at the suite's settings or, if the suite never runs it so, all variants."""
+        """Returns the row with this name.
+
+        A method's name means the method with the suite's own settings. If the suite only runs variants that change
+        those, it means all the variants.
+        """
         method, variant = self.meaning(name)
         by_val = name.endswith(BY_VAL)
         if variant is not None:
@@ -159,7 +172,7 @@ class SuiteResults:
         return Row(name, method, variant, members)
 
     def meaning(self, name: str) -> tuple[str, str | None]:
-        """The method and the variant that a row's name stands for."""
+        """Returns the method and the variant that a row's name refers to."""
         name = name.removesuffix(BY_VAL)
         if name in self.methods:
             return name, None
@@ -187,7 +200,10 @@ class SuiteResults:
         ]
 
     def _all_variants(self, method: str) -> list[Member]:
-        """Without the variants that only repeat an earlier one, as they do if they are meant for another method."""
+        """Returns the members of all a method's variants, except variants that repeat an earlier one.
+
+        A variant does that if it is meant for another method.
+        """
         distinct: dict[frozenset[str], list[Member]] = {}
         for variant in self.suite.variants_of(method):
             members = self._members(method, variant)
@@ -196,6 +212,7 @@ class SuiteResults:
 
 
 def chosen_on_val(members: Sequence[Member]) -> Member:
+    """Returns the member with the best result on val."""
     return min(members, key=lambda member: member.result.val_order)
 
 
@@ -205,8 +222,12 @@ def _title(method: str, variant: str | None, cell: Any, dataset: str) -> str:
 
 
 def _first_seeds(result: ResultSet, seeds: int) -> ResultSet:
-    """The experiment without the further seeds of other commands. Seeds that may not be averaged count as missing."""
+    """Returns the experiment with only its first `seeds` seeds, as other commands may have added more.
+
+    Seeds that may not be averaged count as missing.
+    """
     files = {path: run for path, run in result.files.items() if run.seed < seeds}
     first = ResultSet.of(result.identity, files).seed_groups()[0] if files else ResultSet(result.identity, result.run)
-    first.wanted_seeds, first.apart = seeds, {}
+    first.wanted_seeds = seeds
+    first.apart = {}
     return first

@@ -1,4 +1,4 @@
-"""setup.tex: a paragraph on the protocol, the seeds, the model selection, the hardware and the versions."""
+"""Writes setup.tex: a paragraph on the protocol, the seeds, the model selection, the hardware and the versions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -13,7 +13,7 @@ _PROGRAMS = {"czsl-bench": "czsl-bench", "torch": "PyTorch", "python": "Python"}
 
 
 def setup_sentences(board: PaperBoard) -> list[str]:
-    """`board` has all the experiments of the suite. Everything that is said comes from their records."""
+    """Returns the paragraph's sentences, all based on the records. `board` holds all experiments of the suite."""
     results = [result for result in board.suite.results if result.records]
     records = [record for result in results for record in result.records.values()]
     sentences = [*_protocols(board), *_training(results), *_alternatives(board, results), *_machines(records)]

@@ -1,4 +1,4 @@
-"""One `[tables.NAME]` of a suite."""
+"""Builds the table that a `[tables.NAME]` section of a suite describes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,12 +31,16 @@ class _PaperLayout(Layout):
 
 
 def standings(places: notes.Places) -> list[str]:
-    """Where the suite ran more experiments of a method than are shown, how val placed the best one that is shown."""
+    """Returns notes for methods of which the suite ran more experiments than are shown.
+
+    Each note gives the val rank of the best experiment that is shown.
+    """
     hiding = grouped(notes.hiding_others(places), lambda result: (result.method, result.protocol_key))
     return notes.on_standing([min(own, key=lambda result: result.val_rank) for own in hiding.values()], places)
 
 
 def paper_table(board: PaperBoard, options: PaperTable, author: AuthorText) -> Table:
+    """Returns the table, with the author's names and citations."""
     style = Style(
         layout="paper",
         columns=options.columns,
@@ -72,7 +76,7 @@ def _heading(board: PaperBoard, heading: Heading) -> Heading:
 
 
 def _spellings(board: PaperBoard, line: Line) -> list[str]:
-    """The keys by which `cite` may mean a line."""
+    """Returns the keys by which `cite` may refer to a line."""
     if not line.results:
         return [line.name, line.method]
     row = board.line_of[line.results[0]].row
@@ -92,9 +96,10 @@ def _citations(board: PaperBoard, table: Table, cite: Mapping[str, bool | str], 
 
 
 def _named(board: PaperBoard, line: Line, citations: Mapping[str, str]) -> Line:
-    spellings, name = _spellings(board, line), line.name
+    spellings = _spellings(board, line)
+    name = line.name
     if not line.results:
-        # A quoted method may also be a row of ours, whose name it must not take.
+        # A quoted method may also be one of the suite's rows, and must not take that row's name.
         own = [key for key in spellings if key in board.names and key not in board.suite.names]
         name = board.names[own[0]] if own else name
     return replace(line, name=name + next((citations[key] for key in spellings if key in citations), ""))

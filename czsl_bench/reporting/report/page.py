@@ -1,4 +1,4 @@
-"""The HTML report: one file that loads nothing."""
+"""Builds the HTML report, a single file that needs no other files and no network."""
 
 import base64
 from dataclasses import dataclass, replace
@@ -16,39 +16,42 @@ from czsl_bench.reporting.report.panels import Panel
 from czsl_bench.reporting.report.verdict import verdict
 from czsl_bench.reporting.tables import Style, Table
 
-_LETTERS_ACROSS_A4 = 96  # beside the names
-_LETTERS_IN_A_PRINTED_SETTING = 16
+_A4_WIDTH = 96  # the characters that fit on an A4 page beside the rows' names
+_MAX_PRINTED_COLUMN_WIDTH = 16
 
 
 @dataclass(frozen=True)
 class Section:
+    """The part of the report that shows one ranking."""
+
     ranking: Ranking
     heading: str
     verdict: tuple[str, str]
-    tables: list[Table]  # the second has what a deployed model would score and cost
+    tables: list[Table]  # the ranking, and then the accuracy at the val bias with the costs
     series: list[plots.Series]
 
     @property
     def untrained(self) -> list[str]:
+        """The names of the experiments that have no learning curve."""
         return [each.name for each in self.series if not plots.val_curves(each.result)]
 
 
-def _as_data(panel: Panel) -> str:
+def _data_url(panel: Panel) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(plots.svg(panel)).decode()
 
 
 def _printed_bands(table: Table) -> list[list[int]]:
-    """On paper a cell's ± goes under its mean, and headings wrap."""
+    """Splits the columns into bands that fit a printed page, where headings wrap and ± goes under the mean."""
     longest = [
         max(map(len, [*f"{heading.group} {heading.name}".split(), *(line.cells[at].text for line in table.lines)]))
         for at, heading in enumerate(table.headings)
     ]
-    widths = [1.5 + min(letters, _LETTERS_IN_A_PRINTED_SETTING) for letters in longest]
-    return list(table.bands(widths, _LETTERS_ACROSS_A4))
+    widths = [1.5 + min(letters, _MAX_PRINTED_COLUMN_WIDTH) for letters in longest]
+    return list(table.bands(widths, _A4_WIDTH))
 
 
-def _deployed(board: Leaderboard, style: Style) -> list[list[Table]]:
-    """For each ranking, unless the user chose the columns."""
+def _val_bias_tables(board: Leaderboard, style: Style) -> list[list[Table]]:
+    """Returns each ranking's table of accuracy at the val bias and costs, unless the user chose the columns."""
     if style.columns:
         return [[] for _ in board.rankings]
     costs = ["params", "time", "memory"]
@@ -78,9 +81,13 @@ def _heading(ranking: Ranking, board: Leaderboard, title: str) -> str:
 
 
 def html(board: Leaderboard, style: Style) -> str:
+    """Returns the whole report as HTML."""
     layout = Layout(board, replace(style, layout="ranking", purpose="report", average=False))
-    series, sections = plots.series_of(board, layout.cards), []
-    for ranking, table, more in zip(board.rankings, layout.tables(), _deployed(board, layout.style), strict=True):
+    series = plots.series_of(board, layout.cards)
+    sections = []
+    for ranking, table, more in zip(
+        board.rankings, layout.tables(), _val_bias_tables(board, layout.style), strict=True
+    ):
         heading = _heading(ranking, board, table.title)
         tables = [table, *(replace(each, notes=[n for n in each.notes if n not in table.notes]) for each in more)]
         names = {each.result: each.name for each in series[ranking]}
@@ -94,7 +101,7 @@ def html(board: Leaderboard, style: Style) -> str:
     )
     environment.globals.update(
         plots=plots,
-        as_data=_as_data,
+        as_data=_data_url,
         pooled=confusion.pooled,
         worst_pairs=confusion.worst_pairs,
         printed_bands=_printed_bands,

@@ -1,4 +1,4 @@
-"""A ranking's plots, drawn from its records alone."""
+"""Draws the plots of a ranking from its records."""
 
 import math
 import statistics
@@ -23,15 +23,17 @@ from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.marks import IMPROVING
 from czsl_bench.reporting.report.panels import LINE, Panel, figure_of, lines_in, wrapped
 
-_CURVES_IN_A_PLOT, _ROWS_IN_A_PLOT = 8, 21  # more go on in another
+# Experiments beyond these limits continue in another plot.
+_CURVES_PER_PLOT = 8
+_ROWS_PER_PLOT = 21
 _CURVE_POINTS = 41
-_LETTERS_IN_A_TICK = 32
+_TICK_LABEL_LENGTH = 32
 _COLOURS = [
     *(to_hex(colormaps["tab10"](at)) for at in range(10)),
     *(to_hex(colormaps["tab20b"](at)) for shade in (0, 2, 1) for at in range(shade, 20, 4)),
     *("#000000", "#1b9e77", "#e7298a", "#e6ab02", "#004c6d"),
 ]
-# Their counts share no factor, so a marker and a dash together tell 55 curves apart in grey.
+# 11 markers and 5 dashes share no factor, so they give 55 combinations that also differ in greyscale.
 _MARKERS = "osD^vP*X<>h"
 _DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)), (0, (9, 2)))
 
@@ -41,7 +43,7 @@ def colour_of(method_number: int) -> str:
 
 
 def line_style(method_number: int, place: int) -> dict[str, Any]:
-    """A method has one colour. Its experiments, by their place, differ in marker and dash."""
+    """Returns the style of a curve. Each method has one colour, and its experiments differ in marker and dash."""
     return {
         "color": colour_of(method_number),
         "marker": _MARKERS[(method_number + place) % len(_MARKERS)],
@@ -52,19 +54,19 @@ def line_style(method_number: int, place: int) -> dict[str, Any]:
 
 
 def method_numbers(board: Leaderboard) -> dict[str, int]:
-    """A method's number is the same in all plots of a report."""
+    """Numbers the methods, so that each has the same colour in all plots of a report."""
     return {method: number for number, method in enumerate(sorted({result.method for result in board.results}))}
 
 
 @dataclass(frozen=True)
 class Series:
-    """An experiment with a finished seed, as it is drawn."""
+    """An experiment with a finished seed, with the name and style that plots give it."""
 
     result: ResultSet
-    method: str  # its title
+    method: str  # the method's title
     name: str
     method_number: int
-    place: int  # among its method's experiments on val, from 0
+    place: int  # the val rank among its method's experiments, starting at 0
 
     @property
     def colour(self) -> str:
@@ -72,14 +74,15 @@ class Series:
 
     @property
     def line(self) -> dict[str, Any]:
-        """Val's choice has filled markers, and the method's other experiments have hollow ones."""
+        """The curve's style. A method's best experiment on val has filled markers, and its others have hollow ones."""
         hollow = {"markerfacecolor": "white", "linewidth": 1.0} if self.place else {}
         return line_style(self.method_number, self.place) | hollow
 
 
 def series_of(board: Leaderboard, cards: Cards) -> dict[Ranking, list[Series]]:
-    """In the tables' order."""
-    numbers, found = method_numbers(board), {}
+    """Returns the series of each ranking, in the order of the tables."""
+    numbers = method_numbers(board)
+    found = {}
     for ranking in board.rankings:
         names = {entry.first: printable(entry.name(cards.title)) for entry in blocks.entries([ranking], board)}
         finished = [result for result in ranking.results if result.records]
@@ -92,8 +95,8 @@ def series_of(board: Leaderboard, cards: Cards) -> dict[Ranking, list[Series]]:
     return found
 
 
-def _in_parts(series: Sequence[Series], most: int) -> list[list[Series]]:
-    """Parts of about equal size. A method's experiments stay in one part if they fit."""
+def _split_into_plots(series: Sequence[Series], most: int) -> list[list[Series]]:
+    """Splits the series into groups of about equal size. A method's experiments stay together if they fit."""
     even = math.ceil(len(series) / math.ceil(len(series) / most)) if series else most
     parts: list[list[Series]] = []
     for own in grouped(series, lambda each: each.result.method).values():
@@ -107,11 +110,11 @@ def _in_parts(series: Sequence[Series], most: int) -> list[list[Series]]:
 
 
 def seed_dots(ranking: Ranking, series: Sequence[Series], split: str) -> list[Panel]:
-    """Each seed's headline metric, on val or on test. All panels have one scale."""
+    """Plots each seed's headline metric on val or on test. All panels share one scale."""
     every_value = [(value, 0) for each in series for value in each.result.auc(split).values]
 
     def panel(part: Sequence[Series]) -> Panel:
-        labels = [wrapped(each.name, _LETTERS_IN_A_TICK) for each in part]
+        labels = [wrapped(each.name, _TICK_LABEL_LENGTH) for each in part]
 
         def draw(axes: Axes) -> list[Line2D]:
             for place, each in enumerate(part):
@@ -130,11 +133,11 @@ def seed_dots(ranking: Ranking, series: Sequence[Series], split: str) -> list[Pa
         row_height = LINE * (max(map(lines_in, labels)) + 0.4)
         return Panel(draw, plot_height=max(1.3, 0.7 + row_height * len(part)))
 
-    return [panel(part) for part in _in_parts(series, _ROWS_IN_A_PLOT)]
+    return [panel(part) for part in _split_into_plots(series, _ROWS_PER_PLOT)]
 
 
 def _mean_curve(axes: Axes, each: Series, x: np.ndarray, seeds: np.ndarray, **style: Any) -> Line2D:
-    """`seeds` is [seeds, points]. The band is a standard deviation to either side."""
+    """Draws the mean of `seeds`, [seeds, points], with a band of one standard deviation on each side."""
     mean = seeds.mean(0)
     if len(seeds) > 1:
         std = seeds.std(0, ddof=1)
@@ -143,7 +146,7 @@ def _mean_curve(axes: Axes, each: Series, x: np.ndarray, seeds: np.ndarray, **st
 
 
 def seen_unseen(ranking: Ranking, series: Sequence[Series]) -> list[Panel]:
-    """Seen against unseen accuracy on test. All panels have one scale."""
+    """Plots seen against unseen accuracy on test. All panels share one scale."""
     shares = np.linspace(0, 1, _CURVE_POINTS)
     ends = [np.max(record.details.curve, 0) for each in series for record in each.result.records.values()]
     right, top = 1.04 * np.max([*ends, (1, 1)], 0)
@@ -153,22 +156,24 @@ def seen_unseen(ranking: Ranking, series: Sequence[Series]) -> list[Panel]:
         def draw(axes: Axes) -> list[Line2D]:
             lines = []
             for place, each in enumerate(part):
-                # Seeds end at different unseen accuracies, so they are averaged at equal shares of the way there.
+                # Seeds end at different unseen accuracies, so we average them at equal fractions of their ranges.
                 curves = [np.array(record.details.curve).T for record in each.result.records.values()]
-                ways = [unseen[0] + shares * (unseen[-1] - unseen[0]) for unseen, _ in curves]
-                seen = np.array([np.interp(way, *curve) for way, curve in zip(ways, curves, strict=True)])
-                lines.append(_mean_curve(axes, each, np.mean(ways, 0), seen, markevery=(place, _CURVES_IN_A_PLOT)))
+                unseen_grids = [unseen[0] + shares * (unseen[-1] - unseen[0]) for unseen, _ in curves]
+                seen = np.array([np.interp(grid, *curve) for grid, curve in zip(unseen_grids, curves, strict=True)])
+                lines.append(
+                    _mean_curve(axes, each, np.mean(unseen_grids, 0), seen, markevery=(place, _CURVES_PER_PLOT))
+                )
             axes.set(xlim=(0, right), xlabel=headline.title("test", "unseen accuracy"))
             axes.set(ylim=(0, top), ylabel=headline.title("test", "seen accuracy"))
             return lines
 
         return Panel(draw, [each.name for each in part])
 
-    return [panel(part) for part in _in_parts(series, _CURVES_IN_A_PLOT)]
+    return [panel(part) for part in _split_into_plots(series, _CURVES_PER_PLOT)]
 
 
 def val_curves(result: ResultSet) -> list[dict[int, float]]:
-    """For each seed that has any, the val AUC by epoch."""
+    """Returns the val AUC by epoch, for each seed that has such a curve."""
     curves = [
         {entry.epoch: entry.val_auc for entry in record.val_curve if entry.val_auc is not None}
         for record in result.records.values()
@@ -181,7 +186,7 @@ def _chosen_epoch(result: ResultSet) -> int:
 
 
 def learning(ranking: Ranking, series: Sequence[Series]) -> list[Panel]:
-    """Val AUC by epoch, with a panel for each method. All panels have one vertical scale."""
+    """Plots the val AUC by epoch, with a panel for each method. All panels share one vertical scale."""
     trained = [each for each in series if val_curves(each.result)]
     values = [value for each in trained for curve in val_curves(each.result) for value in curve.values()]
     top = 1.08 * max([*values, 1])
@@ -209,15 +214,17 @@ def learning(ranking: Ranking, series: Sequence[Series]) -> list[Panel]:
         return Panel(draw, labels, part[0].method, plot_height=2.2)
 
     methods = grouped(trained, lambda each: each.result.method).values()
-    return [panel(part) for own in methods for part in _in_parts(own, _CURVES_IN_A_PLOT)]
+    return [panel(part) for own in methods for part in _split_into_plots(own, _CURVES_PER_PLOT)]
 
 
 def svg(panel: Panel) -> bytes:
+    """Returns one panel as an SVG file."""
     with plain_text():
         return figure_bytes(figure_of([panel]), "svg")
 
 
 def save_overview(board: Leaderboard, path: Path) -> None:
+    """Saves one figure with the seeds' results and the seen-unseen curves of every ranking."""
     panels = []
     for ranking, series in series_of(board, board.cards).items():
         own = seed_dots(ranking, series, "val") if ranking.has_alternatives else []

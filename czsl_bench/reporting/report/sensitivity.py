@@ -1,4 +1,4 @@
-"""A metric against one setting, as curves, or against two, as heat maps."""
+"""Plots a metric against one setting as curves, or against two settings as heat maps."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -23,8 +23,9 @@ from czsl_bench.reporting.report.plots import line_style
 from czsl_bench.reporting.tables import Style
 from czsl_bench.reporting.where import full_key
 
-_MOST_PANELS, _PANELS_IN_A_LINE = 12, 3
-_MOST_LABELLED_CELLS = 8  # along a side of a heat map
+_MAX_PANELS = 12
+_PANELS_PER_ROW = 3
+_MAX_LABELLED_CELLS = 8  # along a side of a heat map
 log = logging.getLogger(__name__)
 
 
@@ -34,7 +35,7 @@ class _Sweep:
 
     name: str
     results: list[ResultSet]
-    look: Mapping[str, Any]
+    line_style: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,17 @@ class _Metric:
 
 
 def save_sensitivity(board: Leaderboard, names: Sequence[str], style: Style, path: Path) -> None:
+    """Draws the panels of `sensitivity_panels` and saves them as one figure."""
     panels = sensitivity_panels(board, names, style)
     with plain_text():
-        save_figure(figure_of(panels, _PANELS_IN_A_LINE), path)
+        save_figure(figure_of(panels, _PANELS_PER_ROW), path)
 
 
 def sensitivity_panels(board: Leaderboard, names: Sequence[str], style: Style) -> list[Panel]:
-    """`names` are the settings along x and y. The metric is the first of `style.columns`, or else val's AUC."""
+    """Returns the panels of a sensitivity plot.
+
+    `names` are the settings along x and y. The metric is the first of `style.columns`, or the val AUC by default.
+    """
     settings = known_settings(board.results, names)
     keys = [full_key(name, settings) for name in names]
     texts = {key: text for key in keys for name, text in style.labels.items() if f".{key}".endswith(f".{name}")}
@@ -58,7 +63,8 @@ def sensitivity_panels(board: Leaderboard, names: Sequence[str], style: Style) -
 
     plots, lacking = [], []
     for (dataset, headline), rankings in grouped(board.rankings, lambda each: (each.dataset, each.headline())).items():
-        column, results = _plotted_column(style, headline, settings), []
+        column = _plotted_column(style, headline, settings)
+        results = []
         for result in (result for ranking in rankings for result in ranking.results):
             if seeds_of(result, column.key).values and all(key in result.settings for key in keys):
                 results.append(result)
@@ -69,15 +75,18 @@ def sensitivity_panels(board: Leaderboard, names: Sequence[str], style: Style) -
             plots.append((board.dataset_title(dataset), metric, _sweeps(results, keys, rankings[0].unlike, board)))
     drawn = [result for _, _, sweeps in plots for sweep in sweeps for result in sweep.results]
     if not all(len({_level(result, key) for result in drawn}) > 1 for key in keys):
-        raise UserError(f"No experiments differ in {' and in '.join(keys)}. Make some with `run --grid`.")
+        raise UserError(f"No experiments differ in {' and in '.join(keys)}. Create some with `run --grid`.")
     if lacking:
         log.warning(f"The plot leaves out {some(dict.fromkeys(lacking))}, for lack of {' or '.join(keys)} or a result.")
     if all(len(sweep.results) == 1 for _, _, sweeps in plots for sweep in sweeps):
         log.warning(f"No two experiments differ in {' and '.join(keys)} alone, so each stands by itself.")
 
     panels = _curve_panels(plots, axis_names) if len(keys) == 1 else _heat_map_panels(plots, axis_names)
-    if len(panels) > _MOST_PANELS:
-        raise UserError(f"That takes {len(panels)} panels, and {_MOST_PANELS} fit. Choose with --method or --where.")
+    if len(panels) > _MAX_PANELS:
+        raise UserError(
+            f"The plot needs {len(panels)} panels, and only {_MAX_PANELS} fit. "
+            "Select fewer experiments with --method or --where."
+        )
     return panels
 
 
@@ -94,7 +103,7 @@ def _curve_panels(plots: Plots, axis_names: Mapping[str, str]) -> list[Panel]:
 def _heat_map_panels(plots: Plots, axis_names: Mapping[str, str]) -> list[Panel]:
     maps = [(f"{sweep.name} on {dataset}", metric, sweep) for dataset, metric, sweeps in plots for sweep in sweeps]
     single = [title for title, _, sweep in maps if len(sweep.results) == 1]
-    if len(maps) > _MOST_PANELS and 0 < len(single) < len(maps):
+    if len(maps) > _MAX_PANELS and 0 < len(single) < len(maps):
         log.warning(f"The plot has no room for the heat maps of one cell: {some(single)}.")
         maps = [each for each in maps if each[0] not in single]
     return [Panel(partial(_heat_map, sweep, axis_names, metric), title=title) for title, metric, sweep in maps]
@@ -112,11 +121,13 @@ def _level(result: ResultSet, key: str) -> str:
 def _sweeps(
     results: Sequence[ResultSet], keys: Sequence[str], unlike: Sequence[str], board: Leaderboard
 ) -> list[_Sweep]:
-    """A sweep's name has every other condition in which it differs from the others on its dataset.
+    """Groups experiments into sweeps.
 
-    `unlike` are the parts of the protocol in which the dataset's rankings differ.
+    A sweep's name has every other condition in which it differs from the other sweeps on its dataset. `unlike` lists
+    the protocol settings in which the dataset's rankings differ.
     """
-    families, sweeps = list(dict.fromkeys(map(board.family, board.results))), []
+    families = list(dict.fromkeys(map(board.family, board.results)))
+    sweeps = []
     protocols = [f"protocol.{key}" if f"protocol.{key}" in results[0].conditions else key for key in unlike]
     for family, own in grouped(results, board.family).items():
         others = [key for key in dict.fromkeys([*protocols, *differences(own)]) if key not in keys]
@@ -130,7 +141,7 @@ def _sweeps(
 
 
 def _levels(results: Sequence[ResultSet], key: str) -> tuple[list[str], list[float] | None]:
-    """A setting's values in order, and their numbers if they all are numbers."""
+    """Returns a setting's values as sorted texts, and also as numbers if all of them are numbers."""
     values = {_level(result, key): result.settings[key] for result in results}
     numbers = {text: value for text, value in values.items() if type(value) in (int, float)}
     texts = sorted(values, key=lambda text: (text not in numbers, numbers.get(text, 0), text))
@@ -154,30 +165,33 @@ def _curves(sweeps: Sequence[_Sweep], axis_names: Mapping[str, str], metric: _Me
     for sweep in sweeps:
         seeds = {places[_level(result, key)]: seeds_of(result, metric.column.key) for result in sweep.results}
         x = sorted(seeds)
-        means, spreads = [seeds[at].mean for at in x], [seeds[at].std or 0 for at in x]
-        curves.append(axes.errorbar(x, means, spreads, label=printable(sweep.name), capsize=3, **sweep.look))
+        means = [seeds[at].mean for at in x]
+        spreads = [seeds[at].std or 0 for at in x]
+        curves.append(axes.errorbar(x, means, spreads, label=printable(sweep.name), capsize=3, **sweep.line_style))
     axes.set_xticks(list(places.values()), map(printable, texts), rotation=45 if len("".join(texts)) > 32 else 0)
     axes.set(xlabel=axis_name, ylabel=f"{metric.name}, mean ± std")
     return curves
 
 
 def _heat_map(sweep: _Sweep, axis_names: Mapping[str, str], metric: _Metric, axes: Axes) -> list[Any]:
-    (x_key, y_key), column = axis_names, metric.column
-    across, up = (_levels(sweep.results, key)[0] for key in axis_names)
-    means, seeds = np.full((len(up), len(across)), np.nan), {}
+    x_key, y_key = axis_names
+    column = metric.column
+    x_values, y_values = (_levels(sweep.results, key)[0] for key in axis_names)
+    means = np.full((len(y_values), len(x_values)), np.nan)
+    seeds = {}
     for result in sweep.results:
-        cell = up.index(_level(result, y_key)), across.index(_level(result, x_key))
+        cell = y_values.index(_level(result, y_key)), x_values.index(_level(result, x_key))
         seeds[cell] = seeds_of(result, column.key)
         means[cell] = seeds[cell].mean
     image = axes.imshow(means, origin="lower", aspect="auto", cmap="viridis")
     light = np.nanmin(means) + 0.6 * (np.nanmax(means) - np.nanmin(means))
-    if max(means.shape) <= _MOST_LABELLED_CELLS:
+    if max(means.shape) <= _MAX_LABELLED_CELLS:
         for (y, x), each in seeds.items():
             spread = "" if each.std is None or column.kind == "cost" else f"\n± {each.std:.1f}"
             colour = "black" if each.mean > light else "white"
             axes.text(x, y, column.text(each.mean) + spread, ha="center", va="center", fontsize=8, color=colour)
-    axes.set_xticks(range(len(across)), map(printable, across))
-    axes.set_yticks(range(len(up)), map(printable, up))
+    axes.set_xticks(range(len(x_values)), map(printable, x_values))
+    axes.set_yticks(range(len(y_values)), map(printable, y_values))
     axes.set(xlabel=axis_names[x_key], ylabel=axis_names[y_key])
     axes.figure.colorbar(image, ax=axes, label=metric.name)
     return []

@@ -1,4 +1,7 @@
-"""Which method won a ranking, and whether its lead is beyond noise. Each method competes with val's choice."""
+"""Says which method leads a ranking, and whether the lead exceeds noise.
+
+Each method uses its best experiment on val.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,11 +15,12 @@ from czsl_bench.reporting.marks import val_standing
 
 
 def verdict(ranking: Ranking, names: Mapping[ResultSet, str]) -> tuple[str, str]:
-    """The finding in one sentence, and how far it can be trusted."""
+    """Returns the finding in one sentence, and a text on how far it can be trusted."""
     chosen = ranking.val_choices()
     if not chosen:
         return "No seed has finished.", ""
-    metric, best = ranking.headline().name("test"), chosen[0]
+    metric = ranking.headline().name("test")
+    best = chosen[0]
     choices = [f"{names[result]} {said}." for result in chosen[:2] if (said := val_standing(result))]
     if len(chosen) == 1:
         finding = f"{names[best]} has a {metric} of {best.auc('test').mean:.1f}."
@@ -42,7 +46,7 @@ def _trust(chosen: Sequence[ResultSet], names: Mapping[ResultSet, str]) -> str:
 
 
 def _over_images(chosen: Sequence[ResultSet], names: Mapping[ResultSet, str]) -> str:
-    """For a lead that the table does not show as a tie."""
+    """Tests a lead that is not a tie over seeds against the noise of the test images too."""
     first, second = chosen[:2]
     try:
         comparison = compare_two(

@@ -1,4 +1,4 @@
-"""`table --layout paper`."""
+"""Tests of `table --layout paper`."""
 
 import io
 import re
@@ -125,7 +125,7 @@ def test_other_protocols_join_as_labelled_blocks(figures):
     assert "training and model selection are unknown" in text
 
 
-def test_a_protocol_that_differs_between_datasets_is_said():
+def test_a_protocol_that_differs_between_datasets_is_described():
     put("a", 0, changes=on("one")), put("a", 0, changes={**on("two"), "settings/protocol/views": 0})
     text = markdown(*PAPER)
     assert "2 views, words: w.txt on one; " in text and "no augmentation, words: w.txt on two" in text
