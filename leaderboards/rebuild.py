@@ -16,7 +16,7 @@ from czsl_bench.records import pack_files
 from czsl_bench.records.scanning import scan, unequal_copies
 from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.render import written
+from czsl_bench.reporting.render import render_tables
 from czsl_bench.reporting.tables import Cell, Heading, Style, Table
 from czsl_bench.verification.outcomes import LEVELS
 from czsl_bench.verification.verifying import verify
@@ -67,7 +67,7 @@ def page(folders: list[Path], levels: dict[str, str]) -> str:
     with tempfile.TemporaryDirectory() as no_runs:
         board = Leaderboard.read(Path(no_runs), opened_packs=folders)
     tables = [with_levels(table, levels) for table in Layout(board, Style()).tables()]
-    return f"{INTRODUCTION}{legend}\n{written(tables, 'markdown')}"
+    return f"{INTRODUCTION}{legend}\n{render_tables(tables, 'markdown')}"
 
 
 @click.command(help=__doc__)

@@ -58,7 +58,7 @@ def inspect(
     their answers under the same photos.
     """
     from czsl_bench.records.run_argument import select
-    from czsl_bench.reporting.cards import Cards
+    from czsl_bench.reporting.installed_cards import Cards
 
     wanted = [runs] if os.path.exists(runs) else [name.strip() for name in runs.split(",")]
     if method_file and len(wanted) > 1:

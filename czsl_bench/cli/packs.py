@@ -44,7 +44,7 @@ def pack(
     from czsl_bench.console import say
     from czsl_bench.inference.packing import with_parents, write_pack
     from czsl_bench.records.run_argument import select
-    from czsl_bench.reporting.marks import val_standing
+    from czsl_bench.reporting.marks import val_rank_remark
     from czsl_bench.reporting.pack_readme import pack_readme
 
     outputs.require_replaceable(output, "pack", force)
@@ -61,7 +61,7 @@ def pack(
         first = experiment.results[0]
         if experiment.is_parent:
             say(f"The pack also holds the parent {first.method} {first.identity}.")
-        elif standing := val_standing(first):
+        elif standing := val_rank_remark(first):
             say(f"The pack holds {first.method} {first.identity}, which {standing}.")
         if len(experiment.seeds) < len(experiment.finished) or (first.missing and not experiment.is_parent):
             say(f"Warning: the pack lacks some seeds of {first.method}, so `verify` will fail it.", "yellow")

@@ -149,7 +149,7 @@ def table(
     if not output and kind == "terminal" and Console().is_terminal:
         terminal.show(breakdowns(board, by, style) if by else Layout(board, style).tables(), Console())
     else:
-        text = render.written(breakdowns(board, by, style), kind) if by else render.render(board, kind, style)
+        text = render.render_tables(breakdowns(board, by, style), kind) if by else render.render(board, kind, style)
         if output:
             write_atomically(output, text)
         else:
@@ -165,7 +165,7 @@ def table(
 
 
 def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], styling: dict[str, Any]) -> "Style":
-    from czsl_bench.reporting.layout.quoted import fitting
+    from czsl_bench.reporting.layout.quoted import matching_quotes
     from czsl_bench.reporting.tables import Style
 
     labels = {key.strip(): text.strip() for key, _, text in (label.partition("=") for label in labelled)}
@@ -173,7 +173,7 @@ def _style(board: "Leaderboard", quoted: list[str], labelled: Sequence[str], sty
         raise UserError("--label takes KEY=TEXT, such as train.lr='Learning rate'.")
     if styling["average"]:
         styling["layout"] = "paper"
-    return Style(**styling, quotes=fitting(board, quoted), labels=labels)
+    return Style(**styling, quotes=matching_quotes(board, quoted), labels=labels)
 
 
 @click.command()

@@ -92,12 +92,14 @@ def _table(board: Leaderboard, ranking: Ranking, by: str, style: Style) -> Table
             lines.append(Line(by, printable(name), "", [Cell(str(images[at]), int(images[at])), *cells]))
     headings = [Heading("images", "Images")]
     for result, name in names.items():
-        headings.append(Heading(f"{name}/accuracy@{k}", printable(f"{board.titled(result)} {signs([result])}".strip())))
+        headings.append(
+            Heading(f"{name}/accuracy@{k}", printable(f"{board.display_name(result)} {signs([result])}".strip()))
+        )
     notes = [f"Cells give the percent of test images whose pair is in the top {k}, at the bias that val chose."]
     if by == "frequency":
         notes.append("Head, middle and tail are thirds of the attributes, from the most training images to the fewest.")
     notes += on_marks(
-        {result: Place(board.family(result), board.titled(result), "", ranking.dataset) for result in names}
+        {result: Place(board.family(result), board.display_name(result), "", ranking.dataset) for result in names}
     )
     protocol = printable(ranking.description())
     body = [Block("", protocol, lines)]

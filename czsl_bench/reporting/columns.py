@@ -131,7 +131,7 @@ _COSTS = (
 COSTS = {cost.key: cost for cost in _COSTS}
 
 
-def measured(record: Record, key: str) -> float | None:
+def seed_value(record: Record, key: str) -> float | None:
     """Returns one seed's metric or cost, or None if the record lacks it."""
     if key not in COSTS:
         return metric_of(record, key)
@@ -146,7 +146,7 @@ def seeds_of(result: ResultSet, key: str) -> Seeds:
     """
     if key not in COSTS:
         return result.metric(key)
-    values = [value for record in result.records.values() if (value := measured(record, key)) is not None]
+    values = [value for record in result.records.values() if (value := seed_value(record, key)) is not None]
     return Seeds(values if len(values) == len(result.records) or COSTS[key].of_inference else [])
 
 

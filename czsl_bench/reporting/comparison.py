@@ -16,8 +16,8 @@ from czsl_bench.records.result_set import ResultSet, differences, grouped
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.columns import Column
+from czsl_bench.reporting.compare_arguments import finished_matching, select_one
 from czsl_bench.reporting.leaderboard import Leaderboard
-from czsl_bench.reporting.selection import finished_matching, the_one
 
 Couple = tuple[ResultSet, ResultSet]
 _COMPARABLE = [
@@ -92,8 +92,8 @@ class Comparison:
     def differences(self) -> dict[str, list[Any]]:
         """Both experiments' values of each mark and each condition in which they differ."""
         values = [marks.values([side]) for side in self.sides]
-        unlike = [key for key in differing(values) if key not in (*_COUNTED, "margin_effect")]
-        found = {key: [own[key] for own in values] for key in unlike}
+        differing_keys = [key for key in differing(values) if key not in (*_COUNTED, "margin_effect")]
+        found = {key: [own[key] for own in values] for key in differing_keys}
         for key in self._differing_conditions:
             conditions = [side.conditions.get(key) for side in self.sides]
             found[key] = json.loads(json.dumps(conditions, default=str))
@@ -119,7 +119,7 @@ class Comparison:
         sentences = [self._finding()]
         if self.first.method != self.second.method:
             sentences += [
-                f"{self.label(side)} {remark}." for side in self.sides if (remark := marks.val_standing(side))
+                f"{self.label(side)} {remark}." for side in self.sides if (remark := marks.val_rank_remark(side))
             ]
         if late := [self.label(side) for side in self.sides if side.still_improving]:
             sentences.append(f"Still improving {marks.IMPROVING}, so more epochs may change this: {', '.join(late)}.")
@@ -196,8 +196,8 @@ class Comparison:
             lines.append(
                 f"  The protocols differ ({', '.join(self.protocol_differences)}), so the method is not the only cause."
             )
-        if unlike := list(self._difference_lines()):
-            lines += ["  What differs:", *(f"    {line}" for line in unlike)]
+        if described := list(self._difference_lines()):
+            lines += ["  What differs:", *(f"    {line}" for line in described)]
         advice = self.advice() if self.asked_size or not self.better else None
         return [*lines, *(f"  {sentence}" for sentence in (self.verdict(), advice) if sentence)]
 
@@ -227,7 +227,7 @@ def _against_all(board: Leaderboard, first: str) -> list[Couple]:
     couples: dict[frozenset[ResultSet], Couple] = {}
     chosen = {result for ranking in board.rankings for result in ranking.val_choices()}
     for own in grouped(mine, lambda result: result.protocol_key).values():
-        one = the_one(own, first)
+        one = select_one(own, first)
         for other in board.results:
             competes = other in chosen or (other.method == one.method and other.records)
             if competes and other is not one and _are_comparable(one, other):
@@ -245,12 +245,12 @@ def _against_one(board: Leaderboard, first: str, second: str) -> list[Couple]:
     couples = []
     for protocol, own in grouped(mine, _protocol_of).items():
         if competitors := [result for result in theirs if _protocol_of(result) == protocol]:
-            couples.append((the_one(own, first), the_one(competitors, second)))
+            couples.append((select_one(own, first), select_one(competitors, second)))
     done = {_test_of(result) for result, _ in couples}
     for test, own in grouped(mine, _test_of).items():
         competitors = [result for result in theirs if _test_of(result) == test]
         if competitors and test not in done and (not done or len(own) == len(competitors) == 1):
-            couples.append((the_one(own, first), the_one(competitors, second)))
+            couples.append((select_one(own, first), select_one(competitors, second)))
     return couples
 
 

@@ -14,9 +14,9 @@ from czsl_bench.records.headline import Headline
 from czsl_bench.records.result_set import LAST_STAGE, READS, ResultSet, differences, grouped
 from czsl_bench.records.run_argument import BY_VAL, chosen_on_val, followed, matching
 from czsl_bench.records.scanning import scan, unequal_copies
-from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.filtering import filter_where
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.labels import Label, labels_of, methods_and_variants
-from czsl_bench.reporting.where import kept_where
 
 # The description of a protocol leaves these settings out while they have their default values.
 _OPTIONAL_PHRASES = {
@@ -43,7 +43,9 @@ class Ranking:
 
     dataset: str
     results: list[ResultSet]
-    unlike: list[str] = field(default_factory=list)  # the keys of `protocol` in which the dataset's rankings differ
+    differing_keys: list[str] = field(
+        default_factory=list
+    )  # the keys of `protocol` in which the dataset's rankings differ
 
     @property
     def run(self) -> Run:
@@ -91,7 +93,7 @@ class Ranking:
     @property
     def differences(self) -> list[str]:
         """The conditions in which this ranking differs from the dataset's other rankings, in words."""
-        return [text for key in self.unlike if (text := describe(key, self._condition(key)))]
+        return [text for key in self.differing_keys if (text := describe(key, self._condition(key)))]
 
     @cached_property
     def phrases(self) -> dict[str, str]:
@@ -104,9 +106,9 @@ class Ranking:
             phrases |= self._training_phrases()
         if protocol.get("filtered"):
             phrases["filtered"] = "several true attributes"
-        if "split" in self.unlike:
+        if "split" in self.differing_keys:
             phrases["split"] = f"split: {self._condition('split')}"
-        if "k" in self.unlike:
+        if "k" in self.differing_keys:
             phrases["k"] = f"top {protocol['k']}"
         if not protocol["imported"]:
             remaining = [key for key in protocol if key not in phrases and key not in _IN_OTHER_PHRASES]
@@ -147,7 +149,7 @@ class Leaderboard:
 
     rankings: list[Ranking]
     labels: dict[ResultSet, Label]
-    asked: dict[ResultSet, int]  # each experiment's position in the order that the user gave
+    user_order: dict[ResultSet, int]  # each experiment's position in the order that the user gave
     scanned: list[ResultSet]  # all experiments that were found, including those that the options left out
     problems: list[str]
     unfinished: Sequence[ResultSet] = ()  # the experiments on its datasets that have no finished seed
@@ -178,11 +180,18 @@ class Leaderboard:
             )
         datasets = [dataset] if isinstance(dataset, str) else list(dataset or ())
         names = dataset_names(results, datasets)
-        results = kept_where([result for result in results if _split_of(result) in names], where)
-        asked = _asked_order(results, methods)
-        results = [result for result in results if not methods or result in asked]
+        results = filter_where([result for result in results if _split_of(result) in names], where)
+        user_order = _asked_order(results, methods)
+        results = [result for result in results if not methods or result in user_order]
         unfinished = [each for each in found.experiments if not each.records and _split_of(each) in names]
-        return cls(ranked(results, names, datasets, asked), _labels(results), asked, scanned, problems, unfinished)
+        return cls(
+            build_rankings(results, names, datasets, user_order),
+            _labels(results),
+            user_order,
+            scanned,
+            problems,
+            unfinished,
+        )
 
     @property
     def results(self) -> list[ResultSet]:
@@ -196,7 +205,7 @@ class Leaderboard:
     def cards(self) -> Cards:
         return Cards()
 
-    def titled(self, result: ResultSet) -> str:
+    def display_name(self, result: ResultSet) -> str:
         """Returns the experiment's name, with the title from its method's card in place of the method's name."""
         return self.labels[result].text(self.cards.title)
 
@@ -219,24 +228,24 @@ class Leaderboard:
         return list(dict.fromkeys(key for own in several for key in differences(own) if key in own[0].settings))
 
 
-def ranked(
+def build_rankings(
     results: Sequence[ResultSet],
     names: Mapping[tuple[str, int], str],
     datasets: Sequence[str],
-    asked: Mapping[ResultSet, int],
+    user_order: Mapping[ResultSet, int],
 ) -> list[Ranking]:
     """Groups experiments into rankings.
 
-    `names` comes from `dataset_names`. `datasets` and `asked` give the order, if the user chose one.
+    `names` comes from `dataset_names`. `datasets` and `user_order` give the order, if the user chose one.
     """
     rankings = [
-        Ranking(names[_split_of(own[0])], _in_order(own, asked))
+        Ranking(names[_split_of(own[0])], _in_order(own, user_order))
         for own in grouped(results, lambda result: result.protocol_key).values()
     ]
     for peers in grouped(rankings, lambda ranking: (ranking.dataset, ranking.protocol["imported"])).values():
-        unlike = differing([peer.protocol for peer in peers])
+        differing_keys = differing([peer.protocol for peer in peers])
         for ranking in peers:
-            ranking.unlike = unlike
+            ranking.differing_keys = differing_keys
     rankings.sort(key=lambda ranking: (ranking.kind, ranking.description()))
     rankings.sort(key=lambda ranking: datasets.index(ranking.dataset) if datasets else ranking.dataset)
     return rankings
@@ -253,7 +262,7 @@ def _add_choices_of_packs(results: Sequence[ResultSet], folders: Sequence[Path])
             result.val_rank, result.alternatives = choice
 
 
-def _in_order(results: Sequence[ResultSet], asked: Mapping[ResultSet, int]) -> list[ResultSet]:
+def _in_order(results: Sequence[ResultSet], user_order: Mapping[ResultSet, int]) -> list[ResultSet]:
     """Keeps a method's experiments together, sorted by val.
 
     Methods are sorted by the test AUC of their best experiment on val.
@@ -261,10 +270,10 @@ def _in_order(results: Sequence[ResultSet], asked: Mapping[ResultSet, int]) -> l
 
     def place(own: list[ResultSet]) -> tuple[int, float, str]:
         first = own[0]
-        return asked.get(first, 0), -first.auc("test").mean if first.records else 1, first.method
+        return user_order.get(first, 0), -first.auc("test").mean if first.records else 1, first.method
 
     by_val = sorted(results, key=lambda result: result.val_order)
-    groups = grouped(by_val, lambda result: (asked.get(result, 0), result.method))
+    groups = grouped(by_val, lambda result: (user_order.get(result, 0), result.method))
     return [result for own in sorted(groups.values(), key=place) for result in own]
 
 

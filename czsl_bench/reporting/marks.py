@@ -28,7 +28,7 @@ class Mark:
     read: Callable[[ResultSet], Any] | None = None
     detail: Callable[[ResultSet], str] | None = None  # `meaning` with this experiment's own values; empty for no note
     warns: bool = False  # print the note even if every experiment has the mark, as for a mark with a sign
-    joined: Callable[[list[Any]], Any] = max  # combines the values for a row that covers several datasets
+    combine: Callable[[list[Any]], Any] = max  # combines the values for a row that covers several datasets
     field: str = ""  # the field of Marks that it is read from, if that is not `key`
 
     def value(self, result: ResultSet) -> Any:
@@ -178,7 +178,7 @@ _MARKS = (
         read=_declared,
         detail=lambda result: _if(result.run.declared, f"declared {_declared(result)} (not checked)"),
         warns=True,
-        joined=_listed,
+        combine=_listed,
     ),
     Mark(
         "trained_elsewhere",
@@ -194,7 +194,7 @@ _MARKS = (
         r"$\rightarrow$",
         _init_from,
         _started_from,
-        joined=_listed,
+        combine=_listed,
     ),
     Mark(
         "parent_protocol",
@@ -202,7 +202,7 @@ _MARKS = (
         read=lambda result: result.protocol.get("parent"),
         detail=_parents_protocol,
         warns=True,
-        joined=_listed,
+        combine=_listed,
     ),
     Mark("closed_vocabulary", "could not name the words that only val and test have", "∅", r"$\emptyset$"),
     Mark("test_time", "adapted to the val and test images"),
@@ -215,7 +215,7 @@ _MARKS = (
     ),
     Mark("tuned_trials", "had a search for settings on val", "‡", r"\ddag{}", _budget("trials"), _tuned, field="tuned"),
     Mark("tuned_epochs", read=_budget("epochs")),
-    Mark("tuned_origin", read=_budget("origin"), joined=_listed),
+    Mark("tuned_origin", read=_budget("origin"), combine=_listed),
     Mark(
         "trained",
         "had nothing to train, and ran once",
@@ -244,7 +244,7 @@ _MARKS = (
         "read more of the backbone than its pooled feature",
         read=lambda result: result.marks.reads_from_backbone and list(result.marks.reads_from_backbone),
         detail=_reads,
-        joined=_union,
+        combine=_union,
     ),
     Mark(
         "own_network",
@@ -257,7 +257,7 @@ _MARKS = (
         "borrowed_preset",
         "used a preset from another dataset",
         read=lambda result: result.run.borrowed_preset,
-        joined=_listed,
+        combine=_listed,
     ),
     Mark(
         "shared_images",
@@ -265,14 +265,14 @@ _MARKS = (
         read=lambda result: result.shared_images,
         detail=_shared_images,
         warns=True,
-        joined=sum,
+        combine=sum,
     ),
     Mark(
         "unseen_in_training",
         "trained on images in which an unseen pair also shows",
         detail=_unseen_in_training,
         warns=True,
-        joined=sum,
+        combine=sum,
     ),
     Mark("rows_of_method", read=lambda result: result.alternatives),
     Mark("val_rank", read=lambda result: result.val_rank),
@@ -282,7 +282,7 @@ _MARKS = (
         "!",
         read=lambda result: result.failed,
         detail=lambda result: _if(result.failed, f"failed on {_seeds(result.failed)}"),
-        joined=_union,
+        combine=_union,
     ),
     Mark(
         "missing",
@@ -290,7 +290,7 @@ _MARKS = (
         "?",
         read=lambda result: result.missing,
         detail=lambda result: _if(result.missing, f"did not finish {_seeds(result.missing)}"),
-        joined=_union,
+        combine=_union,
     ),
 )
 MARKS = {mark.key: mark for mark in _MARKS}
@@ -306,11 +306,11 @@ def values(results: Sequence[ResultSet]) -> dict[str, Any]:
     found = {}
     for mark in _MARKS:
         known = [value for result in results if (value := mark.value(result)) is not None]
-        found[mark.key] = mark.joined(known) if known else None
+        found[mark.key] = mark.combine(known) if known else None
     return found
 
 
-def val_standing(result: ResultSet) -> str:
+def val_rank_remark(result: ResultSet) -> str:
     """Describes an experiment's val rank among its method's experiments. The text is empty if there are no others."""
     if result.alternatives == 1:
         return ""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from czsl_bench.errors import printable
 from czsl_bench.evaluation.metrics import METRICS
 from czsl_bench.records.result_set import ResultSet, grouped, title
-from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.marks import MARKS, val_standing
+from czsl_bench.reporting.marks import MARKS, val_rank_remark
 from czsl_bench.version import __version__
 
 _SHOWN = (("val", "auc"), ("test", "auc"), ("test", "hm"), ("test", "seen"), ("test", "unseen"))
@@ -65,5 +65,5 @@ def _results(result: ResultSet) -> list[str]:
         values = result.metric(f"{split}_{headline.key(metric)}")
         spread = "" if values.std is None else f" ± {values.std:.1f}"
         lines.append(f"  {headline.name(split, METRICS[metric].heading):24}{values.mean:5.1f}{spread}")
-    remarks = [("", val_standing(result)), *((mark.sign, mark.remark(result)) for mark in MARKS.values())]
+    remarks = [("", val_rank_remark(result)), *((mark.sign, mark.remark(result)) for mark in MARKS.values())]
     return lines + [f"{sign} This experiment {remark}.".lstrip() for sign, remark in remarks if remark]

@@ -12,9 +12,9 @@ from czsl_bench.errors import UserError, closest, suggestion
 from czsl_bench.evaluation.metrics import METRICS
 from czsl_bench.reporting.columns import METRIC_KEYS, OPTIONAL_METRIC_KEYS
 
-_SHIPPED = Path(__file__).with_name("published.csv")
+_BUILT_IN_FILE = Path(__file__).with_name("published.csv")
 _TEXT_COLUMNS = ("method", "dataset", "world", "source", "protocol", "backbone")
-_SHIPPED_COLUMNS = (*_TEXT_COLUMNS, "title", "run_as")
+_BUILT_IN_COLUMNS = (*_TEXT_COLUMNS, "title", "run_as")
 _KEYS = {*METRIC_KEYS, *OPTIONAL_METRIC_KEYS}
 _NO_NUMBER = ("", "-", "–", "—", "n/a", "na")
 _MAX_ROWS = 10_000
@@ -30,13 +30,13 @@ class Quote:
     world: str
     source: str
     protocol: str
-    figures: Mapping[str, float]  # by their JSON keys; a key without @k means the dataset's k
+    metrics: Mapping[str, float]  # by their JSON keys; a key without @k means the dataset's k
     run_as: str = ""  # the method whose authors' protocol produced these results, if it is known
     place: str = field(default="", compare=False)  # its file and line, if it is from the user's own file
 
-    def figure(self, key: str, k: int) -> float | None:
+    def metric(self, key: str, k: int) -> float | None:
         """Returns the quoted value of a metric, or None. `k` is the dataset's k."""
-        return self.figures.get(key, self.figures.get(key.removesuffix(f"@{k}")))
+        return self.metrics.get(key, self.metrics.get(key.removesuffix(f"@{k}")))
 
     @property
     def origin(self) -> str:
@@ -45,9 +45,9 @@ class Quote:
 
 
 @functools.cache
-def shipped() -> list[Quote]:
+def built_in_quotes() -> list[Quote]:
     """Returns the published results that come with czsl-bench."""
-    return read_quotes(_SHIPPED)
+    return read_quotes(_BUILT_IN_FILE)
 
 
 def chosen_quotes(wanted: Sequence[str]) -> list[Quote]:
@@ -59,10 +59,10 @@ def chosen_quotes(wanted: Sequence[str]) -> list[Quote]:
     for name in wanted:
         if name.lower().endswith((".csv", ".tsv", ".txt")) or os.path.isfile(name):
             quotes += read_quotes(Path(name).expanduser())
-        elif found := [quote for quote in shipped() if tidy(name) in (quote.method, tidy(quote.title), "all")]:
+        elif found := [quote for quote in built_in_quotes() if tidy(name) in (quote.method, tidy(quote.title), "all")]:
             quotes += found
         else:
-            hint = suggestion(name, {quote.method for quote in shipped()})
+            hint = suggestion(name, {quote.method for quote in built_in_quotes()})
             raise UserError(f"No published results come with '{name}'. {hint} To quote others, give a CSV file.")
     return list({id(quote): quote for quote in quotes}.values())
 
@@ -70,9 +70,9 @@ def chosen_quotes(wanted: Sequence[str]) -> list[Quote]:
 def read_quotes(path: Path) -> list[Quote]:
     """Reads a CSV file of quoted results. Raises UserError for any column or row that would not be used."""
     table = read_csv(path, ["method", "dataset"], lambda _: False)
-    is_built_in = path == _SHIPPED
+    is_built_in = path == _BUILT_IN_FILE
     names = [tidy(cell) for cell in table.header]
-    metric_keys = _metric_columns(table, _SHIPPED_COLUMNS if is_built_in else _TEXT_COLUMNS)
+    metric_keys = _metric_columns(table, _BUILT_IN_COLUMNS if is_built_in else _TEXT_COLUMNS)
     quotes: dict[tuple[str, ...], Quote] = {}
     for line, cells in table.rows:
         row = dict(zip(names, cells, strict=True))

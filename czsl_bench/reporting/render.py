@@ -8,13 +8,13 @@ from typing import Any
 from rich.console import Console
 
 from czsl_bench.reporting import terminal
-from czsl_bench.reporting.cards import Cards
-from czsl_bench.reporting.dicts import experiment_dicts
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.markup.csv import as_csv
 from czsl_bench.reporting.markup.latex import latex
 from czsl_bench.reporting.markup.markdown import markdown
+from czsl_bench.reporting.result_dicts import experiment_dicts
 from czsl_bench.reporting.tables import Style, Table
 
 
@@ -41,10 +41,10 @@ def render(board: Leaderboard, kind: str, style: Style) -> str:
         from czsl_bench.reporting.report.page import html  # matplotlib is slow to import
 
         return html(board, style)
-    return written(Layout(board, style).tables(), kind)
+    return render_tables(Layout(board, style).tables(), kind)
 
 
-def written(tables: Sequence[Table], kind: str) -> str:
+def render_tables(tables: Sequence[Table], kind: str) -> str:
     """Returns tables that are already built in the format `kind`, which may be any format but html."""
     if kind in ("json", "csv"):
         dicts = [{"dataset": table.title, **line} for table in tables for line in table.as_dicts()]

@@ -295,8 +295,8 @@ def _dataset_settings(settings: Mapping[str, Any] | None) -> "UserSettings":
 def _frame(runs: Path, dataset: Datasets, per_seed: bool, identities: Collection[str] | None) -> "DataFrame":
     from pandas import DataFrame
 
-    from czsl_bench.reporting.dicts import experiment_dicts, seed_dicts
     from czsl_bench.reporting.leaderboard import Leaderboard
+    from czsl_bench.reporting.result_dicts import experiment_dicts, seed_dicts
 
     board = Leaderboard.read(runs, dataset, identities=identities)
     for problem in board.problems:

@@ -11,7 +11,7 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.reporting.quotes import shipped
+from czsl_bench.reporting.quotes import built_in_quotes
 from support import PLUGIN, plan, write
 
 METHODS = ["ade", "canet", "cot", "ivr", "visprod"]
@@ -49,7 +49,7 @@ def test_every_protocol_that_the_suite_runs_is_valid_and_has_the_authors_preset(
     for name in METHODS:
         card = registry.method_card(registry.methods()[name][0])
         assert (
-            {quote.dataset for quote in shipped() if quote.method == name}
+            {quote.dataset for quote in built_in_quotes() if quote.method == name}
             <= card.authors_protocol.keys()
             <= set(suite["datasets"])
         )

@@ -6,9 +6,9 @@ from czsl_bench.config.cards import DatasetCard
 from czsl_bench.config.precedence import UserSettings
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.plugin import Plugin
-from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import METRIC_KEYS
-from czsl_bench.reporting.quotes import chosen_quotes, shipped
+from czsl_bench.reporting.installed_cards import Cards
+from czsl_bench.reporting.quotes import built_in_quotes, chosen_quotes
 from czsl_bench.sweeps.suites import make_sweep_spec
 from support import SEVEN, SHARED, SUITES, needs_shared
 
@@ -26,7 +26,9 @@ def test_the_suite_of_the_oadis_paper_runs_its_tables_under_its_protocol():
     spec = make_sweep_spec([], [], {}, suite=SUITES / "oadis-paper.toml")
     assert sorted(spec.methods) == SEVEN
     for name in SEVEN:
-        assert set(spec.datasets) == {q.dataset for q in shipped() if q.method == name and q.source.startswith("Saini")}
+        assert set(spec.datasets) == {
+            q.dataset for q in built_in_quotes() if q.method == name and q.source.startswith("Saini")
+        }
         for dataset in spec.datasets:
             papers = protocol_of("oadis", dataset, UserSettings.load({"authors_protocol": True}))
             assert protocol_of(name, dataset, spec.config) == papers
@@ -44,7 +46,7 @@ def test_every_preset_and_space_is_valid():
 
 def test_published_figures_are_possible():
     assert not any(card_of(name).published for name in registry.methods())
-    for figures in (quote.figures for quote in shipped()):
+    for figures in (quote.metrics for quote in built_in_quotes()):
         assert figures.keys() <= set(METRIC_KEYS)
         for k in (1, 3):
             if {f"test_{name}@{k}" for name in ("auc", "hm", "seen", "unseen")} <= figures.keys():
@@ -57,7 +59,7 @@ def test_the_shipped_table_holds_the_published_figures():
     rows = list(csv.DictReader((SHARED / "spec" / "published.csv").read_text().splitlines()))
     assert {row["method"] for row in rows} == set(SEVEN)
     for row in rows:
-        figures = Cards().published(row["dataset"], "closed")[row["method"]].figures
+        figures = Cards().published(row["dataset"], "closed")[row["method"]].metrics
         k = 3 if row["dataset"] == "vaw-czsl" else 1
         assert figures == {
             key if "@" in key else f"test_{key}@{k}": float(value) for key, value in list(row.items())[2:-1] if value
@@ -69,6 +71,6 @@ def test_the_shipped_table_holds_the_published_figures():
             for quote in chosen_quotes([{"CLIP": "zero-shot", "DFSP (t2i)": "dfsp"}.get(row["method"], row["method"])])
             if (quote.dataset, quote.world) == (row["dataset"], row["world"])
         ]
-        assert quote.figures == {
+        assert quote.metrics == {
             f"test_{key}@1": float(row[key]) for key in ("seen", "unseen", "hm", "auc") if row[key]
         }

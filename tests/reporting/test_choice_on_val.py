@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.report import plots
 from made_up_runs import markdown, put, put_scored, rows

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import czsl_bench
 from czsl_bench.records.scanning import scan
-from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.pack_readme import pack_readme

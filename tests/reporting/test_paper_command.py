@@ -12,7 +12,7 @@ import pytest
 from czsl_bench.config.cards import MethodCard
 from czsl_bench.errors import UserError
 from czsl_bench.records.experiment_names import SuiteRun, move_names
-from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.paper.bibliography import bibliography, citation_key
 from czsl_bench.sweeps.suite_file import Suite, as_key, cells_of
 from made_up_runs import on, put, put_scored

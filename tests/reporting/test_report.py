@@ -14,12 +14,12 @@ from matplotlib.figure import Figure
 
 from czsl_bench.plotting import plain_text
 from czsl_bench.records.stored_metrics import OTHER
-from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import COSTS, METRIC_KEYS
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.report import confusion, plots
 from czsl_bench.reporting.report.panels import figure_of
-from czsl_bench.reporting.report.verdict import verdict
+from czsl_bench.reporting.report.winner import verdict
 from made_up_runs import IMPORTED, NASTY, on, put, put_scored, rows
 from support import invoke, needs_programs, write
 

@@ -45,17 +45,17 @@ class Entry:
 
 def conflicts(one: ResultSet, other: ResultSet) -> list[str]:
     """Returns the conditions in which a method's experiments on two datasets differ, beyond what presets explain."""
-    unlike = differences([one, other])
-    settings = [key for key in unlike if key.startswith(("train.", "method."))]
+    differing_keys = differences([one, other])
+    settings = [key for key in differing_keys if key.startswith(("train.", "method."))]
     if one.marks.changed is None or other.marks.changed is None:  # their records do not say what the user set
         same_preset = one.run.settings.preset == other.run.settings.preset
         keys = settings if same_preset and not (one.marks.tuned or other.marks.tuned) else []
     else:
         keys = [key for key in settings if key in (*one.marks.changed, *other.marks.changed)]
-    if "source" in unlike and (not one.run.content.code or one.run.content.code != other.run.content.code):
+    if "source" in differing_keys and (not one.run.content.code or one.run.content.code != other.run.content.code):
         keys.append("source")
     has_versions = one.run.format == other.run.format > 1 or min(one.run.format, other.run.format) > 2
-    if "version" in unlike and (one.marks.outdated != other.marks.outdated or has_versions):
+    if "version" in differing_keys and (one.marks.outdated != other.marks.outdated or has_versions):
         keys.append("version")
     return keys
 
@@ -100,7 +100,7 @@ def entries(rankings: Sequence[Ranking], board: Leaderboard) -> list[Entry]:
         chain(*found.values()), key=lambda entry: fmean(relative_rank[result] for result in entry.results.values())
     )
     by_method = grouped(by_rank, lambda entry: entry.first.method)
-    return sorted(chain(*by_method.values()), key=lambda entry: board.asked.get(entry.first, 0))
+    return sorted(chain(*by_method.values()), key=lambda entry: board.user_order.get(entry.first, 0))
 
 
 def _label(ranking: Ranking) -> list[str]:
@@ -137,7 +137,7 @@ def _phrases(block: Sequence[Ranking]) -> dict[str, str]:
     }
 
 
-def joined(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
+def labelled_blocks(rankings: Sequence[Ranking]) -> dict[str, list[Ranking]]:
     """Returns the blocks by their labels. A label names only as much of the protocol as distinguishes its block."""
     kinds = grouped(rankings, lambda each: (each.kind, each.world))
     labelled: dict[str, list[Ranking]] = {}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from czsl_bench.errors import count, printable
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.reporting import marks
-from czsl_bench.reporting.cards import OTHER_SPLIT
 from czsl_bench.reporting.columns import FILTERED
+from czsl_bench.reporting.installed_cards import OTHER_SPLIT
 from czsl_bench.reporting.layout import blocks, notes, quoted
 from czsl_bench.reporting.layout.cells import column_cells, mean_ranks
 from czsl_bench.reporting.layout.slots import MEAN_RANK, SEEDS, Slot, Slots
@@ -32,7 +32,7 @@ class Layout:
     def tables(self) -> list[Table]:
         """Returns one table for each ranking, or a single table in the paper layout."""
         if self.paper:
-            return [self._table(self.board.rankings, blocks.joined(self.board.rankings))]
+            return [self._table(self.board.rankings, blocks.labelled_blocks(self.board.rankings))]
         return [self._table([ranking], {"": [ranking]}) for ranking in self.board.rankings]
 
     def entries(self, rankings: Sequence[Ranking]) -> Sequence[blocks.Entry]:
@@ -43,9 +43,9 @@ class Layout:
         """Returns the name under which a note refers to all experiments of this experiment's method."""
         return self.title(result.method)
 
-    def standings(self, places: notes.Places) -> list[str]:
+    def val_rank_notes(self, places: notes.Places) -> list[str]:
         """Returns notes on the val rank of experiments whose method has others that the table does not show."""
-        return notes.on_standing(notes.hiding_others(places), places)
+        return notes.on_val_rank(notes.with_hidden_alternatives(places), places)
 
     def _table(self, rankings: Sequence[Ranking], groups: dict[str, list[Ranking]]) -> Table:
         entries = {label: self.entries(group) for label, group in groups.items()}
@@ -71,8 +71,8 @@ class Layout:
         explanations = notes.on_cells(
             [cell for block in body for line in block.lines for cell in line.cells], self.style, seeds
         )
-        explanations += notes.on_choice(entries.values(), places, self.board.asked, self.style)
-        remarks = [*explanations, *self.standings(places)]
+        explanations += notes.on_choice(entries.values(), places, self.board.user_order, self.style)
+        remarks = [*explanations, *self.val_rank_notes(places)]
         remarks += notes.on_marks(places) + notes.on_columns(slots, places)
         if len(groups) > 1:
             remarks += notes.on_blocks(groups, protocols)
@@ -89,7 +89,7 @@ class Layout:
         body += from_papers
         if self.style.published:
             published, papers = quoted.published(datasets, worlds, sources, self.cards, self.title)
-            leads, departures = self._leads(placed, places, slots)
+            leads, departures = self._differences_from_published(placed, places, slots)
             if published and not leads and not all(ranking.run.published_split for ranking in rankings):
                 departures = [f"Unlike the published runs: {OTHER_SPLIT}."]
             remarks += [*papers, *departures] or ["No published results are known for these columns."]
@@ -107,7 +107,7 @@ class Layout:
         )
 
     def _lines(self, entries: Sequence[blocks.Entry], slots: Sequence[Slot]) -> list[Line]:
-        columns = [column_cells(entries, slot, self.style, self.board.asked) for slot in slots]
+        columns = [column_cells(entries, slot, self.style, self.board.user_order) for slot in slots]
         if self.style.mean_rank:
             ranked = [slot.column.kind == "metric" and not slot.is_mean for slot in slots]
             ranks = mean_ranks([column for column, counts in zip(columns, ranked, strict=True) if counts])
@@ -122,7 +122,9 @@ class Layout:
             lines.append(Line(entry.first.method, name, marks.signs(results), list(cells), results))
         return lines
 
-    def _leads(self, placed: Placed, places: notes.Places, slots: Sequence[Slot]) -> tuple[list[Line], list[str]]:
+    def _differences_from_published(
+        self, placed: Placed, places: notes.Places, slots: Sequence[Slot]
+    ) -> tuple[list[Line], list[str]]:
         """Returns the rows of our means minus the published results, and notes on how the runs differ."""
         lines = []
         compared: dict[ResultSet, str] = {}
@@ -132,14 +134,14 @@ class Layout:
                 lead = None
                 dataset = next(iter(slot.sources), None)
                 if dataset in entry.results and not slot.is_mean:
-                    lead = self.cards.lead(entry.results[dataset], dataset, slot.column.key)
+                    lead = self.cards.difference_from_published(entry.results[dataset], dataset, slot.column.key)
                     if lead is not None:
                         compared[entry.results[dataset]] = dataset
                 blank = Cell() if slot.sources else Cell("")
                 cells.append(blank if lead is None else Cell(f"{lead:+z.1f}", lead))
             if any(cell.value is not None for cell in cells):
                 lines.append(Line(entry.first.method, printable(entry.name(self.title) + block), "", cells))
-        return lines, notes.on_departures(compared, places, self.cards)
+        return lines, notes.on_published_differences(compared, places, self.cards)
 
 
 def _in_block(label: str) -> str:

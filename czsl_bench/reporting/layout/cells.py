@@ -14,15 +14,15 @@ from czsl_bench.reporting.layout.slots import SEEDS, Slot
 from czsl_bench.reporting.tables import Cell, Style
 
 
-def column_cells(entries: Sequence[Entry], slot: Slot, style: Style, asked: Mapping[ResultSet, int]) -> list[Cell]:
-    """Returns one cell for each entry. `asked` gives each experiment's position in the user's order."""
+def column_cells(entries: Sequence[Entry], slot: Slot, style: Style, user_order: Mapping[ResultSet, int]) -> list[Cell]:
+    """Returns one cell for each entry. `user_order` gives each experiment's position in the user's order."""
     if slot is SEEDS:
         return [_across_datasets([len(result.records) for result in entry.results.values()]) for entry in entries]
     if not slot.sources:
         key = slot.column.key
         return [_across_datasets([_setting(result, key) for result in entry.results.values()]) for entry in entries]
     found = {entry: seeds for entry in entries if (seeds := _seeds(entry, slot)).values}
-    competing = _competing(list(found), slot, asked)
+    competing = _competing(list(found), slot, user_order)
     bold, underlined = _highlighted({entry: found[entry] for entry in competing}, style.highlight)
     cells = {}
     for entry, seeds in found.items():
@@ -70,7 +70,7 @@ def _seeds(entry: Entry, slot: Slot) -> Seeds:
     return Seeds([fmean(values) for values in zip(*(seeds.values for seeds in each), strict=True)], each[0].exact)
 
 
-def _competing(entries: list[Entry], slot: Slot, asked: Mapping[ResultSet, int]) -> list[Entry]:
+def _competing(entries: list[Entry], slot: Slot, user_order: Mapping[ResultSet, int]) -> list[Entry]:
     """Returns the entries that may be highlighted.
 
     On test, only a method's best experiment on val competes. Experiments that the user listed one by one all compete.
@@ -85,7 +85,7 @@ def _competing(entries: list[Entry], slot: Slot, asked: Mapping[ResultSet, int])
         outdated = any(result.marks.outdated for result in results)
         return outdated, -fmean(result.auc("val").mean for result in results), results[0].identity
 
-    groups = grouped(entries, lambda entry: (entry.first.method, asked.get(entry.first)))
+    groups = grouped(entries, lambda entry: (entry.first.method, user_order.get(entry.first)))
     return [own[0] if len(own) == 1 else min(own, key=val_order) for own in groups.values()]
 
 

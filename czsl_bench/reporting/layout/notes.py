@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from czsl_bench.errors import some
 from czsl_bench.records.result_set import Key, ResultSet, grouped
-from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import COSTS
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.layout.blocks import Entry, contrast
 from czsl_bench.reporting.layout.slots import Slot
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.marks import MARKS, val_standing
+from czsl_bench.reporting.marks import MARKS, val_rank_remark
 from czsl_bench.reporting.tables import Cell, Style
 
 _MAX_NAMED = 2  # a note names this many experiments of one method, and gives only the count of more
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 Places = Mapping[ResultSet, Place]
 
 
-def who(results: Iterable[ResultSet], places: Places) -> str:
+def name_experiments(results: Iterable[ResultSet], places: Places) -> str:
     """Returns the shortest phrase that distinguishes these experiments from the others in the table."""
     meant = [places[result] for result in results]
     if len(meant) == len(places) > 1:
@@ -37,7 +37,7 @@ def who(results: Iterable[ResultSet], places: Places) -> str:
     by_dataset = Counter(place.dataset for place in places.values())
     datasets = Counter(place.dataset for place in meant)
     if len(meant) > len(datasets) and all(by_dataset[dataset] == number for dataset, number in datasets.items()):
-        return f"Every experiment on {joined(list(datasets))}"
+        return f"Every experiment on {join_names(list(datasets))}"
     by_method = grouped(places.values(), lambda place: place.method)
     names = []
     for method, own in grouped(meant, lambda place: place.method).items():
@@ -48,7 +48,7 @@ def who(results: Iterable[ResultSet], places: Places) -> str:
             names.append(f"{len(own)} of {method}'s {len(by_method[method])} experiments")
         else:
             names += rows
-    return joined(names)
+    return join_names(names)
 
 
 def _rows(meant: Sequence[Place], all_of_method: Sequence[Place]) -> list[str]:
@@ -61,12 +61,12 @@ def _rows(meant: Sequence[Place], all_of_method: Sequence[Place]) -> list[str]:
             continue
         for block, in_block in grouped(own, lambda place: place.block).items():
             whole = len(in_block) == sum(place.block == block for place in same_name)
-            datasets = "" if whole else f" on {joined([place.dataset for place in in_block])}"
+            datasets = "" if whole else f" on {join_names([place.dataset for place in in_block])}"
             names.append(row + block + datasets)
     return names
 
 
-def joined(names: Sequence[str]) -> str:
+def join_names(names: Sequence[str]) -> str:
     """Joins names as in "A, B and C"."""
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
@@ -97,12 +97,12 @@ def on_cells(cells: Sequence[Cell], style: Style, seeds: str | None) -> list[str
 
 
 def on_choice(
-    blocks: Iterable[Sequence[Entry]], places: Places, asked: Mapping[ResultSet, int], style: Style
+    blocks: Iterable[Sequence[Entry]], places: Places, user_order: Mapping[ResultSet, int], style: Style
 ) -> list[str]:
     """Returns the notes on the choice among a method's experiments, and on results from a single seed."""
     notes = []
     blocks = list(blocks)
-    groups = [grouped(block, lambda entry: (entry.first.method, asked.get(entry.first))) for block in blocks]
+    groups = [grouped(block, lambda entry: (entry.first.method, user_order.get(entry.first))) for block in blocks]
     if any(len(own) > 1 for block in groups for own in block.values()):
         notes.append("A method's experiments are ordered by val, and only val's choice competes on test.")
     single = [result for result in places if len(result.records) == 1 and result.marks.trained]
@@ -111,16 +111,16 @@ def on_choice(
     return notes
 
 
-def hiding_others(places: Places) -> list[ResultSet]:
+def with_hidden_alternatives(places: Places) -> list[ResultSet]:
     """Returns the experiments whose method has others in the same protocol that the table does not show."""
     alike = grouped(places, lambda result: (result.method, result.protocol_key))
     shown = {key: len({result.identity for result in own}) for key, own in alike.items()}
     return [result for result in places if shown[result.method, result.protocol_key] < result.alternatives]
 
 
-def on_standing(results: Iterable[ResultSet], places: Places) -> list[str]:
+def on_val_rank(results: Iterable[ResultSet], places: Places) -> list[str]:
     """Returns the notes on the val rank of these experiments within their methods."""
-    return [f"{who(own, places)} {remark}." for remark, own in grouped(results, val_standing).items()]
+    return [f"{name_experiments(own, places)} {remark}." for remark, own in grouped(results, val_rank_remark).items()]
 
 
 def on_marks(places: Places) -> list[str]:
@@ -133,11 +133,11 @@ def on_marks(places: Places) -> list[str]:
             if mark.sign and remark == mark.meaning:
                 notes.append(f"{mark.sign} marks experiments that {remark}.")
             else:
-                notes.append(f"{mark.sign} {who(results, places)} {remark}.".lstrip())
+                notes.append(f"{mark.sign} {name_experiments(results, places)} {remark}.".lstrip())
             for result in results:
                 if mark.sign and (seeds := mark.seeds(result)):
                     which = f"{'seed' if len(seeds) == 1 else 'seeds'} {some(seeds)}"
-                    notes.append(f"{mark.sign} applies only to {which} of {who([result], places)}.")
+                    notes.append(f"{mark.sign} applies only to {which} of {name_experiments([result], places)}.")
     return notes
 
 
@@ -166,10 +166,10 @@ def on_columns(slots: Sequence[Slot], places: Places) -> list[str]:
         records = [record for result in places for record in result.records.values()]
         devices = sorted({str(record.hardware["device"]) for record in records if "device" in record.hardware})
         if devices:
-            notes.append(f"Times and memory were measured on {joined(devices)}.")
+            notes.append(f"Times and memory were measured on {join_names(devices)}.")
     inference = list(dict.fromkeys(cost.heading for cost in costs if cost.of_inference))
     if inference and any(result.marks.test_time for result in places):
-        notes.append(f"Test-time adaptation is not counted in {joined(inference)}.")
+        notes.append(f"Test-time adaptation is not counted in {join_names(inference)}.")
     if any(slot.is_mean and len({key for key, _ in slot.sources.values()}) > 1 for slot in slots):
         notes.append("A mixed mean joins datasets whose metrics differ in k or in filtering.")
     return notes
@@ -191,19 +191,19 @@ def on_ranking(ranking: Ranking) -> list[str]:
     return [f"What sets this ranking apart on its dataset: {', '.join(ranking.differences)}."]
 
 
-def on_departures(datasets: Mapping[ResultSet, str], places: Places, cards: Cards) -> list[str]:
+def on_published_differences(datasets: Mapping[ResultSet, str], places: Places, cards: Cards) -> list[str]:
     """Returns the notes on how the experiments differ from the runs that gave the published results."""
     compared = {result: places[result] for result in datasets}
-    found = _inverted({result: cards.departures(result, dataset) for result, dataset in datasets.items()})
+    found = _inverted({result: cards.protocol_differences(result, dataset) for result, dataset in datasets.items()})
     notes = []
     for results, own in grouped(found, lambda departure: tuple(found[departure])).items():
-        whose = f", for {who(results, compared)}" if len(results) < len(compared) else ""
+        whose = f", for {name_experiments(results, compared)}" if len(results) < len(compared) else ""
         notes.append(f"Unlike the published runs{whose}: {'; '.join(own)}.")
     changed = {result: cards.changed_settings(result, dataset) for result, dataset in datasets.items()}
     if unknown := [result for result, keys in changed.items() if keys is None and result.marks.trained]:
-        notes.append(f"The settings of the published runs are not known for {who(unknown, compared)}.")
+        notes.append(f"The settings of the published runs are not known for {name_experiments(unknown, compared)}.")
     for keys, alike in grouped(filter(changed.get, changed), lambda result: ", ".join(changed[result] or ())).items():
-        notes.append(f"Not all settings are their authors' for {who(alike, compared)}: {keys}.")
+        notes.append(f"Not all settings are their authors' for {name_experiments(alike, compared)}: {keys}.")
     if compared and not notes:
         notes.append("The split's counts, the protocol and the settings are those of the published runs.")
     for method in dict.fromkeys(result.method for result in datasets if not result.marks.imported):

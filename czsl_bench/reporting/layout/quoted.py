@@ -8,7 +8,7 @@ from string import ascii_lowercase
 
 from czsl_bench.errors import UserError, printable, some, suggestion
 from czsl_bench.records.result_set import grouped
-from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.quotes import Quote, chosen_quotes
 from czsl_bench.reporting.tables import Block, Cell, Line
@@ -17,18 +17,20 @@ Sources = Mapping[str, tuple[str, int]]  # see Slot.sources
 log = logging.getLogger(__name__)
 
 
-def fitting(board: Leaderboard, wanted: Sequence[str]) -> list[Quote]:
+def matching_quotes(board: Leaderboard, wanted: Sequence[str]) -> list[Quote]:
     """Returns the quoted results that match the table's datasets and worlds, and logs a warning about the others."""
     quotes = chosen_quotes(wanted)
     cards = board.cards
     shown = []
     elsewhere = []
     for quote in quotes:
-        if any(quote.world == ranking.world and cards.is_on(quote, ranking.dataset) for ranking in board.rankings):
+        if any(
+            quote.world == ranking.world and cards.matches_dataset(quote, ranking.dataset) for ranking in board.rankings
+        ):
             shown.append(quote)
         elif quote.place:
             known = {*cards.dataset_names(), *(result.run.dataset for result in board.scanned)}
-            if not any(cards.is_on(quote, dataset) for dataset in known):
+            if not any(cards.matches_dataset(quote, dataset) for dataset in known):
                 hint = suggestion(quote.dataset, known)
                 raise UserError(f"{quote.place}: there is no dataset '{quote.dataset}', installed or with runs. {hint}")
             elsewhere.append(f"{quote.title} on {quote.dataset} in the {quote.world} world")
@@ -47,7 +49,7 @@ def _cells(quotes: Sequence[Quote], columns: Sequence[Sources], cards: Cards) ->
             (quote, value)
             for dataset, (key, k) in parts.items()
             for quote in quotes
-            if cards.is_on(quote, dataset) and (value := quote.figure(key, k)) is not None
+            if cards.matches_dataset(quote, dataset) and (value := quote.metric(key, k)) is not None
         ]
         if parts and len(found) == len(parts):
             cells.append(Cell(f"{(mean := fmean(value for _, value in found)):.1f}", mean))
@@ -63,7 +65,11 @@ def by_source(quotes: Sequence[Quote], worlds: Sequence[str], columns: Sequence[
     A result on the table's datasets is shown even if it has none of the table's metrics.
     """
     datasets = {dataset for sources in columns for dataset in sources}
-    shown = [quote for quote in quotes if quote.world in worlds and any(cards.is_on(quote, name) for name in datasets)]
+    shown = [
+        quote
+        for quote in quotes
+        if quote.world in worlds and any(cards.matches_dataset(quote, name) for name in datasets)
+    ]
     blocks = []
     for origin, alike in grouped(shown, lambda quote: quote.origin).items():
         lines = [
@@ -116,4 +122,4 @@ def published(
 
 
 def _rank(quote: Quote) -> float:
-    return -(quote.figures.get("test_auc@1") or quote.figures.get("test_auc@3", 0))
+    return -(quote.metrics.get("test_auc@1") or quote.metrics.get("test_auc@3", 0))

@@ -7,9 +7,9 @@ from czsl_bench.errors import printable
 from czsl_bench.records.conditions import as_typed
 from czsl_bench.records.result_set import grouped
 from czsl_bench.reporting.columns import Column, Purpose, default_names, known_settings
+from czsl_bench.reporting.filtering import full_key
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.tables import Heading, Style
-from czsl_bench.reporting.where import full_key
 
 # The characters that remain for settings in a terminal of 80 columns, beside a name and the default columns.
 _TERMINAL_ROOM = 28

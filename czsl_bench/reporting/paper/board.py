@@ -8,13 +8,13 @@ from statistics import fmean
 from czsl_bench.errors import UserError, suggestion
 from czsl_bench.records.conditions import as_typed, differing
 from czsl_bench.records.result_set import ResultSet, grouped
-from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import Column, known_settings
+from czsl_bench.reporting.filtering import filter_where, full_key
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.labels import Label
 from czsl_bench.reporting.layout.blocks import Entry, conflicts
-from czsl_bench.reporting.leaderboard import Leaderboard, Ranking, dataset_names, ranked
+from czsl_bench.reporting.leaderboard import Leaderboard, Ranking, build_rankings, dataset_names
 from czsl_bench.reporting.paper.rows import Member, Row, SuiteResults
-from czsl_bench.reporting.where import full_key, kept_where
 from czsl_bench.sweeps.suite_file import Exhibit
 
 
@@ -57,10 +57,10 @@ class PaperBoard(Leaderboard):
                     self.sources[result] = row, member
         if not self.sources:
             raise UserError(f"None of its rows has run on {', '.join(datasets)}. {suite.how_to_run}")
-        results = kept_where(list(self.sources), exhibit.where)
-        asked = {result: self.rows.index(self.sources[result][0]) for result in results}
-        rankings = ranked(results, dataset_names(results, ()), datasets, asked)
-        super().__init__(rankings, {result: Label(result, "", ()) for result in results}, asked, suite.results, [])
+        results = filter_where(list(self.sources), exhibit.where)
+        user_order = {result: self.rows.index(self.sources[result][0]) for result in results}
+        rankings = build_rankings(results, dataset_names(results, ()), datasets, user_order)
+        super().__init__(rankings, {result: Label(result, "", ()) for result in results}, user_order, suite.results, [])
         self.settings = known_settings(suite.results, ["all"])
         self.setting_names = {
             key: text for key in self.settings for name, text in names.items() if f".{key}".endswith(f".{name}")
@@ -80,7 +80,7 @@ class PaperBoard(Leaderboard):
                     lines[key] = self._line(row, member)
                 self._require_same_code(lines[key], result)
                 lines[key].results[ranking.dataset] = result
-        return sorted(lines.values(), key=lambda line: (self.asked[line.first], -_mean_on_val(line)))
+        return sorted(lines.values(), key=lambda line: (self.user_order[line.first], -_mean_on_val(line)))
 
     def _line(self, row: Row, member: Member) -> RowLine:
         text = self.cards.title(row.method) + (f" ({row.variant})" if row.variant else "")
@@ -111,7 +111,7 @@ class PaperBoard(Leaderboard):
     def name(self, result: ResultSet) -> str:
         return self.line_of[result].name()
 
-    def titled(self, result: ResultSet) -> str:
+    def display_name(self, result: ResultSet) -> str:
         return self.name(result)
 
     def family(self, result: ResultSet) -> str:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from czsl_bench.config.settings import Paths
 from czsl_bench.errors import UserError
-from czsl_bench.reporting.cards import Cards
-from czsl_bench.reporting.paper.author import AuthorText
+from czsl_bench.reporting.installed_cards import Cards
+from czsl_bench.reporting.paper.author_text import AuthorText
 from czsl_bench.reporting.paper.bibliography import bibliography
 from czsl_bench.reporting.paper.board import PaperBoard, require_known_names
 from czsl_bench.reporting.paper.floats import Writer, figure_float, table_float
 from czsl_bench.reporting.paper.numbers import Numbers
 from czsl_bench.reporting.paper.rows import SuiteResults
 from czsl_bench.reporting.paper.setup_paragraph import setup_sentences
-from czsl_bench.reporting.paper.tables import paper_table
+from czsl_bench.reporting.paper.suite_tables import paper_table
 from czsl_bench.reporting.quotes import chosen_quotes
 from czsl_bench.sweeps.suite_file import Exhibit, PaperPlot, PaperTable
 
@@ -62,7 +62,7 @@ class Paper:
         return table_float(name, options, table, self._writer(board))
 
     def _plot(self, name: str, options: PaperPlot) -> tuple[bytes, str]:
-        from czsl_bench.reporting.paper.plots import PlotBoard, paper_plot  # matplotlib is slow to import
+        from czsl_bench.reporting.paper.suite_plots import PlotBoard, paper_plot  # matplotlib is slow to import
 
         board = PlotBoard(self.results, options, self._names(options), self.cards)
         picture = paper_plot(board, options, self.author, self.paths, self.accepts)

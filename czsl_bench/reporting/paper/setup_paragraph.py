@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from czsl_bench.errors import count, printable
 from czsl_bench.records.formats import Record
 from czsl_bench.records.result_set import ResultSet, grouped
-from czsl_bench.reporting.layout.notes import joined
+from czsl_bench.reporting.layout.notes import join_names
 from czsl_bench.reporting.leaderboard import Ranking
 from czsl_bench.reporting.paper.board import PaperBoard
 
@@ -22,10 +22,10 @@ def setup_sentences(board: PaperBoard) -> list[str]:
 
 def _protocols(board: PaperBoard) -> Iterator[str]:
     for description, rankings in grouped(board.rankings, Ranking.description).items():
-        datasets = joined([board.dataset_title(ranking.dataset) for ranking in rankings])
+        datasets = join_names([board.dataset_title(ranking.dataset) for ranking in rankings])
         is_shared = all(len(own.results) == _on_dataset(board, own.dataset) for own in rankings)
         names = dict.fromkeys(board.family(result) for ranking in rankings for result in ranking.results)
-        subject = "all methods" if is_shared else joined(list(names))
+        subject = "all methods" if is_shared else join_names(list(names))
         yield f"On {datasets}, the protocol of {subject} is: {description}."
 
 
@@ -61,13 +61,13 @@ def _alternatives(board: PaperBoard, results: Sequence[ResultSet]) -> Iterator[s
 def _machines(records: Sequence[Record]) -> Iterator[str]:
     devices = {str(record.hardware["device"]) for record in records if "device" in record.hardware}
     if devices:
-        yield f"The experiments ran on {joined(sorted('CPUs' if name == 'cpu' else name for name in devices))}."
+        yield f"The experiments ran on {join_names(sorted('CPUs' if name == 'cpu' else name for name in devices))}."
     versions = {
         title: sorted({record.versions[key] for record in records if key in record.versions})
         for key, title in _PROGRAMS.items()
     }
     if programs := [f"{title} {' / '.join(found)}" for title, found in versions.items() if found]:
-        yield f"We used {joined(programs)}."
+        yield f"We used {join_names(programs)}."
 
 
 def _span(numbers: Iterable[int], noun: str) -> str:

@@ -13,7 +13,7 @@ from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.report import confusion, plots
 from czsl_bench.reporting.report.panels import Panel
-from czsl_bench.reporting.report.verdict import verdict
+from czsl_bench.reporting.report.winner import verdict
 from czsl_bench.reporting.tables import Style, Table
 
 _A4_WIDTH = 96  # the characters that fit on an A4 page beside the rows' names

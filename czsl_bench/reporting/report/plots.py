@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 from czsl_bench.errors import UserError, printable
 from czsl_bench.plotting import figure_bytes, plain_text, save_figure
 from czsl_bench.records.result_set import ResultSet, grouped
-from czsl_bench.reporting.cards import Cards
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.layout import blocks
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.marks import IMPROVING

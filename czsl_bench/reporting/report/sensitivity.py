@@ -16,12 +16,12 @@ from czsl_bench.records.conditions import as_typed
 from czsl_bench.records.headline import Headline
 from czsl_bench.records.result_set import ResultSet, differences, grouped
 from czsl_bench.reporting.columns import Column, known_settings, seeds_of
+from czsl_bench.reporting.filtering import full_key
 from czsl_bench.reporting.labels import named
 from czsl_bench.reporting.leaderboard import Leaderboard
 from czsl_bench.reporting.report.panels import Panel, figure_of
 from czsl_bench.reporting.report.plots import line_style
 from czsl_bench.reporting.tables import Style
-from czsl_bench.reporting.where import full_key
 
 _MAX_PANELS = 12
 _PANELS_PER_ROW = 3
@@ -72,7 +72,9 @@ def sensitivity_panels(board: Leaderboard, names: Sequence[str], style: Style) -
                 lacking.append(board.labels[result].text())
         if results:
             metric = _Metric(column, _metric_name(column, headline, style.labels))
-            plots.append((board.dataset_title(dataset), metric, _sweeps(results, keys, rankings[0].unlike, board)))
+            plots.append(
+                (board.dataset_title(dataset), metric, _sweeps(results, keys, rankings[0].differing_keys, board))
+            )
     drawn = [result for _, _, sweeps in plots for sweep in sweeps for result in sweep.results]
     if not all(len({_level(result, key) for result in drawn}) > 1 for key in keys):
         raise UserError(f"No experiments differ in {' and in '.join(keys)}. Create some with `run --grid`.")
@@ -119,16 +121,16 @@ def _level(result: ResultSet, key: str) -> str:
 
 
 def _sweeps(
-    results: Sequence[ResultSet], keys: Sequence[str], unlike: Sequence[str], board: Leaderboard
+    results: Sequence[ResultSet], keys: Sequence[str], differing_keys: Sequence[str], board: Leaderboard
 ) -> list[_Sweep]:
     """Groups experiments into sweeps.
 
-    A sweep's name has every other condition in which it differs from the other sweeps on its dataset. `unlike` lists
-    the protocol settings in which the dataset's rankings differ.
+    A sweep's name has every other condition in which it differs from the other sweeps on its dataset. `differing_keys`
+    lists the protocol settings in which the dataset's rankings differ.
     """
     families = list(dict.fromkeys(map(board.family, board.results)))
     sweeps = []
-    protocols = [f"protocol.{key}" if f"protocol.{key}" in results[0].conditions else key for key in unlike]
+    protocols = [f"protocol.{key}" if f"protocol.{key}" in results[0].conditions else key for key in differing_keys]
     for family, own in grouped(results, board.family).items():
         others = [key for key in dict.fromkeys([*protocols, *differences(own)]) if key not in keys]
         points = {(*result.described(others), *(_level(result, key) for key in keys)) for result in own}

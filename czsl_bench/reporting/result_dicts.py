@@ -5,16 +5,16 @@ from typing import Any
 
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.reporting import marks
-from czsl_bench.reporting.cards import Cards
 from czsl_bench.reporting.columns import (
     COSTS,
     METRIC_KEYS,
     OPTIONAL_METRIC_KEYS,
     Column,
     known_settings,
-    measured,
+    seed_value,
     seeds_of,
 )
+from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.leaderboard import Leaderboard, Ranking
 from czsl_bench.reporting.quotes import Quote
 
@@ -69,11 +69,11 @@ def experiment_dicts(
 
 
 def _against_published(result: ResultSet, dataset: str, keys: Sequence[str], cards: Cards) -> dict[str, Any]:
-    if not cards.behind(result, dataset):
+    if not cards.published_for(result, dataset):
         return {}
-    leads = {f"{key}_less_published": cards.lead(result, dataset, key) for key in keys}
+    leads = {f"{key}_less_published": cards.difference_from_published(result, dataset, key) for key in keys}
     return {key: lead for key, lead in leads.items() if lead is not None} | {
-        "published_differences": "; ".join(cards.departures(result, dataset)),
+        "published_differences": "; ".join(cards.protocol_differences(result, dataset)),
         "changed_settings": cards.changed_settings(result, dataset) or [],
     }
 
@@ -83,9 +83,9 @@ def _quoted(
 ) -> Iterator[dict[str, Any]]:
     cards = published or Cards()
     for (dataset, world), k in {(each.dataset, each.world): each.run.k for each in board.rankings}.items():
-        asked_for = [quote for quote in quotes if quote.world == world and cards.is_on(quote, dataset)]
+        asked_for = [quote for quote in quotes if quote.world == world and cards.matches_dataset(quote, dataset)]
         for quote in [*(published.published(dataset, world).values() if published else ()), *asked_for]:
-            quoted = {key: value for key in metrics_by_k[k] if (value := quote.figure(key, k)) is not None}
+            quoted = {key: value for key in metrics_by_k[k] if (value := quote.metric(key, k)) is not None}
             facts = {"name": quote.title, "world": world, "k": k, "published": quote.origin}
             yield {"dataset": dataset, "method": quote.method, "n": None, **quoted, **facts}
 
@@ -97,7 +97,7 @@ def seed_dicts(board: Leaderboard) -> list[dict[str, Any]]:
     return [
         {"dataset": result.run.dataset, "method": result.method, "name": board.name(result), "id": result.identity}
         | {"seed": seed, "ranking": number, "epoch": record.epoch}
-        | {key: measured(record, key) for key in keys}
+        | {key: seed_value(record, key) for key in keys}
         | {key: result.settings.get(key) for key in settings}
         for number, ranking in enumerate(board.rankings, 1)
         for result in ranking.results

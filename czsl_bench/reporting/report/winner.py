@@ -11,7 +11,7 @@ from czsl_bench.records.consistency import EditedRecord
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.reporting.comparison import compare_two
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.marks import val_standing
+from czsl_bench.reporting.marks import val_rank_remark
 
 
 def verdict(ranking: Ranking, names: Mapping[ResultSet, str]) -> tuple[str, str]:
@@ -21,7 +21,7 @@ def verdict(ranking: Ranking, names: Mapping[ResultSet, str]) -> tuple[str, str]
         return "No seed has finished.", ""
     metric = ranking.headline().name("test")
     best = chosen[0]
-    choices = [f"{names[result]} {said}." for result in chosen[:2] if (said := val_standing(result))]
+    choices = [f"{names[result]} {said}." for result in chosen[:2] if (said := val_rank_remark(result))]
     if len(chosen) == 1:
         finding = f"{names[best]} has a {metric} of {best.auc('test').mean:.1f}."
         return finding, " ".join([*choices, "There is no other method to rank it against."])

@@ -24,7 +24,7 @@ def full_key(name: str, keys: Collection[str]) -> str:
     return found[0]
 
 
-def kept_where(results: list[ResultSet], conditions: Sequence[str]) -> list[ResultSet]:
+def filter_where(results: list[ResultSet], conditions: Sequence[str]) -> list[ResultSet]:
     """Returns the experiments that meet all `KEY=VALUE` conditions. Raises UserError if none does."""
     for condition in conditions:
         name, wanted = parse_alternatives(condition, "--where")

@@ -18,7 +18,7 @@ from czsl_bench.errors import UserError
 from czsl_bench.plugins import registry
 from czsl_bench.records.conditions import as_typed
 from czsl_bench.records.result_set import ResultSet
-from czsl_bench.reporting.quotes import Quote, shipped
+from czsl_bench.reporting.quotes import Quote, built_in_quotes
 
 OTHER_SPLIT = "the split does not have the published counts, so the results are not comparable"
 _LONGEST_DATASET_TITLE = 20  # a longer title is a description, and does not fit a heading
@@ -77,7 +77,7 @@ class Cards:
     def dataset_names(self) -> list[str]:
         return list(self._datasets)
 
-    def is_on(self, quote: Quote, dataset: str) -> bool:
+    def matches_dataset(self, quote: Quote, dataset: str) -> bool:
         """Returns whether a quoted result is for this dataset, by the dataset's name or title."""
         return quote.dataset in (tidy(dataset), tidy(self.dataset_title(dataset)))
 
@@ -85,7 +85,7 @@ class Cards:
     def _published(self) -> list[Quote]:
         """The installed methods' published results. They come from published.csv, or from a plugin's own card."""
         built_in = {name for name, found in registry.methods().items() if found[-1].package == registry.BUILT_IN}
-        quotes = [quote for quote in shipped() if quote.method in built_in]
+        quotes = [quote for quote in built_in_quotes() if quote.method in built_in]
         for name, card in self._methods.items():
             for dataset, entry in card.published.items():
                 paper = _paper(entry.source)
@@ -100,9 +100,13 @@ class Cards:
 
     def published(self, dataset: str, world: str) -> dict[str, Quote]:
         """Returns the published results for a dataset and a world, by method."""
-        return {quote.method: quote for quote in self._published if quote.world == world and self.is_on(quote, dataset)}
+        return {
+            quote.method: quote
+            for quote in self._published
+            if quote.world == world and self.matches_dataset(quote, dataset)
+        }
 
-    def behind(self, result: ResultSet, dataset: str) -> Quote | None:
+    def published_for(self, result: ResultSet, dataset: str) -> Quote | None:
         """Returns the published results of an experiment's method.
 
         Those of the experiment's own world are preferred.
@@ -110,10 +114,10 @@ class Cards:
         world = result.run.settings.protocol.world
         return (self.published(dataset, OTHER_WORLD[world]) | self.published(dataset, world)).get(result.run.method)
 
-    def lead(self, result: ResultSet, dataset: str, key: str) -> float | None:
+    def difference_from_published(self, result: ResultSet, dataset: str, key: str) -> float | None:
         """Returns our mean of a metric minus the published value, or None if either is unknown."""
-        quote = self.behind(result, dataset)
-        theirs = quote.figure(key, result.run.k) if quote else None
+        quote = self.published_for(result, dataset)
+        theirs = quote.metric(key, result.run.k) if quote else None
         if theirs is None or not (ours := result.metric(key)).values:
             return None
         return ours.mean - theirs
@@ -132,10 +136,10 @@ class Cards:
             stated = VISION_LANGUAGE_VIEWS | stated
         return validated(Protocol, stated, f"The card of {quote.run_as}").model_dump(mode="json")
 
-    def departures(self, result: ResultSet, dataset: str) -> list[str]:
+    def protocol_differences(self, result: ResultSet, dataset: str) -> list[str]:
         """Lists how an experiment's split and protocol differ from those of its method's published results."""
         run = result.run
-        quote = self.behind(result, dataset)
+        quote = self.published_for(result, dataset)
         assert quote is not None
         found = [] if run.published_split else [OTHER_SPLIT]
         if run.marks.imported:

@@ -33,7 +33,7 @@ def finished_matching(board: Leaderboard, wanted: str) -> list[ResultSet]:
     return found
 
 
-def the_one(results: list[ResultSet], wanted: str) -> ResultSet:
+def select_one(results: list[ResultSet], wanted: str) -> ResultSet:
     """Returns the experiment that the name points to. If it points to none of `results`, returns the best on val."""
     chosen = chosen_on_val(followed(results, wanted), wanted)
     if len(chosen) > 1:

@@ -14,9 +14,9 @@ from czsl_bench.plotting import figure_bytes, plain_text
 from czsl_bench.records.result_set import ResultSet, grouped
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.layout import notes
-from czsl_bench.reporting.paper.author import AuthorText
+from czsl_bench.reporting.paper.author_text import AuthorText
 from czsl_bench.reporting.paper.board import PaperBoard
-from czsl_bench.reporting.paper.tables import standings
+from czsl_bench.reporting.paper.suite_tables import val_rank_notes
 from czsl_bench.reporting.report import plots
 from czsl_bench.reporting.report.panels import LINE, Panel, lines_in, wrapped
 from czsl_bench.reporting.report.sensitivity import sensitivity_panels
@@ -50,7 +50,7 @@ class PlotBoard(PaperBoard):
             result: notes.Place(line.text, line.name(), "", self.dataset_title(result.run.dataset))
             for result, line in self.line_of.items()
         }
-        return standings(places) + notes.on_marks(places)
+        return val_rank_notes(places) + notes.on_marks(places)
 
 
 def paper_plot(board: PlotBoard, options: PaperPlot, author: AuthorText, paths: Paths, accepts: "Accepts") -> bytes:
@@ -84,8 +84,8 @@ def _curves(board: PlotBoard, show: str) -> list[Panel]:
     for ranking in board.rankings:
         finished = [result for result in ranking.results if result.records]
         series = [
-            plots.Series(result, board.cards.title(result.method), board.name(result), board.asked[result], place)
-            for own in grouped(finished, board.asked.get).values()
+            plots.Series(result, board.cards.title(result.method), board.name(result), board.user_order[result], place)
+            for own in grouped(finished, board.user_order.get).values()
             for place, result in enumerate(own)
         ]
         title = board.dataset_title(ranking.dataset)
@@ -107,7 +107,7 @@ def _picture(board: PlotBoard, options: PaperPlot, paths: Paths, accepts: "Accep
 
     if len({(ranking.dataset, ranking.world) for ranking in board.rankings}) > 1:
         raise UserError(f"show = '{options.show}' draws one dataset and world. Choose with `datasets` or `where`.")
-    results = sorted(board.results, key=board.asked.__getitem__)
+    results = sorted(board.results, key=board.user_order.__getitem__)
     seeds = [(board.name(result), *Selection(result, None).finished()[0]) for result in results]
     restore_options = RestoreOptions(accepts=accepts)
     return inspected(seeds, str(options.show), options.count, options.draw, restore_options, Workspace(paths))

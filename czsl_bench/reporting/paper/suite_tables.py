@@ -10,7 +10,7 @@ from czsl_bench.reporting.layout import notes, quoted
 from czsl_bench.reporting.layout.blocks import Entry
 from czsl_bench.reporting.layout.builder import Layout
 from czsl_bench.reporting.leaderboard import Ranking
-from czsl_bench.reporting.paper.author import AuthorText
+from czsl_bench.reporting.paper.author_text import AuthorText
 from czsl_bench.reporting.paper.bibliography import citation_key
 from czsl_bench.reporting.paper.board import PaperBoard
 from czsl_bench.reporting.tables import Heading, Line, Style, Table
@@ -26,17 +26,17 @@ class _PaperLayout(Layout):
     def family(self, result: ResultSet) -> str:
         return self.board.family(result)
 
-    def standings(self, places: notes.Places) -> list[str]:
-        return standings(places)
+    def val_rank_notes(self, places: notes.Places) -> list[str]:
+        return val_rank_notes(places)
 
 
-def standings(places: notes.Places) -> list[str]:
+def val_rank_notes(places: notes.Places) -> list[str]:
     """Returns notes for methods of which the suite ran more experiments than are shown.
 
     Each note gives the val rank of the best experiment that is shown.
     """
-    hiding = grouped(notes.hiding_others(places), lambda result: (result.method, result.protocol_key))
-    return notes.on_standing([min(own, key=lambda result: result.val_rank) for own in hiding.values()], places)
+    hiding = grouped(notes.with_hidden_alternatives(places), lambda result: (result.method, result.protocol_key))
+    return notes.on_val_rank([min(own, key=lambda result: result.val_rank) for own in hiding.values()], places)
 
 
 def paper_table(board: PaperBoard, options: PaperTable, author: AuthorText) -> Table:
@@ -48,7 +48,7 @@ def paper_table(board: PaperBoard, options: PaperTable, author: AuthorText) -> T
         highlight=options.highlight,
         mean_rank=options.mean_rank,
         average=options.average,
-        quotes=quoted.fitting(board, options.quote),
+        quotes=quoted.matching_quotes(board, options.quote),
         quote_heading=options.quote_heading and author.placeholder(options.quote_heading),
     )
     if options.by:
