@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import made_up
 from benchmarks.common import report
 from benchmarks.prompts import sizes
-from czsl_bench.errors import size
+from czsl_bench.errors import format_size
 from czsl_bench.features.backbones import hf
 from czsl_bench.launch.resources import Node, ResourceOptions
 from czsl_bench.sweeps.plan import Plan
@@ -54,7 +54,8 @@ def card(_):
         estimate, train = planned.memory_estimate, planned.experiment.settings.train
         taken = f", with {' and '.join(estimate.savings)}" if estimate.savings else ""
         report(
-            f"{planned.entry.name}, a batch of {train.batch_size} in {train.precision}", size(estimate.memory) + taken
+            f"{planned.entry.name}, a batch of {train.batch_size} in {train.precision}",
+            format_size(estimate.memory) + taken,
         )
     for refusal in plan.refused:
         report("refused", refusal)

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import made_up
 from benchmarks.common import report
-from czsl_bench.errors import size
+from czsl_bench.errors import format_size
 from czsl_bench.launch.process import prepared_process
 from czsl_bench.runtime.rank import LoneRank, TrialResources
 from czsl_bench.scoring import blockwise
@@ -118,7 +118,7 @@ def _seconds_to_the_first_step(name, labels, settings):
 def first_step(_, repeats=3):
     with _made_up_dataset((10_000, 600, 800)) as labels:
         cases = [_SETTINGS | {"protocol.views": views, "paths.runs": "large/runs"} for views in (2, 20)]
-        sizes = [size(_with_made_up_banks("oadis", labels, case).banks["train"].size("maps")) for case in cases]
+        sizes = [format_size(_with_made_up_banks("oadis", labels, case).banks["train"].size("maps")) for case in cases]
         _seconds_to_the_first_step("train", labels, cases[0])  # the first command also looks for duplicate images
         for name in ("train", "run"):
             timings = [[_seconds_to_the_first_step(name, labels, case) for case in cases] for _ in range(repeats)]
@@ -152,11 +152,11 @@ def large_embeddings(_):
             del settings["preset"]
             experiment = _with_made_up_banks("wide", labels, settings)
             seconds, peak = _scored(experiment, "test")
-            report(f"Scoring 13,000 images with embeddings of {owner}'s size", f"{seconds:.1f} s, {size(peak)}")
+            report(f"Scoring 13,000 images with embeddings of {owner}'s size", f"{seconds:.1f} s, {format_size(peak)}")
             in_groups, at_once = [], []
             for _repeat in range(3):
                 in_groups.append(_scored(experiment, "val"))
                 with mock.patch.object(blockwise, "GROUP_BYTES", 10**12):
                     at_once.append(_scored(experiment, "val"))
-            ours, whole = (f"{seconds:.2f} s, {size(peak)}" for seconds, peak in (min(in_groups), min(at_once)))
+            ours, whole = (f"{seconds:.2f} s, {format_size(peak)}" for seconds, peak in (min(in_groups), min(at_once)))
             report("The same for 2,048 images", f"in groups {ours}; all at once {whole}")

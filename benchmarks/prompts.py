@@ -58,7 +58,7 @@ def compare(work, model, batch, literal, repeats):
     """Times the literal step and ours alternately, and reports the lowest CPU time of each and their difference."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     found = {}
-    steps = {"literal": lambda: literal(model.method, model.featured(batch)), "ours": lambda: model(batch)}
+    steps = {"literal": lambda: literal(model.method, model.with_features(batch)), "ours": lambda: model(batch)}
     seconds = {name: [] for name in steps}
     for name, step in repeats * list(steps.items()):
         started = time.process_time()

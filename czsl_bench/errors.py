@@ -30,10 +30,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     if match := closest(word, names):
         return f"Did you mean '{match}'?"
-    return f"Choose from: {some(names, 20)}." if names else "There are none to choose from."
+    return f"Choose from: {list_names(names, 20)}." if names else "There are none to choose from."
 
 
-def some(items: Iterable[object], limit: int = 8) -> str:
+def list_names(items: Iterable[object], limit: int = 8) -> str:
     """Lists the first `limit` items, and says how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
@@ -45,12 +45,12 @@ def printable(text: str) -> str:
     return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") else letter for letter in text)
 
 
-def count(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     """Returns a number with its noun, such as "1 seed" or "3 seeds"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def size(byte_count: float) -> str:
+def format_size(byte_count: float) -> str:
     """Formats a number of bytes in kB, MB or GB."""
     if byte_count >= 1e9:
         return f"{byte_count / 1e9:,.1f} GB"

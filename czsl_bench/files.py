@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.system import replace_file, supports_locks
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,9 @@ def require_disk(folder: Path, needed: int, what: str, fix: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
     if needed > free:
-        raise UserError(f"{what} needs {size(needed)}, but the disk of {folder} has {size(free)} free. {fix}")
+        raise UserError(
+            f"{what} needs {format_size(needed)}, but the disk of {folder} has {format_size(free)} free. {fix}"
+        )
 
 
 def nearest_folder(path: Path) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from czsl_bench.cli import options
-from czsl_bench.errors import UserError, size, suggestion
+from czsl_bench.errors import UserError, format_size, suggestion
 
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
@@ -162,12 +162,12 @@ def cache(keys_to_remove: list[str], overrides: dict[str, Any]) -> None:
     if keys_to_remove:
         chosen = [bank for key, bank in banks.items() if key in keys_to_remove or "all" in keys_to_remove]
         remove_banks(bank.folder for bank in chosen)
-        click.echo(f"Freed {size(sum(bank.size for bank in chosen))}.")
+        click.echo(f"Freed {format_size(sum(bank.size for bank in chosen))}.")
         return
     rows = [
-        (key, *(bank.about.get(name, "?") for name in ("dataset", "backbone", "views")), size(bank.size))
+        (key, *(bank.about.get(name, "?") for name in ("dataset", "backbone", "views")), format_size(bank.size))
         for key, bank in sorted(banks.items(), key=lambda item: str(item[1].about.get("dataset")))
     ]
     if rows:
         print_table(["Key", "Images", "Backbone", "Views", "Size"], rows)
-    click.echo(f"{size(sum(bank.size for bank in banks.values()))} of banks in {folder}")
+    click.echo(f"{format_size(sum(bank.size for bank in banks.values()))} of banks in {folder}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from czsl_bench.cli import options
-from czsl_bench.errors import UserError, count, printable, size, some
+from czsl_bench.errors import UserError, format_size, list_names, pluralize, printable
 
 if TYPE_CHECKING:
     from czsl_bench.records.formats import Record
@@ -74,7 +74,7 @@ def _show_statuses(found: list["SeedStatus"]) -> None:
         state = ": ".join(filter(None, [seed.state, seed.detail]))
         groups.setdefault((seed.dataset, name, seed.id, state), []).append(seed.seed)
     if groups:
-        rows = [(*key[:3], some(numbers), key[3]) for key, numbers in groups.items()]
+        rows = [(*key[:3], list_names(numbers), key[3]) for key, numbers in groups.items()]
         print_table(["Dataset", "Method", "Id", "Seeds", "State"], rows)
     if apart := {seed.id: seed.differences for seed in found if seed.differences}:
         click.echo()
@@ -151,7 +151,7 @@ def reproduce(
                 if not method_file:
                     require_trust(inputs.plugin, options.accepts_source(trust_source))
                 plan = reproduction.Reproduction(inputs)
-                unlike = some(key for key in differences if differences[key])
+                unlike = list_names(key for key in differences if differences[key])
                 for record in original.records:
                     say(f"Training {title(record)}, seed {record.seed}, again. What differs: {unlike or 'nothing'}.")
                     pairs.append((record, plan.train(record)))
@@ -195,7 +195,7 @@ def _show_reproduction(
     print_table(["Seed", "", "Epoch", headline.title("val"), headline.title("test"), "Seen", "Unseen", "HM"], rows)
     gap, key, seed = max((abs(gap), key, seed) for seed in gaps for key, gap in gaps[seed].items())
     if gap < 1e-9:
-        click.echo(f"\nEvery metric of {count(len(pairs), 'seed')} is the same.")
+        click.echo(f"\nEvery metric of {pluralize(len(pairs), 'seed')} is the same.")
     else:
         click.echo(f"\nThe metrics differ, by up to {gap:.3g} points ({key} of seed {seed}).")
 
@@ -232,7 +232,10 @@ def remove(run: str, dataset: str | None, seed: int | None, yes: bool, overrides
         say(f"These experiments come from its weights. They stay, and are outdated if it is trained again:{names}")
     paths = "\n".join(printable(f"  {path}") for path in removal.paths)
     if not yes:
-        say(f"{removal.title}: {count(removal.finished_seeds, 'finished seed')}, {size(removal.bytes)}, in\n{paths}")
+        say(
+            f"{removal.title}: {pluralize(removal.finished_seeds, 'finished seed')}, "
+            f"{format_size(removal.bytes)}, in\n{paths}"
+        )
         try:
             yes = click.confirm("Delete it for good?", err=True)
         except click.Abort:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from czsl_bench.cli import options, outputs
-from czsl_bench.errors import UserError, count, printable
+from czsl_bench.errors import UserError, pluralize, printable
 
 if TYPE_CHECKING:
     from czsl_bench.verification.outcomes import Verdict
@@ -129,4 +129,4 @@ def _print_verdict(verdict: "Verdict") -> None:
     statuses: list[str] = [check.status for check in verdict.all_checks]
     passed, failed, unchecked = map(statuses.count, ("passed", "failed", "not checked"))
     outcome = "PASSED" if verdict.passed else "FAILED"
-    click.echo(f"\n{outcome}: {count(passed, 'check')} passed, {failed} failed, and {unchecked} could not be made.")
+    click.echo(f"\n{outcome}: {pluralize(passed, 'check')} passed, {failed} failed, and {unchecked} could not be made.")

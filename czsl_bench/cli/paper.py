@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from czsl_bench.cli import options, outputs
-from czsl_bench.errors import UserError, printable, some
+from czsl_bench.errors import UserError, list_names, printable
 
 # The first line of each text file. Its checksum shows whether the user has edited the file since.
 _STAMP = "% Written by `czsl-bench paper`. Change the suite, not this file. Checksum: "
@@ -56,7 +56,9 @@ def paper(suite: Path, output: Path, force: bool, trust_source: bool, overrides:
         write_atomically(path, content if isinstance(content, bytes) else _stamped(content))
         click.echo(printable(str(path)))
     if stale := [path.name for path in sorted(output.glob("*.tex")) if path not in files and _is_as_written(path)]:
-        say(f"Warning: this suite does not make {some(stale)} in {output}, so those numbers may be old.", "yellow")
+        say(
+            f"Warning: this suite does not make {list_names(stale)} in {output}, so those numbers may be old.", "yellow"
+        )
 
 
 def _stamped(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from czsl_bench.cli import options
-from czsl_bench.errors import UserError, count
+from czsl_bench.errors import UserError, pluralize
 
 stall_timeout = click.option(
     "--stall-timeout",
@@ -70,7 +70,7 @@ def run(
         terminal.show(Layout(board, Style(purpose="terminal")).tables(), Console())
     if unfinished:
         say(
-            f"Error: {count(len(unfinished), 'seed')} failed: {'; '.join(unfinished[:8])}. "
+            f"Error: {pluralize(len(unfinished), 'seed')} failed: {'; '.join(unfinished[:8])}. "
             "The same command tries them again."
         )
     if plan.refused:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from czsl_bench.cli import options
-from czsl_bench.errors import UserError, count, printable
+from czsl_bench.errors import UserError, pluralize, printable
 
 if TYPE_CHECKING:
     from czsl_bench.evaluation.summary import Summary
@@ -70,7 +70,8 @@ def _without_dataset(
     for path, scores in files.items():
         if not all_candidates and (doubtful := scores.labelling.doubtful_candidates()):
             raise UserError(
-                f"{path} has {count(doubtful, 'unseen candidate')} without an image. They may be the pairs of another "
+                f"{path} has {pluralize(doubtful, 'unseen candidate')} without an image. They may be the pairs of "
+                "another "
                 "split, which the closed world leaves out. Give --dataset to count only this split's candidates, "
                 "or --all-candidates to count them all, as the open world does."
             )

@@ -205,7 +205,7 @@ class UserSettings:
         if not isinstance(as_authors, bool):
             raise UserError(f"Settings: authors_protocol cannot be {as_authors!r}. Give true or false.")
         if as_authors and dataset not in card.authors_protocol:
-            raise Unsupported(method, f"has no protocol of its authors for {dataset} in its card.")
+            raise Unsupported(method, f"has no authors' protocol for {dataset} in its card.")
         protocol, own = card.published_run(dataset) if as_authors else ({}, Preset())
         values = {
             **flatten(dataset_card.protocol | protocol, "protocol."),

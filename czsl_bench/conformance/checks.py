@@ -19,7 +19,7 @@ from czsl_bench.conformance.toy_task import FEATURE_DIM, SEEN_PAIRS, SHORT_RUN, 
 from czsl_bench.conformance.toy_training import steps, trained
 from czsl_bench.conformance.unused import switches_that_use, unused_parameters
 from czsl_bench.data.dataset import Dataset
-from czsl_bench.errors import some
+from czsl_bench.errors import list_names
 from czsl_bench.experiments.presets import with_own_settings
 from czsl_bench.launch.isolation.imports import import_for_training, import_method
 from czsl_bench.launch.process import prepared_process
@@ -82,7 +82,7 @@ def _finite_losses(task: ToyTask) -> str | None:
         model = task.build()
         list(steps(task, model, SHORT_RUN, size))
         if broken := [name for name, parameter in model.method.named_parameters() if not parameter.isfinite().all()]:
-            return f"A gradient makes {some(broken)} NaN or infinite. Look for the root or logarithm of zero."
+            return f"A gradient makes {list_names(broken)} NaN or infinite. Look for the root or logarithm of zero."
     return None
 
 
@@ -91,15 +91,15 @@ def _gradients(task: ToyTask) -> str | None:
     grouped = set(parameters_of(*make_optimizers(model, task.model_spec.settings.train).values()))
     trained = {name: parameter for name, parameter in model.method.named_parameters() if parameter.requires_grad}
     if left_out := [name for name, parameter in trained.items() if parameter not in grouped]:
-        return f"param_groups leaves out {some(left_out)}. Add them to a group, or set requires_grad to False."
+        return f"param_groups leaves out {list_names(left_out)}. Add them to a group, or set requires_grad to False."
     if not (unused := unused_parameters(task)[0]):
         return None
     switches = switches_that_use(task, unused)
     if never_used := [name for name in unused if name not in switches]:
-        return f"No gradient reaches {some(never_used)}. Use them in a loss, remove them, or make them buffers."
+        return f"No gradient reaches {list_names(never_used)}. Use them in a loss, remove them, or make them buffers."
     return _Warning(
-        f"With these settings, no gradient reaches {some(unused)}. They train with "
-        f"{some(dict.fromkeys(switches.values()))}. An unused parameter does no harm, but it counts as trained."
+        f"With these settings, no gradient reaches {list_names(unused)}. They train with "
+        f"{list_names(dict.fromkeys(switches.values()))}. An unused parameter does no harm, but it counts as trained."
     )
 
 

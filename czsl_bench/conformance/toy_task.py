@@ -113,7 +113,7 @@ class _ToyTrainingSet:
     def batches(self, rows: Tensor | None = None, own_views: bool = False) -> Iterator[Batch]:
         for images in torch.arange(len(self.pair))[slice(None) if rows is None else rows].split(16):
             batch = Batch(self._task.take(images), self.attr[images], self.obj[images], self.pair[images], images)
-            yield self._model.featured(batch)
+            yield self._model.with_features(batch)
 
 
 class ToyTask:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.files import read_text
 
 MAX_ROWS = 5_000_000
@@ -43,7 +43,9 @@ def read_limited(path: Path) -> str:
             f"{path} is a spreadsheet ({path.suffix.lower()}), which czsl-bench cannot read. Save it as 'CSV UTF-8'."
         )
     if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is {size(path.stat().st_size)}; the limit is {size(MAX_BYTES)}. Use fewer rows.")
+        raise UserError(
+            f"{path} is {format_size(path.stat().st_size)}; the limit is {format_size(MAX_BYTES)}. Use fewer rows."
+        )
     text = read_text(path)
     if text.count("\n") > MAX_ROWS + 1:
         raise UserError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit. Use fewer rows.")

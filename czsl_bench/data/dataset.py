@@ -13,7 +13,7 @@ import numpy as np
 from czsl_bench.data.images import DIM_IS_AMBIGUOUS, is_dim
 from czsl_bench.data.labels_csv import MOST_ATTRIBUTES
 from czsl_bench.data.split import SPLITS, MissingFiles, Split, padded
-from czsl_bench.errors import UserError, count, some
+from czsl_bench.errors import UserError, list_names, pluralize
 from czsl_bench.files import content_key, digest
 
 
@@ -149,12 +149,13 @@ def _read_files(split: Split) -> np.ndarray:
         found = [facts for batch in batches for facts in batch]
     if missing := sorted({image for image, facts in zip(split.images, found, strict=True) if facts is None}):
         raise MissingFiles(
-            f"{count(len(missing), 'image')} missing or unreadable under {split.folder}: {some(missing)}. "
+            f"{pluralize(len(missing), 'image')} missing or unreadable under {split.folder}: {list_names(missing)}. "
             "Restore the files, or correct their rows."
         )
     keys, dim = np.array(found, dtype=np.int64).reshape(-1, 2).T
     if names := sorted(set(split.images[dim > 0])):
         raise UserError(
-            f"In {split.folder}, each of these images has {DIM_IS_AMBIGUOUS.format('them')} They are: {some(names)}."
+            f"In {split.folder}, each of these images has {DIM_IS_AMBIGUOUS.format('them')} They are: "
+            f"{list_names(names)}."
         )
     return keys

@@ -10,7 +10,7 @@ import numpy as np
 
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.images import pixel_key
-from czsl_bench.errors import UserError, count
+from czsl_bench.errors import UserError, pluralize
 from czsl_bench.files import write_atomically
 from czsl_bench.system import usable_cores
 
@@ -37,7 +37,7 @@ def decoded_keys(dataset: Dataset) -> np.ndarray:
     if faults := sorted({str(key) for key in keys if isinstance(key, UserError)}):
         shown = "\n".join(f"- {text}" for text in faults[:50])
         raise UserError(
-            f"The dataset {dataset.name} is refused: {count(len(faults), 'image')} cannot be used.\n{shown}"
+            f"The dataset {dataset.name} is refused: {pluralize(len(faults), 'image')} cannot be used.\n{shown}"
         )
     return np.array(keys, dtype=np.int64)
 

@@ -13,7 +13,7 @@ from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.labels_csv import ALIASES
 from czsl_bench.data.split import SPLITS, Split
 from czsl_bench.data.standard import METADATA, PAIR_LISTS
-from czsl_bench.errors import UserError, count, some
+from czsl_bench.errors import UserError, list_names, pluralize
 from czsl_bench.files import require_disk
 
 
@@ -45,7 +45,9 @@ def _separator(split: Split) -> str:
     """Returns the separator for the pair lists. The scripts split a line at a space, or at a + for VAW-CZSL."""
     names = [*split.attrs, *split.objs]
     if unwritable := [name for name in names if name.startswith("#") or set(name) & set('+,;"')]:
-        raise UserError(f'A pair list cannot hold the names {some(unwritable)}. Rename them without + , ; " or #.')
+        raise UserError(
+            f'A pair list cannot hold the names {list_names(unwritable)}. Rename them without + , ; " or #.'
+        )
     return "+" if any(" " in name for name in names) else " "
 
 
@@ -89,11 +91,11 @@ def _lost_information(dataset: Dataset, card: DatasetCard, separator: str) -> It
     if separator == "+":
         yield "Some names have a space, so the pair lists put + between the two names. A script must split at the +."
     if split.also is not None:
-        images = count(int(np.any(split.also >= 0, axis=1).sum()), "image")
+        images = pluralize(int(np.any(split.also >= 0, axis=1).sum()), "image")
         yield f"The layout has no column `also`, so the other true attributes of {images} are left out."
     if dataset.k != 1:
         yield f"The layout cannot say that this dataset is evaluated at k = {dataset.k}."
     if card.protocol:
-        yield f"The layout cannot hold the card's protocol: {some(card.protocol)}. Set these yourself."
+        yield f"The layout cannot hold the card's protocol: {list_names(card.protocol)}. Set these yourself."
     if dataset.aliases:
         yield f"The aliases of the names are in {ALIASES}, which only czsl-bench reads."

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from czsl_bench.errors import UserError, count, some
+from czsl_bench.errors import UserError, list_names, pluralize
 from czsl_bench.files import content_key
 
 MAX_PIXELS = 250_000_000
@@ -68,7 +68,9 @@ def images_in(folder: Path) -> list[Path]:
             f"{folder} holds no image that can be read.{fix or ' Give image files, or the folder that they are in.'}"
         )
     if others:
-        log.warning(f"{folder}: {count(len(others), 'item')} left out: {some(path.name for path in others)}.{fix}")
+        log.warning(
+            f"{folder}: {pluralize(len(others), 'item')} left out: {list_names(path.name for path in others)}.{fix}"
+        )
     return images
 
 

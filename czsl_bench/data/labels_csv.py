@@ -13,7 +13,7 @@ from pathlib import Path
 from czsl_bench.data.csv_files import CsvFile, read_csv, tidy
 from czsl_bench.data.images import OTHER_FORMATS, SUFFIXES
 from czsl_bench.data.split import SPLITS, NamedPair, Split, padded
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 
 ALIASES = "aliases.csv"
 MOST_ATTRIBUTES = 64  # of one image
@@ -69,7 +69,9 @@ def read_labels(path: Path) -> Split:
     split = Split.from_names(path.parent.resolve(), images, labels, split_indices, pairs)
     known = {name: index for index, name in enumerate(split.attrs)}
     if unknown := sorted({name for names in also for name in names} - known.keys()):
-        log.warning(f"{path}: 'also' has {some(unknown)}, which no row has as its attribute. These names are ignored.")
+        log.warning(
+            f"{path}: 'also' has {list_names(unknown)}, which no row has as its attribute. These names are ignored."
+        )
     return dataclasses.replace(split, also=padded([{known[name] for name in names if name in known} for names in also]))
 
 

@@ -14,7 +14,7 @@ from czsl_bench.data.editions import wrong_edition
 from czsl_bench.data.labels_csv import is_labels_file, read_aliases, read_labels
 from czsl_bench.data.split import MissingFiles, Split
 from czsl_bench.data.standard import LISTS, METADATA, folders_under, is_standard, read_standard
-from czsl_bench.errors import UserError, some, suggestion
+from czsl_bench.errors import UserError, list_names, suggestion
 from czsl_bench.files import Lock
 from czsl_bench.plugins import registry
 
@@ -100,7 +100,9 @@ def _dataset_path(path: Path, names: Collection[str] = ()) -> Path:
         return path
     found = [path] if _holds_a_dataset(path) else nested_datasets(path, names)
     if len(found) > 1:
-        raise UserError(f"{path} holds several datasets: {some(f.relative_to(path) for f in found)}. Give one of them.")
+        raise UserError(
+            f"{path} holds several datasets: {list_names(f.relative_to(path) for f in found)}. Give one of them."
+        )
     if found:
         return found[0] if is_standard(found[0]) else found[0] / LABELS
     if spreadsheet := next((file for suffix in SPREADSHEETS for file in path.glob(f"labels{suffix}")), None):

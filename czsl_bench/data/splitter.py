@@ -18,7 +18,7 @@ from czsl_bench.data.csv_files import as_text, tidy
 from czsl_bench.data.duplicates import pixel_keys
 from czsl_bench.data.labels_csv import ALIASES, also_column, also_names, read_image_rows, tidy_path
 from czsl_bench.data.split import NamedPair
-from czsl_bench.errors import UserError, count, some
+from czsl_bench.errors import UserError, list_names, pluralize
 from czsl_bench.files import digest, write_atomically
 
 _ATTEMPTS = 50
@@ -190,12 +190,13 @@ def _identities(source: Path, images: Sequence[str]) -> list[int | str]:
     missing = sorted({name for name, key in zip(images, keys, strict=True) if key is None})
     if not any(os.path.isfile(source.parent / name) for name in images):
         raise UserError(
-            f"None of the images of {source} was found: {some(missing, 3)}. "
+            f"None of the images of {source} was found: {list_names(missing, 3)}. "
             f"Write their paths relative to {source.parent.resolve()}, or move the file."
         )
     if missing:
         log.warning(
-            f"{count(len(missing), 'image')} missing or unreadable under {source.parent.resolve()}: {some(missing)}. "
+            f"{pluralize(len(missing), 'image')} missing or unreadable under {source.parent.resolve()}: "
+            f"{list_names(missing)}. "
             "The rows are kept, but the split cannot be used until the files are there and can be read."
         )
     return [key or name for name, key in zip(images, keys, strict=True)]

@@ -19,7 +19,7 @@ from czsl_bench.data.csv_files import MAX_BYTES, MAX_ROWS, read_limited, tidy
 from czsl_bench.data.file_names import portable_path
 from czsl_bench.data.labels_csv import tidy_path
 from czsl_bench.data.split import SPLITS, MissingFiles, NamedPair, Split
-from czsl_bench.errors import UserError, count, size, some
+from czsl_bench.errors import UserError, format_size, list_names, pluralize
 from czsl_bench.files import read_text
 
 LISTS = "compositional-split-natural"
@@ -103,7 +103,7 @@ def read_metadata(path: Path) -> list[dict[str, Any]]:
     stand_ins: list[Any] = [(_numpy_text, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     try:
         if _unpacked_size(path) > MAX_BYTES:
-            raise UserError(f"{path} holds more than {size(MAX_BYTES)}, which is the limit. Use fewer rows.")
+            raise UserError(f"{path} holds more than {format_size(MAX_BYTES)}, which is the limit. Use fewer rows.")
         with torch.serialization.safe_globals([*stand_ins, (_NumpyType, "numpy.dtype")]):
             rows = torch.load(path, weights_only=True)
     except pickle.UnpicklingError as error:
@@ -172,7 +172,9 @@ def used_rows(
 def read_standard(root: Path) -> Split:
     """Reads the labels of a dataset in the standard layout."""
     if lacking := [name for name in (METADATA, *PAIR_LISTS.values()) if not (root / name).is_file()]:
-        raise MissingFiles(f"{root} lacks {some(lacking)}. The metadata and the three pair lists come with the split.")
+        raise MissingFiles(
+            f"{root} lacks {list_names(lacking)}. The metadata and the three pair lists come with the split."
+        )
     if (root / DERIVED).exists():
         log.warning(
             f"{root.name}: pair lists were derived from the metadata's rows. Pairs without images cannot be recovered, "
@@ -190,7 +192,7 @@ def read_standard(root: Path) -> Split:
         labels.append(pair)
         split_indices.append(split_index)
     if len(images) < len(rows):
-        log.info(f"{root.name}: {count(len(rows) - len(images), 'row')} left out, as NA or in no pair list.")
+        log.info(f"{root.name}: {pluralize(len(rows) - len(images), 'row')} left out, as NA or in no pair list.")
     split = Split.from_names(image_root, images, labels, split_indices, pairs)
     return dataclasses.replace(split, listed_as=np.array(listed_as, dtype=object))
 

@@ -11,7 +11,7 @@ from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.duplicates import decoded_keys
 from czsl_bench.data.locations import agrees
 from czsl_bench.data.split import SPLITS, Split
-from czsl_bench.errors import UserError, closest, count, some
+from czsl_bench.errors import UserError, closest, list_names, pluralize
 
 _LIKE_A_MISSING_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none"}
 
@@ -47,7 +47,7 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
     for split_name in SPLITS:
         rows = split.rows(split_name)
         if len(strays := rows[split.groups(split.labels[rows], split_name) < 0]):
-            examples = some(sorted(split.images[strays]))
+            examples = list_names(sorted(split.images[strays]))
             message = f"Some {split_name} images have a pair that is only in another split's list: {examples}."
             if known_version and split_name != "train":
                 warnings.append(f"{message} As published, these {len(strays)} are always wrong in the closed world.")
@@ -56,7 +56,7 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
     shared = _in_two_splits(np.unique(split.images.astype(str), return_inverse=True)[1], split.split_indices)
     if shared.any():
         names = sorted(set(split.images[shared]))
-        message = f"{count(len(names), 'image')} in two splits: {some(names)}."
+        message = f"{pluralize(len(names), 'image')} in two splits: {list_names(names)}."
         if known_version:
             warnings.append(f"{message} The split has its published counts, so it is used as it is.")
         else:
@@ -74,7 +74,9 @@ def checks(dataset: Dataset, card: DatasetCard, decode: bool = False) -> list[st
         warnings.append(f"This is the {known_version} version, whose results differ from those of the current one.")
     keys, content = (decoded_keys(dataset), "pixels") if decode else (dataset.keys, "bytes")
     if copies := sorted(set(split.images[_in_two_splits(keys, split.split_indices) & ~shared])):
-        warnings.append(f"{count(len(copies), 'file')} with identical {content} in two splits: {some(copies)}.")
+        warnings.append(
+            f"{pluralize(len(copies), 'file')} with identical {content} in two splits: {list_names(copies)}."
+        )
     return [*warnings, *_warnings(split), *_unused_aliases(dataset, card)]
 
 
@@ -84,7 +86,7 @@ def _unused_aliases(dataset: Dataset, card: DatasetCard) -> Iterator[str]:
     if unused := sorted(dataset.aliases.keys() - names - of_other_versions):
         match = closest(unused[0], names)
         hint = f" Did you mean '{match}' for '{unused[0]}'?" if match else ""
-        yield f"The aliases have {count(len(unused), 'name')} that the dataset lacks: {some(unused)}.{hint}"
+        yield f"The aliases have {pluralize(len(unused), 'name')} that the dataset lacks: {list_names(unused)}.{hint}"
 
 
 def _in_two_splits(identities: np.ndarray, split_indices: np.ndarray) -> np.ndarray:
@@ -92,7 +94,7 @@ def _in_two_splits(identities: np.ndarray, split_indices: np.ndarray) -> np.ndar
 
 
 def _pairs(split: Split, codes: np.ndarray) -> str:
-    return some(" ".join(pair) for pair in split.names(codes))
+    return list_names(" ".join(pair) for pair in split.names(codes))
 
 
 def _partial_labels(split: Split) -> Iterator[str]:
@@ -102,7 +104,7 @@ def _partial_labels(split: Split) -> Iterator[str]:
     for side, (kind, names) in enumerate((("attribute", split.attrs), ("object", split.objs))):
         for index in np.setdiff1d(pairs[train, side], np.delete(pairs[:, side], train)):
             if names[index] in _LIKE_A_MISSING_VALUE:
-                images = count(int((pairs[:, side] == index).sum()), "training image")
+                images = pluralize(int((pairs[:, side] == index).sum()), "training image")
                 yield (
                     f"The {kind} is '{names[index]}' for {images}. Partial labels are not supported: give each image "
                     "both labels, or remove those rows."
@@ -126,23 +128,23 @@ def _split_faults(split: Split) -> Iterator[str]:
 def _warnings(split: Split) -> Iterator[str]:
     for split_name in SPLITS:
         if len(empty := np.setdiff1d(split.pairs[split_name], split.labels[split.rows(split_name)])):
-            yield f"{count(len(empty), f'{split_name} pair')} without images: {_pairs(split, empty)}."
+            yield f"{pluralize(len(empty), f'{split_name} pair')} without images: {_pairs(split, empty)}."
     trained = split.decode(np.unique(split.labels[split.rows("train")]))
     for kind, names, indices in (("attribute", split.attrs, trained[:, 0]), ("object", split.objs, trained[:, 1])):
         if untrained := [names[index] for index in np.setdiff1d(np.arange(len(names)), indices)]:
-            yield f"{count(len(untrained), kind)} never trained: {some(untrained)}."
+            yield f"{pluralize(len(untrained), kind)} never trained: {list_names(untrained)}."
         if odd := sorted(_LIKE_A_MISSING_VALUE.intersection(names)):
             yield f"The {kind} '{odd[0]}' is taken as a name. If it marks a missing label, remove its rows."
     if len(both := np.intersect1d(split.unseen("closed", "val"), split.unseen("closed", "test"))):
-        yield f"{count(len(both), 'unseen pair')} shared by val and test: {_pairs(split, both)}."
+        yield f"{pluralize(len(both), 'unseen pair')} shared by val and test: {_pairs(split, both)}."
     rows = Counter(zip(split.split_indices.tolist(), split.images, split.labels.tolist(), strict=True))
     if repeated := sorted({image for (_, image, _), times in rows.items() if times > 1}):
-        yield f"{count(len(repeated), 'image')} listed more than once in one split: {some(repeated)}."
+        yield f"{pluralize(len(repeated), 'image')} listed more than once in one split: {list_names(repeated)}."
     if split.also is not None:
         train = split.rows("train")
         also = split.also[train] * len(split.objs) + split.labels[train, None] % len(split.objs)
         if len(leaked := np.intersect1d(also, split.unseen("closed", "val", "test"))):
             yield (
-                f"According to the 'also' column, training images show {count(len(leaked), 'unseen pair')}: "
+                f"According to the 'also' column, training images show {pluralize(len(leaked), 'unseen pair')}: "
                 f"{_pairs(split, leaked)}."
             )

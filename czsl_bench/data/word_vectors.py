@@ -12,7 +12,7 @@ import torch
 
 from czsl_bench import draws
 from czsl_bench.api import TextEncoder
-from czsl_bench.errors import UserError, count
+from czsl_bench.errors import UserError, pluralize
 from czsl_bench.names import as_words
 
 # Where `data fetch` puts the published vectors, under paths.data.
@@ -55,7 +55,7 @@ def name_vectors(
                 if absent
             ]
             if listed:
-                complaints.append(f"{path} has no vector for {count(len(listed), 'name')}: {', '.join(listed)}.")
+                complaints.append(f"{path} has no vector for {pluralize(len(listed), 'name')}: {', '.join(listed)}.")
                 if not vectors:
                     complaints.append("Check its format: a line holds a word and its numbers, with spaces between.")
             else:

@@ -10,7 +10,7 @@ from czsl_bench.config.settings import Paths
 from czsl_bench.data import locations
 from czsl_bench.data.word_vectors import PUBLISHED
 from czsl_bench.doctor import Finding
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.plugins import registry
 
 
@@ -44,8 +44,8 @@ def _weights() -> Iterator[Finding]:
     folder = Path(torch.hub.get_dir(), "checkpoints")
     names = sorted({file.name.partition("-")[0] for file in folder.glob("*.pth")})
     fix = None if "resnet18" in names else f"A run downloads resnet18. Without a network, copy it into {folder}."
-    yield Finding("torchvision weights", some(names) or "none", fix)
+    yield Finding("torchvision weights", list_names(names) or "none", fix)
     hub = Path(constants.HF_HUB_CACHE)
     repositories = sorted(path.name.removeprefix("models--").replace("--", "/") for path in hub.glob("models--*"))
     fix = None if repositories else f"A run downloads an hf: or timm: backbone. Without a network, copy it into {hub}."
-    yield Finding("Hugging Face weights", some(repositories) or "none", fix)
+    yield Finding("Hugging Face weights", list_names(repositories) or "none", fix)

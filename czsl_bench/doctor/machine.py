@@ -10,7 +10,7 @@ import torch
 from czsl_bench import system
 from czsl_bench.config.settings import Paths
 from czsl_bench.doctor import Finding
-from czsl_bench.errors import count, size
+from czsl_bench.errors import format_size, pluralize
 from czsl_bench.files import how_to_get_locks, nearest_folder
 from czsl_bench.launch.gpus import survey
 from czsl_bench.system import supports_locks, usable_cores, usable_memory
@@ -41,15 +41,15 @@ def machine_findings(paths: Paths) -> Iterator[Finding]:
         mode = "seeds can share it" if system.IS_LINUX else "one seed at a time"
         if gpu.exclusive:
             mode = "exclusive-process mode, so one seed at a time"
-        yield Finding(f"GPU {index}", f"{gpu.name}, {size(gpu.memory)}; {mode}")
-    yield Finding("cores", f"{count(usable_cores(), 'core')} usable")
+        yield Finding(f"GPU {index}", f"{gpu.name}, {format_size(gpu.memory)}; {mode}")
+    yield Finding("cores", f"{pluralize(usable_cores(), 'core')} usable")
     memory = usable_memory()
     fix = "Close other programs, or ask for a larger job." if memory < _LITTLE_MEMORY else None
-    yield Finding("memory", f"{size(memory)} usable", fix)
+    yield Finding("memory", f"{format_size(memory)} usable", fix)
     cache = paths.cache.absolute()
     free = shutil.disk_usage(nearest_folder(cache)).free
     fix = "Set paths.cache to a larger disk, or see `czsl-bench cache`." if free < _LITTLE_DISK else None
-    yield Finding("cache disk", f"{size(free)} free for {cache}", fix)
+    yield Finding("cache disk", f"{format_size(free)} free for {cache}", fix)
     yield _locks(paths.runs, "paths.runs")
     yield _locks(paths.cache, "paths.cache")
 

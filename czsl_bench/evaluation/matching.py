@@ -10,7 +10,7 @@ from czsl_bench.data.csv_files import tidy
 from czsl_bench.data.dataset import Dataset
 from czsl_bench.data.file_names import portable_path
 from czsl_bench.data.split import NamedPair, Split
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.evaluation.labelling import Labelling
 from czsl_bench.evaluation.summary import Summary
 
@@ -134,7 +134,7 @@ class MatchedScores:
             given = [(path[-depth:], pair) for path, pair in zip(theirs, self.given, strict=True)]
             wanted = [(path[-depth:], pair) for path, pair in zip(ours, self.wanted, strict=True)]
             if wrong := Counter(given) - Counter(wanted):
-                examples = some((f"{'/'.join(path)} as {' '.join(pair)}" for path, pair in wrong), 3)
+                examples = list_names((f"{'/'.join(path)} as {' '.join(pair)}" for path, pair in wrong), 3)
                 raise UserError(
                     f"{self.source}: 'labels' and 'images' contradict the {self.split_name} split, which does not have "
                     f"{examples}. Check that scores, labels and images are in one order."
@@ -150,7 +150,7 @@ class MatchedScores:
 
 
 def _named(pairs: Iterable[NamedPair]) -> str:
-    return some(" ".join(pair) for pair in sorted(pairs))
+    return list_names(" ".join(pair) for pair in sorted(pairs))
 
 
 def _paths(names: np.ndarray) -> list[tuple[str, ...]]:

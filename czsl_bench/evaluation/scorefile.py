@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.evaluation.labelling import ARRAYS, NOT_FINITE, Labelling, is_finite, require_form
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.files import replacing
@@ -71,7 +71,9 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise UserError(f"{path} holds more than {size(MAX_BYTES)}, which is the limit. Save fewer scores.")
+                raise UserError(
+                    f"{path} holds more than {format_size(MAX_BYTES)}, which is the limit. Save fewer scores."
+                )
         with np.load(path, allow_pickle=False) as arrays:
             return {name: np.asarray(arrays[name]) for name in (*ARRAYS, "images", "also", "world") if name in arrays}
     except OSError as error:

@@ -14,7 +14,7 @@ from czsl_bench.plugins import registry
 from czsl_bench.plugins.inheritance import starting_card
 from czsl_bench.plugins.plugin import Plugin
 
-LEAST_BORROWED_STEPS = 1000
+MIN_PRESET_STEPS = 1000
 
 
 def chosen_settings(
@@ -67,7 +67,7 @@ def with_scaled_epochs(settings: Settings, given: Collection[str], images: int) 
     train = settings.train
     # A last batch of one image is joined to the batch before it.
     steps_in_an_epoch = max(math.ceil((images - 1) / train.batch_size), 1)
-    epochs = math.ceil(LEAST_BORROWED_STEPS / steps_in_an_epoch)
+    epochs = math.ceil(MIN_PRESET_STEPS / steps_in_an_epoch)
     if "train.epochs" in given or not 0 < train.epochs < epochs:
         return settings
     scaled = {

@@ -7,7 +7,7 @@ from czsl_bench.api import Needs
 from czsl_bench.config.settings import Protocol, Settings
 from czsl_bench.data import verify
 from czsl_bench.data.dataset import Dataset
-from czsl_bench.errors import Unsupported, UserError, some
+from czsl_bench.errors import Unsupported, UserError, list_names
 from czsl_bench.experiments.spec import DatasetFacts, Images, Inputs
 from czsl_bench.experiments.workspace import Workspace, needs_a_text_side
 from czsl_bench.features.crops import Framing
@@ -157,7 +157,7 @@ def _require_support(workspace: Workspace, needs: Needs, protocol: Protocol, met
         raise Unsupported(method, "chooses for itself what trains in the backbone. Set protocol.finetune to false.")
     if lacking := [kind for kind in feature_kinds(needs) if kind not in extractor.shapes]:
         raise Unsupported(
-            method, f"needs {some(lacking)}, which {protocol.backbone} does not give. Choose a ResNet or a ViT."
+            method, f"needs {list_names(lacking)}, which {protocol.backbone} does not give. Choose a ResNet or a ViT."
         )
     if needs_second_view(needs) and protocol.views in (0, 1):
         raise Unsupported(method, "needs two views of an image. Set protocol.views to 2 or more, or to 'fresh'.")

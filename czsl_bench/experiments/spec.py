@@ -140,9 +140,9 @@ class ExperimentSpec:
         """Returns a copy whose records also get these marks."""
         return self.annotated(marks={**self.annotations.marks, **marks})
 
-    def with_savings(self, savings: Mapping[str, Any]) -> Self:
+    def with_memory_savings(self, savings: Mapping[str, Any]) -> Self:
         """Returns the same experiment with these train settings, which save memory and are not in its id."""
-        return replace(self, model_spec=self.model_spec.with_savings(savings)) if savings else self
+        return replace(self, model_spec=self.model_spec.with_memory_savings(savings)) if savings else self
 
     def without_test(self) -> Self:
         """Returns a copy without the test images, so that a hyperparameter search cannot read them."""

@@ -18,7 +18,7 @@ from typing import NoReturn
 import numpy as np
 from filelock import Timeout
 
-from czsl_bench.errors import UserError, count, some
+from czsl_bench.errors import UserError, list_names, pluralize
 from czsl_bench.features.bank_reader import BankReader, view_checksum
 from czsl_bench.files import Lock, write_atomically
 from czsl_bench.system import bytes_on_disk, try_lock
@@ -162,7 +162,9 @@ class Bank:
                     if any(stored):  # a chunk that was never written has a checksum of zeros
                         damaged += 1
         if damaged:
-            log.warning(f"The bank {self.folder} is damaged in {count(damaged, 'chunk')}, which will be built again.")
+            log.warning(
+                f"The bank {self.folder} is damaged in {pluralize(damaged, 'chunk')}, which will be built again."
+            )
         return missing
 
     def _write_view_sums(self, kind: str, chunk: int, data: bytes) -> None:
@@ -247,6 +249,6 @@ def remove_banks(folders: Iterable[Path]) -> None:
             kept.append(folder.name)
     if kept:
         raise UserError(
-            f"Kept {count(len(kept), 'bank')} that another command is building or using: {some(kept)}. "
+            f"Kept {pluralize(len(kept), 'bank')} that another command is building or using: {list_names(kept)}. "
             "Try again when that command has ended."
         )

@@ -14,7 +14,7 @@ import torch
 
 from czsl_bench.api import Method
 from czsl_bench.data.split import SPLITS
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.evaluation.scorefile import ScoreFile
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.stores import InputReader
@@ -180,6 +180,6 @@ def _files(images: Images) -> list[Path]:
 def _allocate_in_memory(images: int, pairs: int) -> np.ndarray:
     if (needed := 4 * images * pairs) > usable_memory():
         raise UserError(
-            f"These scores take {size(needed)}, more than is free. `czsl-bench export` writes them to a file."
+            f"These scores take {format_size(needed)}, more than is free. `czsl-bench export` writes them to a file."
         )
     return np.empty((images, pairs), np.float32)

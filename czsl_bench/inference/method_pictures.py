@@ -61,7 +61,7 @@ def _columns(evaluator: Evaluator, count: int, seed: int) -> Iterator[list[Panel
     )
     examples = _examples(evaluator, loader, count, seed)
     batch, _ = next(loader.batches(examples, [slice(None)]))
-    offered = model.method.pictures(model.featured(batch))
+    offered = model.method.pictures(model.with_features(batch))
     if not offered:
         raise UserError(
             f"{experiment.run.method} offers no pictures. A method adds them with pictures(batch). Try --show."

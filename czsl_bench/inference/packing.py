@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from czsl_bench.data.images import OTHER_FORMATS, SUFFIXES
-from czsl_bench.errors import UserError, printable, some
+from czsl_bench.errors import UserError, list_names, printable
 from czsl_bench.files import replacing
 from czsl_bench.plugins import registry
 from czsl_bench.records import pack_files
@@ -49,7 +49,9 @@ class PackedExperiment:
         results = selection.results()
         outdated = {seed for result in results if result.marks.outdated for seed in result.records}
         if stale := [record.seed for _, record in seeds if record.seed in outdated and not record.marks.outdated]:
-            raise UserError(f"Seed {some(stale)} comes from weights that its parent no longer has. Run it again first.")
+            raise UserError(
+                f"Seed {list_names(stale)} comes from weights that its parent no longer has. Run it again first."
+            )
         return cls(results, seeds, sorted(selection.result.records), is_parent)
 
     @property
@@ -99,7 +101,7 @@ def write_pack(
         files |= {f"{inside}/{name}": content for name, content in own.items()}
     records = [record for experiment in experiments for _, record in experiment.seeds]
     if undeclared := sorted({name for record in records for name in record.reads}):
-        log.warning(f"The pack lacks {some(undeclared)}, which the method reads but does not declare.")
+        log.warning(f"The pack lacks {list_names(undeclared)}, which the method reads but does not declare.")
         readme += printable(f"The method also reads these files, which the pack lacks: {', '.join(undeclared)}.") + "\n"
     files = {"README.txt": readme.encode(), **files}
     total = sum(each.stat().st_size if isinstance(each, Path) else len(each) for each in files.values())
@@ -152,7 +154,7 @@ def _files_of(seeds: list[tuple[SeedFolder, Record]], method_file: str | None, w
     if not first.marks.imported:
         files |= dict(_source_and_files(stored, method_file, weights))
     if images := [name for name in files if name.lower().endswith((*SUFFIXES, *OTHER_FORMATS))]:
-        raise UserError(f"A pack holds no image, and the method has {some(images, 3)} among its files.")
+        raise UserError(f"A pack holds no image, and the method has {list_names(images, 3)} among its files.")
     return files
 
 
@@ -210,7 +212,8 @@ def _source_and_files(
     places, lost = side_file_places(stored, plugin.snapshot.root)
     if lost and weights:
         raise UserError(
-            f"{stored.run.method} needs {some(lost)} as the run had it. Put the unchanged file in the working folder."
+            f"{stored.run.method} needs {list_names(lost)} as the run had it. Put the unchanged file in the "
+            "working folder."
         )
     side_files = stored.run.content.files if weights else {}
     declared = {digest: (Path(places[name]).expanduser(), Path(name).name) for name, digest in side_files.items()}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from czsl_bench.config.values import renamed
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.experiments.probe import USUAL_CAUSES, compute_probe
 from czsl_bench.experiments.resolve import resolve
 from czsl_bench.experiments.sources import FromSavedModel
@@ -127,7 +127,8 @@ class TrainedRun:
         places, lost = side_file_places(stored, self.plugin.snapshot.root)
         if lost:
             raise UserError(
-                f"{record.method} needs {some(lost)} as the run had it. Put the unchanged file in the working folder."
+                f"{record.method} needs {list_names(lost)} as the run had it. Put the unchanged file in the "
+                "working folder."
             )
         values = record.settings.model_dump() | {"method": renamed(method, places)}
         values["protocol"]["backbone"] = self.origin.backbone
@@ -151,7 +152,7 @@ class TrainedRun:
         if differing:
             raise UserError(
                 f"{experiment.title} does not compute what it did when seed {self.record.seed} was trained. On a "
-                f"made-up batch, these have changed: {some(differing)}. {USUAL_CAUSES} Undo the change."
+                f"made-up batch, these have changed: {list_names(differing)}. {USUAL_CAUSES} Undo the change."
             )
 
     def probe(self, experiment: ExperimentSpec) -> Probe:

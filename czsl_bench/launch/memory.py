@@ -97,7 +97,7 @@ def _measure(model_spec: ModelSpec, processes: int, room: Room, scored_images: i
     with devices.simulating_gpu(room.gpu) if room.gpu else nullcontext():
         for savings in _savings(model_spec):
             child.send(None)
-            step.build(model_spec.with_savings(savings))
+            step.build(model_spec.with_memory_savings(savings))
             child.send(replace(estimate, trains=step.trains))
             memory = step.memory(images)
             estimate = MemoryEstimate(step.trains, memory, savings, step.embeddings or 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from czsl_bench import system
-from czsl_bench.errors import UserError, count, size
+from czsl_bench.errors import UserError, format_size, pluralize
 from czsl_bench.launch.gpus import Gpu, usable
 from czsl_bench.launch.isolation.supervisor import STALL_TIMEOUT
 from czsl_bench.launch.memory import PROCESS_BYTES, MemoryEstimate, Room
@@ -120,7 +120,7 @@ def base_request(options: ResourceOptions, nodes: Sequence[Node]) -> ResourceReq
     most_cores = max(node.cores for node in able)
     if cores > most_cores:
         raise UserError(
-            f"A trial asks for {count(cores, 'core')} on one machine, but none has more than {most_cores:g}. "
+            f"A trial asks for {pluralize(cores, 'core')} on one machine, but none has more than {most_cores:g}. "
             "Lower --processes or --cpus-per-trial."
         )
     return ResourceRequest(processes, cores, gpus, 0, options.timeout)
@@ -141,7 +141,10 @@ def room_for(request: ResourceRequest, nodes: Sequence[Node]) -> Room:
 
 def too_large(title: str, need: float, have: float, kind: str, fix: str) -> str:
     """Returns the message for a trial that needs more memory than it can have."""
-    return f"Training {title} needs about {size(need)} of {kind}, and a trial can have {size(max(have, 0))}. {fix}"
+    return (
+        f"Training {title} needs about {format_size(need)} of {kind}, and a trial can have "
+        f"{format_size(max(have, 0))}. {fix}"
+    )
 
 
 def with_memory(

@@ -35,7 +35,7 @@ def run_search_trial(job: Job, resources: TrialResources, report: Callable[[dict
 
     def work(resources: TrialResources) -> None:
         import_for_training(plugin)
-        experiment = job.experiment.with_savings(job.savings)
+        experiment = job.experiment.with_memory_savings(job.savings)
         rank = Rank(resources, experiment.settings.train.precision)
         with (
             Trainer(experiment, job.seed, rank, parent=job.parent) as trainer,

@@ -14,7 +14,7 @@ from torch import Tensor
 from czsl_bench import draws
 from czsl_bench.api import Method, Needs, TextEncoder
 from czsl_bench.config.settings import Settings
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.features.backbones import backbone_of, image_tower, load_both_sides, load_text_encoder
 from czsl_bench.features.backbones.base import Backbone
 from czsl_bench.features.backbones.image_tower import require_frozen_start
@@ -59,7 +59,7 @@ class ModelSpec:
     def needs(self) -> Needs:
         return self.plugin.load().needs_for(self.method_config)
 
-    def with_savings(self, savings: Mapping[str, Any]) -> "ModelSpec":
+    def with_memory_savings(self, savings: Mapping[str, Any]) -> "ModelSpec":
         """Returns a copy with these train settings, which save memory but take more time."""
         values = {f"train.{name}": value for name, value in savings.items()}
         return replace(self, settings=self.settings.updated(values))
@@ -75,7 +75,7 @@ class ModelSpec:
         changed = [file.given for file in self.side_files if file.digest not in (None, path_digest(Path(file.given)))]
         if changed:
             raise UserError(
-                f"{some(changed)} is not as it was when this row was planned. Run the command again: the new "
+                f"{list_names(changed)} is not as it was when this row was planned. Run the command again: the new "
                 "content creates a new experiment. If the method itself writes there, mark the setting SpeedOnly()."
             )
 

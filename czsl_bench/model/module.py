@@ -107,7 +107,7 @@ class Model(nn.Module):
                         inputs |= {kind + view: x for kind, x in self.backbone(inputs["pixels" + view], kinds).items()}
         return as_x(inputs, self.needs)
 
-    def featured(self, batch: Batch) -> Batch:
+    def with_features(self, batch: Batch) -> Batch:
         """Returns the batch with `features` applied to the inputs of its images and their partners."""
         # The statistics of frozen norms are not saved in checkpoints, so a method's own train() must not update them.
         for norm in self.fixed_norms:
@@ -122,13 +122,13 @@ class Model(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Returns the method's losses. For a method with `own_step`, it collects all losses and makes no update."""
         if not self.owns_step:
-            return checked_losses(self.method(self.featured(batch)))
+            return checked_losses(self.method(self.with_features(batch)))
         collected: dict[str, Tensor] = {}
 
         def collect(losses: dict[str, Tensor], optimizer: str = "") -> None:
             collected.update(checked_losses(losses))
 
-        self.method.own_step(self.featured(batch), collect)
+        self.method.own_step(self.with_features(batch), collect)
         return collected
 
     @property

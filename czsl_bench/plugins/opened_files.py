@@ -20,7 +20,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.files import digest
 from czsl_bench.plugins import registry
 from czsl_bench.plugins.snapshot import Snapshot, file_digest
@@ -36,7 +36,7 @@ class FileChanged(UserError):
     """A file that the method reads has changed during a run."""
 
     def __init__(self, names: list[Any]) -> None:
-        super().__init__(f"The method reads {some(names)}, which has changed since this run began. Restore it.")
+        super().__init__(f"The method reads {list_names(names)}, which has changed since this run began. Restore it.")
 
 
 def located(name: str, root: Path) -> Path:

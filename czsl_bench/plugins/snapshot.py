@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.files import digest, read_text
 from czsl_bench.plugins.syntax import syntax_digest
 
@@ -115,8 +115,10 @@ class Snapshot:
             if not installed and (total > MAX_BYTES or len(paths) > MAX_FILES):
                 largest = max(paths, key=lambda name: paths[name].stat().st_size)
                 raise UserError(
-                    f"{folder} is over the limit for a method's folder, {size(MAX_BYTES)} in {MAX_FILES:,} files; "
-                    f"it holds {largest} ({size(paths[largest].stat().st_size)}). Move large files out of it, and "
+                    f"{folder} is over the limit for a method's folder, {format_size(MAX_BYTES)} in {MAX_FILES:,} "
+                    "files; "
+                    f"it holds {largest} ({format_size(paths[largest].stat().st_size)}). Move large files out of "
+                    "it, and "
                     "name them by a Path in the method's Config."
                 )
         whole = total <= MAX_BYTES and len(paths) <= MAX_FILES

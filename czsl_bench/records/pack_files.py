@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 from pydantic import Field, ValidationError
 
 from czsl_bench.data.fetching.archives import BadFile, unpack
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.files import require_disk
 from czsl_bench.records.consistency import EditedRecord, require_consistent
 from czsl_bench.records.formats import Record
@@ -66,7 +66,7 @@ def choices(folder: Path) -> dict[str, Choice]:
 def require_size(path: Path, files: int, total: int) -> None:
     """Raises UserError if a pack has too many files, or if their `total` size in bytes is too large."""
     if files > MAX_FILES or total > MAX_BYTES:
-        raise UserError(f"{path} is refused: a pack holds at most {size(MAX_BYTES)} in {MAX_FILES:,} files.")
+        raise UserError(f"{path} is refused: a pack holds at most {format_size(MAX_BYTES)} in {MAX_FILES:,} files.")
 
 
 def opened(path: Path) -> Path:

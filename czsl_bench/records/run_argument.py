@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from czsl_bench.errors import UserError, some, suggestion
+from czsl_bench.errors import UserError, list_names, suggestion
 from czsl_bench.records.experiment_names import read_names
 from czsl_bench.records.formats import FAILURE, RESULT, Record, Run
 from czsl_bench.records.io import read_run
@@ -69,7 +69,7 @@ class Selection:
         files = _record_files(self.result)
         if not files or self.seed not in (None, *files):
             which = "" if self.seed is None else f" {self.seed}"
-            others = f" It has: {some(sorted(files))}." if files else ""
+            others = f" It has: {list_names(sorted(files))}." if files else ""
             raise UserError(f"{title(self.result.run)} has no finished seed{which}.{others}")
         return [(files[seed], read_run(Record, files[seed])) for seed in sorted(files) if self.seed in (None, seed)]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from czsl_bench.errors import UserError, size, suggestion
+from czsl_bench.errors import UserError, format_size, suggestion
 from czsl_bench.evaluation.metrics import GROUP_METRICS, KEYS, METRICS, VAL_BIAS_METRICS
 from czsl_bench.evaluation.statistics import Seeds
 from czsl_bench.evaluation.summary import KS
@@ -78,14 +78,14 @@ _COSTS = (
         "Memory",
         "The peak memory of a seed's first process.",
         lambda record: record.hardware.get("peak_memory"),
-        size,
+        format_size,
     ),
     Cost(
         "gpu_memory",
         "GPU memory",
         "The peak memory on a seed's first GPU.",
         lambda record: record.hardware.get("peak_gpu_memory") or None,
-        size,
+        format_size,
     ),
     Cost(
         "total_params",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from czsl_bench.errors import UserError, count, suggestion
+from czsl_bench.errors import UserError, pluralize, suggestion
 from czsl_bench.evaluation.metrics import METRICS, Thresholds
 from czsl_bench.evaluation.statistics import ALPHA, POWER, Difference, difference
 from czsl_bench.evaluation.summary import KS, Summary
@@ -143,7 +143,7 @@ class Comparison:
                 f"The least that it can settle is {outlook.settles():.2f}."
             )
         chance = f"{POWER:.0%} of the time"
-        return f"{count(seeds, 'seed')} of each would settle a true difference of {self.size:.2f}, {chance}."
+        return f"{pluralize(seeds, 'seed')} of each would settle a true difference of {self.size:.2f}, {chance}."
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the comparison as a dictionary, for JSON."""
@@ -179,7 +179,9 @@ class Comparison:
         lines = [f"{self.first.run.dataset}, {self.first.world} world, {metric}"]
         for side in self.sides:
             unfinished = len(side.failed) + len(side.missing)
-            seeds = count(len(side.records), "seed") + (f"; {unfinished} more failed or missing" if unfinished else "")
+            seeds = pluralize(len(side.records), "seed") + (
+                f"; {unfinished} more failed or missing" if unfinished else ""
+            )
             lines.append(f"  {self.label(side)}: {side.metric(column.key).mean:.2f} ({seeds})")
             for key in _WARNINGS:
                 is_exact = key == "margin_effect" and column.name.endswith("_exact")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from czsl_bench.config.precedence import parse_alternatives
-from czsl_bench.errors import UserError, some, suggestion
+from czsl_bench.errors import UserError, list_names, suggestion
 from czsl_bench.records.conditions import as_typed
 from czsl_bench.records.result_set import ResultSet
 
@@ -18,7 +18,7 @@ def full_key(name: str, keys: Collection[str]) -> str:
     found = [key for key in keys if key.lower() == wanted]
     found = found or [key for key in keys if key.lower().endswith(f".{wanted}")]
     if len(found) > 1:
-        raise UserError(f"'{name}' may mean {some(sorted(found))}. Give one of these.")
+        raise UserError(f"'{name}' may mean {list_names(sorted(found))}. Give one of these.")
     if not found:
         raise UserError(f"These experiments have no '{name}'. {suggestion(name, keys)}")
     return found[0]
@@ -31,11 +31,13 @@ def filter_where(results: list[ResultSet], conditions: Sequence[str]) -> list[Re
         facts = {result: {"method": result.method, "variant": None, **result.settings} for result in results}
         key = full_key(name, {key for own in facts.values() for key in own})
         if lacking := {result.method: None for result in results if key not in facts[result]}:
-            log.warning(f"--where {condition} leaves out experiments that have no {key}: those of {some(lacking)}.")
+            log.warning(
+                f"--where {condition} leaves out experiments that have no {key}: those of {list_names(lacking)}."
+            )
         stored = {result: _spellings(result, key, own[key]) for result, own in facts.items() if key in own}
         results = [result for result, own in stored.items() if any(_same(x, y) for x in own for y in wanted)]
         if not results:
-            found = some(sorted({as_typed(own[-1]) for own in stored.values()}))
+            found = list_names(sorted({as_typed(own[-1]) for own in stored.values()}))
             raise UserError(f"No experiment has {condition}. {key} is: {found}.")
     return results
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from czsl_bench.errors import count, some
+from czsl_bench.errors import list_names, pluralize
 from czsl_bench.records.formats import Inherited, Marks
 from czsl_bench.records.result_set import ResultSet, grouped
 
@@ -97,7 +97,7 @@ def _tuned(result: ResultSet) -> str:
         if budget:
             origin = _if(budget.origin, f", in another protocol ({budget.origin})")
             seeds = _if(len(runs) < len(result.runs), f", for {_seeds([run.seed for run in runs])}")
-            budgets.append(f"{count(budget.trials, 'trial')} of up to {budget.epochs} epochs{origin}{seeds}")
+            budgets.append(f"{pluralize(budget.trials, 'trial')} of up to {budget.epochs} epochs{origin}{seeds}")
     return _if(budgets, f"had a search on val of {' and '.join(budgets)}")
 
 
@@ -146,16 +146,16 @@ def _close_scores(result: ResultSet) -> str:
 
 def _shared_images(result: ResultSet) -> str:
     images = result.shared_images or 0
-    return _if(images, f"had {count(images, 'val or test image')} with the pixels of a training image")
+    return _if(images, f"had {pluralize(images, 'val or test image')} with the pixels of a training image")
 
 
 def _unseen_in_training(result: ResultSet) -> str:
     images = result.marks.unseen_in_training or 0
-    return _if(images, f"trained on {count(images, 'image')} in which an unseen pair also shows")
+    return _if(images, f"trained on {pluralize(images, 'image')} in which an unseen pair also shows")
 
 
 def _seeds(seeds: Sequence[int]) -> str:
-    return f"{'seed' if len(seeds) == 1 else 'seeds'} {some(seeds)}"
+    return f"{'seed' if len(seeds) == 1 else 'seeds'} {list_names(seeds)}"
 
 
 def _union(lists: list[list[Any]]) -> list[Any]:

@@ -19,7 +19,7 @@ from czsl_bench.scoring import blockwise
 from czsl_bench.scoring.evaluator import Evaluator
 
 
-def final_figures(
+def final_summaries(
     evaluator: Evaluator, val: Mapping[float | None, Summary] | None = None
 ) -> tuple[dict[str, Summary], dict[str, Any]]:
     """Returns the final summaries of val and test, and the record's fields that describe how they were scored.
@@ -57,7 +57,7 @@ def adapted_scores(
     The method scores all candidates of val and test, so it does not learn which pairs were asked for.
     """
     split = evaluator.experiment.dataset.split
-    model = evaluator.renewed(saved)
+    model = evaluator.rebuild_model(saved)
     offered = np.union1d(split.seen, split.unseen(evaluator.experiment.settings.protocol.world, "val", "test"))
     device = evaluator.rank.device
     order = adapted_order(evaluator, split_name)
@@ -115,7 +115,9 @@ def _summaries(
     true_columns = torch.tensor(np.where(np.isin(labels, codes), by_code[places], -1))
     true_pairs = torch.tensor(split.decode(labels), device=device)
     is_seen = torch.tensor(np.isin(labels, split.seen), device=device)
-    reducers = [Reducer(true_pairs, is_seen, evaluator.others(split_name, torch.tensor(order))) for _ in options]
+    reducers = [
+        Reducer(true_pairs, is_seen, evaluator.other_true_pairs(split_name, torch.tensor(order))) for _ in options
+    ]
     done = 0
     for plain in adapted_scores(evaluator, saved, split_name, codes):
         rows = slice(done, done + len(plain))

@@ -37,14 +37,14 @@ class Evaluator:
             )
         return self.readers[split_name]
 
-    def others(self, split_name: str, rows: Tensor) -> Tensor | None:
+    def other_true_pairs(self, split_name: str, rows: Tensor) -> Tensor | None:
         """Returns the additional true pairs of these images in the form that a Reducer takes, or None."""
         dataset = self.experiment.dataset
         # The header is checked too, because the dataset of a search lacks the test images.
         wanted = dataset.has_other_pairs or self.experiment.run.filtered
         return torch.tensor(dataset.other_indices(split_name))[rows].to(self.rank.device) if wanted else None
 
-    def renewed(self, weights: Mapping[str, Tensor]) -> Model:
+    def rebuild_model(self, weights: Mapping[str, Tensor]) -> Model:
         """Replaces the model by a newly built one with these weights, and returns it."""
         seed = self.model.method.task.seed
         del self.model  # two copies of a backbone may not fit
@@ -76,7 +76,7 @@ class Evaluator:
                     self.model.load_state_dict(before)
             else:
                 fault = rules.dependent_scores(score_again, mine[0])
-        self.require_no(fault)
+        self.raise_if_any_rank_failed(fault)
         shards = [shard for shard in rank.gather(mine) if shard]
         return [Summary.joined(parts) for parts in zip(*shards, strict=True)]
 
@@ -85,7 +85,7 @@ class Evaluator:
         method = self.model.method
         labels = split.labels[split.rows(split_name)][rows.numpy()]
         unseen = split.unseen(self.experiment.settings.protocol.world, split_name)
-        others = self.others(split_name, rows)
+        others = self.other_true_pairs(split_name, rows)
         by_group = []
         for group in blockwise.embed_in_groups(self.model, self.reader(split_name), rows):
             own_others = None if others is None else others[group.rows]
@@ -96,7 +96,7 @@ class Evaluator:
             )
         return [Summary.joined(groups) for groups in zip(*by_group, strict=True)]
 
-    def require_no(self, fault: str | None) -> None:
+    def raise_if_any_rank_failed(self, fault: str | None) -> None:
         """Raises BrokenRule on all ranks if any rank has found a fault."""
         faults = [each for each in self.rank.gather(fault) if each]
         if faults:

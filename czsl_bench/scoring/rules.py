@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.features.backbones.pretrained import own_tensors
 from czsl_bench.model.checkpoints import checksum
@@ -118,4 +118,4 @@ def dependent_scores(score: Scorer, summary: Summary) -> str | None:
 
 
 def _names(keys: list[str]) -> str:
-    return some((key.removeprefix("method.") for key in keys), 4)
+    return list_names((key.removeprefix("method.") for key in keys), 4)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from czsl_bench.errors import UserError, count
+from czsl_bench.errors import UserError, pluralize
 from czsl_bench.evaluation import metrics
 from czsl_bench.evaluation.labelling import NOT_FINITE, Labelling, is_finite, require_form, rows_in_a_block
 from czsl_bench.evaluation.matching import MatchedScores, world_of
@@ -29,7 +29,8 @@ def without_dataset(scores: Any, given: Mapping[str, Any], all_candidates: bool)
     labelling = Labelling.checked(_SOURCE, arrays)
     if not all_candidates and (doubtful := labelling.doubtful_candidates()):
         raise UserError(
-            f"{_SOURCE}: 'pairs' has {count(doubtful, 'unseen candidate')} without an image. They may be the pairs of "
+            f"{_SOURCE}: 'pairs' has {pluralize(doubtful, 'unseen candidate')} without an image. They may be the "
+            "pairs of "
             "another split, which the closed world leaves out. Give dataset= to count only this split's candidates, "
             "or all_candidates=True to count them all, as the open world does."
         )
@@ -122,7 +123,7 @@ def _checked_batches(scores: Any, labelling: Labelling) -> Iterator[np.ndarray]:
         rows += len(array)
         if array.shape[1] != candidates:
             raise UserError(
-                f"{_SOURCE}: 'scores' has {count(array.shape[1], 'column')}, but there are {candidates:,} pairs. "
+                f"{_SOURCE}: 'scores' has {pluralize(array.shape[1], 'column')}, but there are {candidates:,} pairs. "
                 "Give it one column for each pair."
             )
         if rows > images:
@@ -132,7 +133,8 @@ def _checked_batches(scores: Any, labelling: Labelling) -> Iterator[np.ndarray]:
         yield array
     if rows < images:
         raise UserError(
-            f"{_SOURCE}: 'scores' has {count(rows, 'row')}, but there are {images:,} images. Give each image one row, "
+            f"{_SOURCE}: 'scores' has {pluralize(rows, 'row')}, but there are {images:,} images. Give each image "
+            "one row, "
             "and do not drop the last batch."
         )
 

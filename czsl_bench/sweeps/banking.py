@@ -12,7 +12,7 @@ import torch
 
 from czsl_bench.config.settings import Protocol
 from czsl_bench.data.dataset import ImageSet
-from czsl_bench.errors import UserError, explain_os_error, size, some
+from czsl_bench.errors import UserError, explain_os_error, format_size, list_names
 from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.features.extractor import Extractor
@@ -64,9 +64,9 @@ def fill_banks(
             if one.banks and any(kind.startswith(_LARGE_KINDS) for kind in one.model_spec.frozen_kinds)
         }
         if large:
-            fix += f" Or leave out {some(sorted(large))}: stages, tokens and blocks take the most room."
+            fix += f" Or leave out {list_names(sorted(large))}: stages, tokens and blocks take the most room."
         require_disk(workspace.paths.cache, needed, "The feature bank", fix)
-        log.info(f"The feature bank will take {size(needed)} more in {workspace.paths.cache}.")
+        log.info(f"The feature bank will take {format_size(needed)} more in {workspace.paths.cache}.")
     for_a_child = []
     for experiment, split_name, kinds in wanted.values():
         protocol, images, bank = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from czsl_bench.console import print_table
-from czsl_bench.errors import count, size, some
+from czsl_bench.errors import format_size, list_names, pluralize
 from czsl_bench.features.inputs import first_block
 from czsl_bench.launch.memory import PROCESS_BYTES
 from czsl_bench.launch.resources import ResourceOptions
@@ -33,11 +33,11 @@ class DryRun:
             return cls(rows, [])
         trials = Counter((request.cores, request.gpus) for planned, request in requests for _ in planned.pending())
         sentences = [
-            f"{count(number, 'trial')}, each on {count(cores, 'core')} and {gpus:g} GPUs."
+            f"{pluralize(number, 'trial')}, each on {pluralize(cores, 'core')} and {gpus:g} GPUs."
             for (cores, gpus), number in trials.items()
         ]
         bank_bytes = bytes_to_bank(wanted_banks(planned.experiment for planned, _ in requests))
-        sentences.append(f"The feature bank needs {size(bank_bytes)} more in {plan.paths.cache}.")
+        sentences.append(f"The feature bank needs {format_size(bank_bytes)} more in {plan.paths.cache}.")
         return cls(rows, [*sentences, *_hints_on_frozen_blocks(plan)])
 
     def show(self) -> None:
@@ -51,8 +51,8 @@ def _row(planned: PlannedExperiment, processes: int) -> tuple[object, ...]:
     pending = planned.pending()
     trains = experiment.run.marks.trained and not experiment.is_rescored
     epochs = experiment.settings.train.epochs if trains else 0
-    memory = size(processes * (PROCESS_BYTES + planned.memory_estimate.memory)) if pending else ""
-    return experiment.title, experiment.settings.preset or "", epochs, some(pending) or "none", memory
+    memory = format_size(processes * (PROCESS_BYTES + planned.memory_estimate.memory)) if pending else ""
+    return experiment.title, experiment.settings.preset or "", epochs, list_names(pending) or "none", memory
 
 
 def _hints_on_frozen_blocks(plan: Plan) -> Iterator[str]:
@@ -72,5 +72,5 @@ def _hints_on_frozen_blocks(plan: Plan) -> Iterator[str]:
         bank_bytes = all_views * math.prod(extractor.shapes["tokens"]) * _FLOAT16_BYTES
         yield (
             f"For {experiment.title}, train.bank_blocks = true would save {frozen_blocks} of the {extractor.depth} "
-            f"image blocks in every pass, and take {size(bank_bytes)} with {count(views, 'view')}."
+            f"image blocks in every pass, and take {format_size(bank_bytes)} with {pluralize(views, 'view')}."
         )

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.launch.external import ExternalLaunch
 from czsl_bench.launch.gpus import usable
 from czsl_bench.launch.isolation.imports import import_for_training
@@ -39,7 +39,7 @@ def only_experiment(plan: Plan) -> PlannedExperiment:
     if len(experiments) > 1:
         raise UserError(
             f"`train` trains one seed of one experiment, but this names "
-            f"{some([planned.experiment.title for planned in experiments])}. "
+            f"{list_names([planned.experiment.title for planned in experiments])}. "
             "Choose with --method, --dataset and --variant, or use `czsl-bench run`."
         )
     experiments[0].require_finished_parent()
@@ -115,7 +115,7 @@ class InProcessSeed:
             yield
 
     def _build(self) -> Model:
-        spec = self.planned.experiment.model_spec.with_savings(self.planned.memory_estimate.savings)
+        spec = self.planned.experiment.model_spec.with_memory_savings(self.planned.memory_estimate.savings)
         if spec.loads_backbone:
             self.plan.workspace.extractor(spec.settings.protocol).unload()
         model = spec.build(self.seed, self.rank.device)

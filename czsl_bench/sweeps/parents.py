@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.records.formats import Run
 from czsl_bench.records.run_argument import select
 from czsl_bench.records.seed_folder import SeedFolder
@@ -32,7 +32,7 @@ def own_parent(wanted: str, child: NamedStage, stages: Sequence[NamedStage]) -> 
     found = [stage for stage in found if not stage.init_from] or found
     found = [stage for stage in found if stage.at_defaults and stage.method == wanted] or found
     if len(found) > 1:
-        names = some(f"'{stage.full_name}'" for stage in found)
+        names = list_names(f"'{stage.full_name}'" for stage in found)
         raise UserError(f"train.init_from = '{wanted}' fits several experiments of this suite. Give one of: {names}.")
     return found[0] if found else None
 

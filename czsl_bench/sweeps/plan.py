@@ -11,7 +11,7 @@ from typing import Any
 from czsl_bench.config.cards import Preset
 from czsl_bench.config.precedence import Source, UserSettings, preset_settings
 from czsl_bench.config.settings import Settings
-from czsl_bench.errors import Unsupported, UserError, printable, some
+from czsl_bench.errors import Unsupported, UserError, list_names, printable
 from czsl_bench.experiments.continuing import continuing
 from czsl_bench.experiments.presets import chosen_settings
 from czsl_bench.experiments.resolve import resolve
@@ -286,7 +286,7 @@ class Plan:
         entry = registry.only(methods[stage.method], "method")
         request = replace(shared, entry=entry, plugin=self._plugin(entry), variant=stage.variant)
         if request in children:
-            names = some(each.variant or each.entry.name for each in (*children, child))
+            names = list_names(each.variant or each.entry.name for each in (*children, child))
             raise UserError(f"train.init_from goes in a circle through {names}. One stage must start from nothing.")
         return self._plan(request, [*children, shared])
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.experiments.job import Job
 from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.launch.child_probe import probe_in_child
@@ -73,7 +73,7 @@ class PlannedExperiment:
             parent = self.experiment.parent
             raise UserError(
                 f"{self.experiment.title} starts from {parent.method} ({parent.identity()}), which has not finished "
-                f"seed {some(lacking)}. Train that first, or ask for fewer seeds."
+                f"seed {list_names(lacking)}. Train that first, or ask for fewer seeds."
             )
 
     def job(self, seed: int, trackers: tuple[str, ...] = ()) -> Job:

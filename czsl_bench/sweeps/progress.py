@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 from czsl_bench.console import messages, say
-from czsl_bench.errors import printable, size
+from czsl_bench.errors import format_size, printable
 from czsl_bench.records.seed_folder import SeedProgress
 
 _SECONDS_BETWEEN_LINES = 15
@@ -71,7 +71,7 @@ class ProgressDisplay:
 
     def download(self, title: str, done: int, total: int) -> None:
         """Shows how many bytes have been downloaded. `total` is 0 if the size is unknown."""
-        self._counted(title, done, total, size(done) + (f" of {size(total)}" if total else ""))
+        self._counted(title, done, total, format_size(done) + (f" of {format_size(total)}" if total else ""))
 
     def seed(self, title: str, progress: SeedProgress) -> None:
         """Shows a seed's epoch, loss and val AUC."""

@@ -12,7 +12,7 @@ from czsl_bench.config.precedence import UserSettings
 from czsl_bench.config.settings import Settings
 from czsl_bench.config.validation import flatten, nest, validated
 from czsl_bench.config.values import renamed
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.experiments.resolve import resolve
 from czsl_bench.experiments.sources import FromDataset
 from czsl_bench.experiments.workspace import Workspace
@@ -144,7 +144,7 @@ class Inputs:
             yield "the built-in method was edited, but has the same version"
         reads = self.original.stored.reads() or then.reads
         if unlike := self.lost + opened_files.changed(reads, plugin.snapshot.root):
-            yield f"what it read has changed or gone: {some(unlike)}"
+            yield f"what it read has changed or gone: {list_names(unlike)}"
 
 
 class Reproduction(Plan):

@@ -12,7 +12,7 @@ import torch
 
 from czsl_bench.console import stdout_to_stderr
 from czsl_bench.data.duplicates import shared_with_train
-from czsl_bench.errors import UserError, count
+from czsl_bench.errors import UserError, pluralize
 from czsl_bench.experiments.job import Job
 from czsl_bench.experiments.spec import ExperimentSpec
 from czsl_bench.files import write_atomically
@@ -140,7 +140,7 @@ def run_sweep(
     """Trains the seeds that are missing. Returns the titles of those that are still not done."""
     set_aside_stale_records(plan.experiments)
     if done := sum(len(planned.folders) - len(planned.pending()) for planned in plan.experiments):
-        log.info(f"{count(done, 'seed')} already done.")
+        log.info(f"{pluralize(done, 'seed')} already done.")
     if any(planned.pending() for planned in plan.experiments):
         with ready(plan, options, display) as requests:
             for planned, _ in requests:
@@ -223,7 +223,7 @@ def _run_jobs(jobs: list[Trial], display: ProgressDisplay, uses_ray: bool) -> li
     else:
         sequential.run_seeds(jobs, show_progress, ended)
     if busy := sum(job.wait for job, _ in later):
-        log.info(f"Waiting for {count(busy, 'seed')} that another command is training.")
+        log.info(f"Waiting for {pluralize(busy, 'seed')} that another command is training.")
     return later
 
 

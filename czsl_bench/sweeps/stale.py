@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.experiments.probe import HOW_TO_DECLARE, USUAL_CAUSES
 from czsl_bench.launch.child_probe import probe_in_new_python
 from czsl_bench.model import checkpoints
@@ -36,7 +36,7 @@ def require_unchanged(planned: PlannedExperiment, timeout: float) -> None:
     stored, root = list(_stored_seeds(planned)), planned.experiment.model_spec.plugin.snapshot.root
     for seed, reads, _ in stored:
         if names := opened_files.changed(reads, root):
-            raise _refusal(planned, f"reads {some(names)}, which has changed since seed {seed} was trained.")
+            raise _refusal(planned, f"reads {list_names(names)}, which has changed since seed {seed} was trained.")
     probes = {seed: probe for seed, _, probe in stored if probe}
     if probes and (now := planned.take_probe(timeout)):
         for seed, probe in probes.items():
@@ -63,7 +63,7 @@ def _require_same_in_new_python(
         raise _refusal(
             planned,
             f"does not compute what it did when seed {seed} was trained. On a made-up batch, these have changed: "
-            f"{some(differing)}. {USUAL_CAUSES}",
+            f"{list_names(differing)}. {USUAL_CAUSES}",
         )
 
 

@@ -77,4 +77,4 @@ class LoadedTrainingSet:
         slices = [slice(start, start + self._batch_size) for start in range(0, len(rows), self._batch_size)]
         for batch, _ in self._loader.batches(plan, slices):
             heartbeat.beat()
-            yield self._model.featured(batch)
+            yield self._model.with_features(batch)

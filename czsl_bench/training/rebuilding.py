@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from czsl_bench.errors import some
+from czsl_bench.errors import list_names
 from czsl_bench.evaluation.metrics import val_tolerance
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.model.module import Model
@@ -64,11 +64,11 @@ class RebuildCheck:
                 fault = str(error)
             except Exception as error:
                 fault = f"A new method with the saved weights cannot score ({error!r}). {_cause(changed)}"
-            evaluator.require_no(fault)
+            evaluator.raise_if_any_rank_failed(fault)
             if not all(evaluator.rank.gather(is_same)):
                 saved = again.summaries("val")[0]
                 fault = other_val_auc(evaluator.auc(trained), evaluator.auc(saved), changed)
-                evaluator.require_no(fault or _other_answers(trained, saved, changed))
+                evaluator.raise_if_any_rank_failed(fault or _other_answers(trained, saved, changed))
 
     def _sample_scores(self, model: Model) -> Tensor:
         split = self._evaluator.experiment.dataset.split
@@ -113,7 +113,7 @@ def _other_answers(trained: Summary, saved: Summary, changed: list[str]) -> str 
 
 
 def _cause(changed: list[str]) -> str:
-    examples = f", such as {some((name.removeprefix('self.') for name in changed), 4)}" if changed else ""
+    examples = f", such as {list_names((name.removeprefix('self.') for name in changed), 4)}" if changed else ""
     return f"The scores depend on something that is not saved{examples}. {_USE_A_BUFFER}"
 
 

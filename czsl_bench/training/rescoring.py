@@ -11,7 +11,7 @@ from czsl_bench.records.formats import Record
 from czsl_bench.records.io import read_run, reads_of
 from czsl_bench.records.result_writer import write_result
 from czsl_bench.runtime.rank import Rank, TrialResources
-from czsl_bench.scoring.adapting import final_figures
+from czsl_bench.scoring.adapting import final_summaries
 from czsl_bench.scoring.evaluator import Evaluator
 from czsl_bench.training.seed import environment_info
 
@@ -27,11 +27,11 @@ def rescore_on_rank(job: Job, rank: Rank) -> None:
     assert job.parent is not None
     started = time.perf_counter()
     trained = read_run(Record, job.parent.result)
-    experiment = job.experiment.with_savings(job.savings)
+    experiment = job.experiment.with_memory_savings(job.savings)
     weights, vocabulary = checkpoints.load_model(job.parent.model)
     with ThreadPoolExecutor(rank.resources.threads) as pool:
         evaluator = Evaluator(experiment, experiment.model_spec.restored(job.seed, rank.device, weights), rank, pool)
-        summaries, chosen = final_figures(evaluator)
+        summaries, chosen = final_summaries(evaluator)
     if rank.index == 0:
         checkpoints.save_model(job.folder.model, weights, vocabulary)
         digest = checkpoints.weights_digest(weights)

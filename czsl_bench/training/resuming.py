@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from torch import Tensor, nn
 
-from czsl_bench.errors import some
+from czsl_bench.errors import list_names
 from czsl_bench.files import digest
 from czsl_bench.model import checkpoints
 from czsl_bench.model.module import Model
@@ -97,9 +97,9 @@ def _why_not_resumable(notes: Mapping[str, Any], parent_weights: str) -> str | N
     if notes["history"].get("parent_weights", parent_weights) != parent_weights:
         return "its parent has been trained again since its checkpoint"
     if names := notes.get("unsaveable"):
-        return f"a checkpoint cannot hold {some(names, 4)}. Keep such state in tensors, numbers, lists or dicts"
+        return f"a checkpoint cannot hold {list_names(names, 4)}. Keep such state in tensors, numbers, lists or dicts"
     if names := notes.get("differs_by_rank"):
-        return f"each rank had its own value of {some(names, 4)}. Keep such state in a buffer, which ranks share"
+        return f"each rank had its own value of {list_names(names, 4)}. Keep such state in a buffer, which ranks share"
     return None
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.evaluation.metrics import metrics
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.experiments.job import Job
@@ -24,7 +24,7 @@ from czsl_bench.records.io import read_run
 from czsl_bench.records.result_writer import write_result
 from czsl_bench.records.seed_folder import SeedFolder
 from czsl_bench.runtime.rank import Rank, TrialResources
-from czsl_bench.scoring.adapting import final_figures
+from czsl_bench.scoring.adapting import final_summaries
 from czsl_bench.scoring.inference_costs import inference_costs
 from czsl_bench.scoring.rules import BrokenRule
 from czsl_bench.system import peak_memory, reset_peak_memory
@@ -56,7 +56,7 @@ def train_on_rank(
     to that model, so that its memory can be freed. `watchers` are additional callbacks for rank 0.
     """
     started = time.perf_counter()
-    experiment = job.experiment.with_savings(job.savings)
+    experiment = job.experiment.with_memory_savings(job.savings)
     seed = job.seed
     folder = job.folder
     experiment.model_spec.require_side_files()
@@ -86,7 +86,7 @@ def train_on_rank(
             marks = {"backbone_trained": trainer.model.backbone_trained, "weighted": history.weighted}
             parameters = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
             del trainer.model  # a method with test-time adaptation is built again for each split
-            summaries, chosen = final_figures(trainer.evaluator, val)
+            summaries, chosen = final_summaries(trainer.evaluator, val)
         history.seconds["eval"] += time.perf_counter() - evaluation_started
         experiment.model_spec.require_side_files()
         for reads in rank.gather(experiment.model_spec.undeclared_reads()):
@@ -154,8 +154,8 @@ def _keeping_weights(trainer: Trainer, folder: SeedFolder) -> Iterator[None]:
 def _notes(trainer: Trainer) -> list[str]:
     compiled = trainer.optimization.compiled if trainer.total_epochs else None
     notes = [f"It trained without train.compile: {compiled.refusal}."] if compiled and compiled.refusal else []
-    if trainer.spare:
-        notes.append(f"It has no place for {some(trainer.spare, 3)}, which its parent had.")
+    if trainer.unused_parent_tensors:
+        notes.append(f"It has no place for {list_names(trainer.unused_parent_tensors, 3)}, which its parent had.")
     if trainer.history.restarted:
         notes.append(f"It started again after an interruption, because {trainer.history.restarted}.")
     if names := trainer.history.unrepeatable:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from czsl_bench.api import TrainingSet
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.model.module import Model
 
 
@@ -30,25 +30,26 @@ def study(model: Model, training: TrainingSet, epoch: int) -> Tensor | None:
 def start_from(model: Model, saved: Mapping[str, Tensor], parent_had_a_tower: bool) -> list[str]:
     """Loads a parent's tensors by name, and returns the names of those that this method does not have."""
     own = model.state_dict()
-    spare = sorted(saved.keys() - own.keys())
-    if spare and parent_had_a_tower:  # adapters can have any name, so any unused tensor could be one
+    unused = sorted(saved.keys() - own.keys())
+    if unused and parent_had_a_tower:  # adapters can have any name, so any unused tensor could be one
         raise UserError(
-            f"The parent in train.init_from adapted the backbone, and this method has no place for {some(spare, 3)}. "
+            "The parent in train.init_from adapted the backbone, and this method has no place for "
+            f"{list_names(unused, 3)}. "
             "Give it all of the parent's adapters and layers, for example by subclassing the parent."
         )
-    if lost := [name for name in spare if name.startswith("backbone.")]:
+    if lost := [name for name in unused if name.startswith("backbone.")]:
         raise UserError(
-            f"The parent in train.init_from trained {some(lost, 3)} in the backbone, and this method does not. "
+            f"The parent in train.init_from trained {list_names(lost, 3)} in the backbone, and this method does not. "
             "Set protocol.finetune to true here too."
         )
     if unlike := [name for name in saved.keys() & own.keys() if saved[name].shape != own[name].shape]:
         raise UserError(
-            f"The parent in train.init_from has other shapes for {some(sorted(unlike), 3)}. Use the same widths."
+            f"The parent in train.init_from has other shapes for {list_names(sorted(unlike), 3)}. Use the same widths."
         )
-    if len(spare) == len(saved):
+    if len(unused) == len(saved):
         raise UserError(
             "The parent in train.init_from shares no tensor's name with this method. "
-            f"It has: {some(spare, 5) or 'none'}."
+            f"It has: {list_names(unused, 5) or 'none'}."
         )
     model.load_state_dict({name: saved.get(name, tensor) for name, tensor in own.items()})
-    return spare
+    return unused

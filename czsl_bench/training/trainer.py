@@ -69,11 +69,13 @@ class Trainer:
         self.pool = ThreadPoolExecutor(workers)
         self.model = model or experiment.model_spec.build(seed, rank.device)
         self.history = History()
-        self.spare: list[str] = []  # the names of the parent's tensors that this method does not have
+        self.unused_parent_tensors: list[str] = []  # the parent's tensors that this method does not have
         assert bool(parent) == bool(self.train.init_from), "a second stage needs the folder of its parent's seed"
         if parent:
             weights = checkpoints.load_model(parent.model)[0]
-            self.spare = start_from(self.model, weights, bool(experiment.parent and experiment.parent.marks.adapted))
+            self.unused_parent_tensors = start_from(
+                self.model, weights, bool(experiment.parent and experiment.parent.marks.adapted)
+            )
             self.history.parent_weights = checkpoints.weights_digest(weights)
         if self.model.needs.text:
             return_freed_memory()
@@ -141,7 +143,7 @@ class Trainer:
 
     def _validate(self, epoch: int) -> float:
         """Returns the val AUC, and keeps a copy of the weights if it is the best so far."""
-        self.evaluator.require_no(rules.changed_towers(self.model, self.frozen_at_first))
+        self.evaluator.raise_if_any_rank_failed(rules.changed_towers(self.model, self.frozen_at_first))
         with self.optimization.average.applied():
             summary = self.evaluator.summaries("val")[0]
             auc = self.evaluator.auc(summary)
@@ -168,7 +170,9 @@ class Trainer:
         self.model = self.evaluator.model = rebuilt(self.evaluator, weights, self.seed)
         beat()
         val = self.evaluator.val_by_option()
-        self.evaluator.require_no(other_val_auc(self.history.best_auc, self.evaluator.auc(val[None]), changed))
+        self.evaluator.raise_if_any_rank_failed(
+            other_val_auc(self.history.best_auc, self.evaluator.auc(val[None]), changed)
+        )
         return val
 
     def train_epoch(self, epoch: int) -> dict[str, float]:

@@ -10,7 +10,7 @@ from czsl_bench.experiments.workspace import Workspace
 from czsl_bench.inference.restore import RestoreOptions, TrainedRun
 from czsl_bench.records.formats import Record
 from czsl_bench.records.seed_folder import SeedFolder
-from czsl_bench.scoring.adapting import final_figures
+from czsl_bench.scoring.adapting import final_summaries
 from czsl_bench.scoring.rounding import FULL_PRECISION, HALF_PRECISION, Tolerance
 from czsl_bench.sweeps.progress import ProgressDisplay
 from czsl_bench.verification.outcomes import Failed
@@ -64,7 +64,7 @@ def _score_again(
         with trained.evaluator(display.bank) as evaluator:
             marks = evaluator.experiment.run.marks
             on_gpu = evaluator.rank.device.type != "cpu"
-            summaries, chosen = final_figures(evaluator)
+            summaries, chosen = final_summaries(evaluator)
     except (Exception, SystemExit) as error:  # it is someone else's code, and may raise anything
         reason = str(error) if isinstance(error, UserError) else repr(error)
         raise Failed(f"Seed {record.seed} could not be scored again. {reason}") from None

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from czsl_bench.data.split import group_of
-from czsl_bench.errors import count, some
+from czsl_bench.errors import list_names, pluralize
 from czsl_bench.evaluation import metrics
 from czsl_bench.evaluation.summary import Summary
 from czsl_bench.model import checkpoints
@@ -67,7 +67,7 @@ def checksums(pack: Path, manifest: pack_files.Manifest) -> str:
         "added": found.keys() - manifest.files.keys(),
         "changed": {name for name in found.keys() & manifest.files.keys() if found[name] != manifest.files[name]},
     }
-    if said := [f"{kind}: {some(sorted(names), 3)}" for kind, names in differences.items() if names]:
+    if said := [f"{kind}: {list_names(sorted(names), 3)}" for kind, names in differences.items() if names]:
         raise Failed(f"The files differ from those that were packed ({'; '.join(said)}).")
     return f"All {len(found):,} files are as they were packed."
 
@@ -77,10 +77,10 @@ def readable(problems: list[str], claims: list[Claim], expected: Collection[str]
     if problems:
         raise Failed(problems[0].removesuffix(" It is left out."))
     if absent := set(expected) - {claim.result.identity for claim in claims}:
-        raise Failed(f"The pack lists the experiment {some(sorted(absent))}, but no record has that id.")
+        raise Failed(f"The pack lists the experiment {list_names(sorted(absent))}, but no record has that id.")
     if not claims:
         raise Failed("There is no finished seed.")
-    return f"The records of {count(len(claims), 'experiment')} can be read."
+    return f"The records of {pluralize(len(claims), 'experiment')} can be read."
 
 
 def identity(claim: Claim) -> str:
@@ -103,8 +103,8 @@ def seeds(claim: Claim, finished: Collection[int]) -> str:
     if repeated := next(unequal_copies([result]), None):
         raise Failed(repeated.removesuffix(" It is left out."))
     if absent := sorted({*result.missing, *result.failed, *finished} - result.records.keys()):
-        raise Failed(f"These seeds were run or asked for, but have no result here: {some(absent)}.")
-    return f"All seeds that were asked for are here: {some(result.records)}."
+        raise Failed(f"These seeds were run or asked for, but have no result here: {list_names(absent)}.")
+    return f"All seeds that were asked for are here: {list_names(result.records)}."
 
 
 def metrics_follow(claim: Claim) -> str:
@@ -123,7 +123,9 @@ def metrics_follow(claim: Claim) -> str:
                 raise Failed(f"The {split} scores of seed {record.seed} are not those that its record was made from.")
         unsupported |= dict.fromkeys(_other_numbers(folder, record, summaries))
     if unsupported:
-        raise NotChecked(f"The metrics agree with the scores that are here. These are lacking: {some(unsupported)}.")
+        raise NotChecked(
+            f"The metrics agree with the scores that are here. These are lacking: {list_names(unsupported)}."
+        )
     if claim.record.without_adaptation:
         return "Every metric with adaptation follows from the stored scores. Those without it are checked by --data."
     return "Every metric follows from the stored per-image scores."
@@ -199,7 +201,7 @@ def weights(claim: Claim) -> str:
             raise Failed(f"The weights of seed {record.seed} are not those that its record names.")
     if len(present) < len(claim.seeds):
         absent = [record.seed for folder, record in claim.seeds if not folder.model.exists()]
-        raise NotChecked(f"The weights of these seeds are not here: {some(absent)}.")
+        raise NotChecked(f"The weights of these seeds are not here: {list_names(absent)}.")
     if not all(record.weights for _, record in present):
         raise NotChecked("The weights are undamaged, but records from before 0.3.0 lack their digest.")
     return "Each seed's weights have the digest that its record names."
@@ -226,10 +228,10 @@ def source(claim: Claim) -> str:
             if not is_in_id or not has_recorded_code(plugin, StoredExperiment(own, experiment.folder)):
                 raise Failed(f"The source is not the code that the record of seed {own.seed} names.")
     if lost := side_file_places(experiment, root)[1]:
-        raise NotChecked(f"The code is as recorded, but these side files are not here: {some(lost)}.")
+        raise NotChecked(f"The code is as recorded, but these side files are not here: {list_names(lost)}.")
     if undeclared := sorted({name for _, own in claim.seeds for name in own.reads}):
         raise NotChecked(
-            f"The code is as recorded, but it also read files that it did not declare: {some(undeclared)}."
+            f"The code is as recorded, but it also read files that it did not declare: {list_names(undeclared)}."
         )
     if record.built_in:
         return f"The method is the built-in method {record.method}, version {record.method_version}."

@@ -62,7 +62,7 @@ def test_checkpointing_is_taken_before_a_refusal_and_keeps_the_experiment(toy, c
     assert not planned.memory_estimate.savings
     planned.fit_into(Room(room := planned.memory_estimate.memory - 1))
     assert planned.memory_estimate.memory <= room and planned.job(0).savings["gradient_checkpointing"]
-    saving = planned.experiment.with_savings(planned.job(0).savings)
+    saving = planned.experiment.with_memory_savings(planned.job(0).savings)
     assert saving.run.settings.train["gradient_checkpointing"] and saving.run.identity() == identity
 
 
@@ -71,7 +71,7 @@ def test_the_savings_leave_the_gradient_as_it_is(toy, clip, method, ways, monkey
     monkeypatch.setattr(memory, "_SMALL_CHUNK", 8)
     spec, gradients = plan(method, toy, clip).experiments[0].experiment.model_spec, []
     for savings in memory._savings(spec):
-        model = spec.with_savings(savings).build(0, torch.device("cpu")).train()
+        model = spec.with_memory_savings(savings).build(0, torch.device("cpu")).train()
         sum(model(made_up_batch(spec, 16)).values()).backward()
         gradients.append([parameter.grad for parameter in model.parameters() if parameter.requires_grad])
     assert len(gradients) == ways

@@ -65,6 +65,6 @@ def test_all_skips_a_method_without_its_authors_protocol_and_naming_it_is_an_err
         (planned,) = plan("all", toy, suite=registry.suites()["authors"]).experiments
     assert (planned.entry.name, planned.experiment.settings.protocol.world) == ("mine", "open")
     (note,) = [message for message in caplog.messages if message.startswith("Skipped")]
-    assert all(name in note for name in METHODS) and "no protocol of its authors for toy" in note
-    with pytest.raises(UserError, match="ade has no protocol of its authors for toy"):
+    assert all(name in note for name in METHODS) and "no authors' protocol for toy" in note
+    with pytest.raises(UserError, match="ade has no authors' protocol for toy"):
         plan("all,ade", toy, {"authors_protocol": True})

@@ -48,7 +48,7 @@ def assert_follows(task, model, losses, scores):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     ours, theirs = (
         (found, torch.autograd.grad(sum(found.values()), trained, materialize_grads=True))
-        for found in (model(batch), losses(method, model.featured(batch)))
+        for found in (model(batch), losses(method, model.with_features(batch)))
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=1e-8)
     found = task.scores(model, slice(4))

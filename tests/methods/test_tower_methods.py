@@ -57,7 +57,7 @@ def test_losses_gradients_and_scores_follow_the_formulas(config, name, world):
     model.method.text_tower.tokens_at_once = 20  # so that traction and DFSP's sums take several passes
     plain = shaken(task_of(name, config, world=world))
     plain.load_state_dict(model.state_dict())
-    expected = with_gradients(plain, literal_towers.LOSSES[name](plain.method, plain.featured(batch)))
+    expected = with_gradients(plain, literal_towers.LOSSES[name](plain.method, plain.with_features(batch)))
     torch.testing.assert_close(with_gradients(model, model(batch)), expected, rtol=1e-7, atol=1e-8)
     scores = task.scores(model, slice(5))
     plain.eval()
@@ -99,7 +99,7 @@ def test_dfsp_leaves_out_a_name_in_no_pair_and_can_do_without_heldout_names(conf
     )
     model, batch = shaken(task), task.batch(0, 9)
     assert model.method.task.heldout is None
-    torch.testing.assert_close(model(batch), literal_towers.dfsp(model.method, model.featured(batch)))
+    torch.testing.assert_close(model(batch), literal_towers.dfsp(model.method, model.with_features(batch)))
     pixels, pairs = task.take(slice(3))["pixels"], torch.tensor([[0, 6], [1, 1]])
     torch.testing.assert_close(
         task.scores(model, slice(3), pairs), literal_towers.dfsp_scores(model.method, pixels, pairs)

@@ -59,7 +59,10 @@ def start_of(method, toy, settings):
     with Trainer(banked(method, toy, settings)[0], 0, Rank(TrialResources())) as trainer:
         places = [shard.places for shard in batch_shards(45, 16, 0, 1)]
         return trainer.model, [
-            [trainer.model.featured(batch) for batch, _ in trainer.loader.batches(trainer.sampler.epoch(epoch), places)]
+            [
+                trainer.model.with_features(batch)
+                for batch, _ in trainer.loader.batches(trainer.sampler.epoch(epoch), places)
+            ]
             for epoch in range(EPOCHS)
         ]
 

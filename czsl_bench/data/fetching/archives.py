@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 
 from czsl_bench.data import file_names
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.files import require_disk
 
 MAX_BYTES = 200_000_000_000
@@ -38,7 +38,8 @@ def check_size(archive: Path, files: int, total: int) -> None:
     """Raises UserError if an archive unpacks to too many files or bytes."""
     if files > MAX_FILES or total > MAX_BYTES:
         raise UserError(
-            f"{archive} is refused: it unpacks to more than {size(MAX_BYTES)} or {MAX_FILES:,} files, which is the "
+            f"{archive} is refused: it unpacks to more than {format_size(MAX_BYTES)} or {MAX_FILES:,} files, "
+            "which is the "
             "limit. If you trust it, unpack it yourself and give the folder to --from."
         )
 

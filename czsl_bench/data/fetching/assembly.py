@@ -24,7 +24,7 @@ from czsl_bench.data.file_names import portable_path
 from czsl_bench.data.images import SUFFIXES
 from czsl_bench.data.labels_csv import ALIASES, tidy_path
 from czsl_bench.data.standard import DERIVED, IMAGE_FOLDERS, METADATA, PAIR_LISTS
-from czsl_bench.errors import UserError, count, some
+from czsl_bench.errors import UserError, list_names, pluralize
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,9 @@ class _Assembly:
         self._get_images()
         self._copy_by_pair()
         if kept := sorted({path.relative_to(self.root) for path in self.merger.kept}):
-            log.warning(f"{count(len(kept), 'file')} came in two versions, and the first is kept: {some(kept)}.")
+            log.warning(
+                f"{pluralize(len(kept), 'file')} came in two versions, and the first is kept: {list_names(kept)}."
+            )
         location, dataset = locations.load_dataset(locations.Location(self.archive_source.name, self.root, self.card))
         for warning in verify.checks(dataset, location.card):
             log.warning(warning)
@@ -229,8 +231,8 @@ class _Assembly:
         return missing
 
     def _describe(self, missing: list[dict[str, Any]]) -> str:
-        names = some(map(self._name_in_archive, missing), 3)
-        return f"{count(len(missing), 'image')} of {len(self._used_rows):,} missing: {names}."
+        names = list_names(map(self._name_in_archive, missing), 3)
+        return f"{pluralize(len(missing), 'image')} of {len(self._used_rows):,} missing: {names}."
 
     def _name_in_archive(self, row: dict[str, Any]) -> str:
         archive = max(self.card.archives.values(), key=lambda each: each.to)

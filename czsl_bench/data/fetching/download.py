@@ -7,7 +7,7 @@ from pathlib import Path
 import pooch
 
 from czsl_bench.data.fetching.archives import DISK_FIX, MAX_BYTES
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.files import require_disk
 
 _RETRIES = 2
@@ -37,7 +37,7 @@ class _Meter:
     def _check_limit(self, byte_count: int) -> None:
         if byte_count > MAX_BYTES:
             raise UserError(
-                f"{self.target.name} is larger than {size(MAX_BYTES)}, which is the limit. Check the address."
+                f"{self.target.name} is larger than {format_size(MAX_BYTES)}, which is the limit. Check the address."
             )
 
     def update(self, byte_count: int) -> None:

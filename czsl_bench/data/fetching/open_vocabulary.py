@@ -12,7 +12,7 @@ from czsl_bench.data import locations, verify
 from czsl_bench.data.fetching.archive_source import ArchiveSource
 from czsl_bench.data.fetching.archives import unpack
 from czsl_bench.data.standard import IMAGES_FROM, METADATA, PAIR_LISTS, folders_under
-from czsl_bench.errors import UserError, size
+from czsl_bench.errors import UserError, format_size
 from czsl_bench.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class _PlainData(pickle.Unpickler):
 def read_lists(path: Path) -> dict[str, list[tuple[str, str]]]:
     """Returns the pairs of train, val and test from the authors' pickle, which lists them in groups."""
     if path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{path} is refused: it is larger than {size(_MOST_BYTES)}, which is the limit.")
+        raise UserError(f"{path} is refused: it is larger than {format_size(_MOST_BYTES)}, which is the limit.")
     try:
         lists: Any = _PlainData(io.BytesIO(path.read_bytes())).load()
         found = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from czsl_bench.errors import count, printable
+from czsl_bench.errors import pluralize, printable
 from czsl_bench.records.result_set import ResultSet
 from czsl_bench.reporting import marks
 from czsl_bench.reporting.columns import FILTERED
@@ -58,7 +58,7 @@ class Layout:
             for dataset, result in entry.results.items()
         }
         counts = {len(result.records) for result in places if result.marks.trained}
-        seeds = count(min(counts), "seed") if self.paper and len(counts) == 1 else None
+        seeds = pluralize(min(counts), "seed") if self.paper and len(counts) == 1 else None
         slots = self.slots.of(rankings) if seeds else [SEEDS, *self.slots.of(rankings)]
         protocols = {label: printable(blocks.protocol_of(group, self.dataset_title)) for label, group in groups.items()}
         body = [

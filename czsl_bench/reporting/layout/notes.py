@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from czsl_bench.errors import some
+from czsl_bench.errors import list_names
 from czsl_bench.records.result_set import Key, ResultSet, grouped
 from czsl_bench.reporting.columns import COSTS
 from czsl_bench.reporting.installed_cards import Cards
@@ -136,7 +136,7 @@ def on_marks(places: Places) -> list[str]:
                 notes.append(f"{mark.sign} {name_experiments(results, places)} {remark}.".lstrip())
             for result in results:
                 if mark.sign and (seeds := mark.seeds(result)):
-                    which = f"{'seed' if len(seeds) == 1 else 'seeds'} {some(seeds)}"
+                    which = f"{'seed' if len(seeds) == 1 else 'seeds'} {list_names(seeds)}"
                     notes.append(f"{mark.sign} applies only to {which} of {name_experiments([result], places)}.")
     return notes
 

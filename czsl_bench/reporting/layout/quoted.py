@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from string import ascii_lowercase
 
-from czsl_bench.errors import UserError, printable, some, suggestion
+from czsl_bench.errors import UserError, list_names, printable, suggestion
 from czsl_bench.records.result_set import grouped
 from czsl_bench.reporting.installed_cards import Cards
 from czsl_bench.reporting.leaderboard import Leaderboard
@@ -37,7 +37,7 @@ def matching_quotes(board: Leaderboard, wanted: Sequence[str]) -> list[Quote]:
     # published.csv has many datasets for each method, so we warn only if none of a method's results is shown.
     elsewhere += sorted({quote.title for quote in quotes if not quote.place} - {quote.title for quote in shown})
     if elsewhere:
-        log.warning(f"The table's datasets and worlds leave out these quoted rows: {some(elsewhere)}.")
+        log.warning(f"The table's datasets and worlds leave out these quoted rows: {list_names(elsewhere)}.")
     return shown
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from czsl_bench.data.locations import name_of
-from czsl_bench.errors import UserError, some, suggestion
+from czsl_bench.errors import UserError, list_names, suggestion
 from czsl_bench.records.conditions import describe
 from czsl_bench.records.experiment_names import SuiteRun, read_names
 from czsl_bench.records.result_set import ResultSet, grouped
@@ -111,12 +111,12 @@ class SuiteResults:
                         elif suite.file.rescore:
                             lacking.append(f"{title} in the other world")
         if lacking:
-            self.problems.append(f"Not run with the suite's present settings: {some(lacking)}. {self.how_to_run}")
+            self.problems.append(f"Not run with the suite's present settings: {list_names(lacking)}. {self.how_to_run}")
 
     def _unfinished(self) -> Iterator[str]:
         for member in self.members:
             states = {"missing": member.result.missing, "failed": member.result.failed}
-            if said := [f"{state} seeds: {some(seeds)}" for state, seeds in states.items() if seeds]:
+            if said := [f"{state} seeds: {list_names(seeds)}" for state, seeds in states.items() if seeds]:
                 yield f"{member.title} has {' and '.join(said)}."
             elif not member.result.records:
                 yield f"{member.title} has no finished seed."
@@ -125,7 +125,7 @@ class SuiteResults:
         for options, members in grouped(self.members, lambda member: tuple(member.run.options.items())).items():
             if options:
                 typed = " ".join(f"--set {key}={value}" for key, value in options)
-                yield f"The suite last ran {some(member.title for member in members)} with {typed}."
+                yield f"The suite last ran {list_names(member.title for member in members)} with {typed}."
 
     @cached_property
     def names(self) -> list[str]:
@@ -185,7 +185,7 @@ class SuiteResults:
         if not found:
             raise UserError(f"There is no row '{name}'. {suggestion(name, self.names)}")
         if len(found) > 1:
-            names = some(f"'{method} ({variant})'" for method, variant in found)
+            names = list_names(f"'{method} ({variant})'" for method, variant in found)
             raise UserError(f"The row '{name}' fits several methods. Write one of {names}, or give the variant `only`.")
         return found[0]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from czsl_bench.errors import count, printable
+from czsl_bench.errors import pluralize, printable
 from czsl_bench.records.formats import Record
 from czsl_bench.records.result_set import ResultSet, grouped
 from czsl_bench.reporting.layout.notes import join_names
@@ -72,4 +72,4 @@ def _machines(records: Sequence[Record]) -> Iterator[str]:
 
 def _span(numbers: Iterable[int], noun: str) -> str:
     least, *others = sorted(set(numbers))
-    return f"{least:,} to {count(others[-1], noun)}" if others else count(least, noun)
+    return f"{least:,} to {pluralize(others[-1], noun)}" if others else pluralize(least, noun)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from czsl_bench.errors import UserError, printable, some
+from czsl_bench.errors import UserError, list_names, printable
 from czsl_bench.plotting import plain_text, save_figure
 from czsl_bench.records.conditions import as_typed
 from czsl_bench.records.headline import Headline
@@ -79,7 +79,9 @@ def sensitivity_panels(board: Leaderboard, names: Sequence[str], style: Style) -
     if not all(len({_level(result, key) for result in drawn}) > 1 for key in keys):
         raise UserError(f"No experiments differ in {' and in '.join(keys)}. Create some with `run --grid`.")
     if lacking:
-        log.warning(f"The plot leaves out {some(dict.fromkeys(lacking))}, for lack of {' or '.join(keys)} or a result.")
+        log.warning(
+            f"The plot leaves out {list_names(dict.fromkeys(lacking))}, for lack of {' or '.join(keys)} or a result."
+        )
     if all(len(sweep.results) == 1 for _, _, sweeps in plots for sweep in sweeps):
         log.warning(f"No two experiments differ in {' and '.join(keys)} alone, so each stands by itself.")
 
@@ -106,7 +108,7 @@ def _heat_map_panels(plots: Plots, axis_names: Mapping[str, str]) -> list[Panel]
     maps = [(f"{sweep.name} on {dataset}", metric, sweep) for dataset, metric, sweeps in plots for sweep in sweeps]
     single = [title for title, _, sweep in maps if len(sweep.results) == 1]
     if len(maps) > _MAX_PANELS and 0 < len(single) < len(maps):
-        log.warning(f"The plot has no room for the heat maps of one cell: {some(single)}.")
+        log.warning(f"The plot has no room for the heat maps of one cell: {list_names(single)}.")
         maps = [each for each in maps if each[0] not in single]
     return [Panel(partial(_heat_map, sweep, axis_names, metric), title=title) for title, metric, sweep in maps]
 

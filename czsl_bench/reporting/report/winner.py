@@ -5,7 +5,7 @@ Each method uses its best experiment on val.
 
 from collections.abc import Mapping, Sequence
 
-from czsl_bench.errors import UserError, some
+from czsl_bench.errors import UserError, list_names
 from czsl_bench.evaluation.statistics import ALPHA, tied_with_best, welch_p
 from czsl_bench.records.consistency import EditedRecord
 from czsl_bench.records.result_set import ResultSet
@@ -37,11 +37,11 @@ def verdict(ranking: Ranking, names: Mapping[ResultSet, str]) -> tuple[str, str]
 def _trust(chosen: Sequence[ResultSet], names: Mapping[ResultSet, str]) -> str:
     seeds = [result.auc("test") for result in chosen]
     if tied := [names[result] for result, tie in zip(chosen[1:], tied_with_best(seeds)[1:], strict=True) if tie]:
-        return f"The lead is within noise: the seeds cannot tell it from {some(tied)}."
+        return f"The lead is within noise: the seeds cannot tell it from {list_names(tied)}."
     untested = [result for result in chosen[1:] if welch_p(seeds[0], result.auc("test")) is None]
     if chosen[1] in untested:
         return "Whether the lead is beyond noise is unknown: one seed says nothing of how much seeds vary."
-    caveat = f" It is untested against {some(map(names.get, untested))}, which had one seed." if untested else ""
+    caveat = f" It is untested against {list_names(map(names.get, untested))}, which had one seed." if untested else ""
     return _over_images(chosen, names) + caveat
 
 

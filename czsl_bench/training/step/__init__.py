@@ -132,7 +132,7 @@ def _own_step(optimization: Optimization, shard: Shard, batch: Batch) -> None:
         optimization.losses.add(losses, shard.weight * shard.batch_size)
 
     with rank.accelerator.autocast():
-        model.method.own_step(model.featured(batch), update)
+        model.method.own_step(model.with_features(batch), update)
 
 
 def _average_gradients(parameters: list[Tensor], ranks: int) -> None:
