@@ -28,6 +28,13 @@ def test_every_public_name_has_a_docstring():
     assert [each for each in defined if not each.__doc__] == []
 
 
+def test_every_file_that_the_architecture_names_exists():
+    page = (DOCS / "architecture.md").read_text(encoding="utf-8")
+    named = re.findall(r"`([a-z_/]+(?:\.py|/))`", page)
+    missing = [name for name in named if not ((ROOT / name).exists() or (ROOT / "czsl_bench" / name).exists())]
+    assert named and missing == []
+
+
 def test_every_page_that_the_source_names_exists():
     folders = ("czsl_bench", "methods", "datasets", "benchmarks", "examples")
     sources = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".toml")]
