@@ -118,7 +118,7 @@ def test_other_protocols_join_as_labelled_blocks(figures):
         ("Fine-tuned backbone", 1),
         ("Imported scores", 1),
     ]
-    assert blocks.index[4:].tolist() == ["Published, not ranked", "Our mean less the published figure"]
+    assert blocks.index[4:].tolist() == ["Published, not ranked", "Our mean minus the published result"]
     text = markdown(*PAPER, "--columns", "auc", "--no-std")
     assert f"| OADis | 3 | **{figures[2, 7].mean():.1f}** |" in text  # though three rows of other blocks are higher
     assert "first block in backbone." in text and "first block in views, fine-tuning." in text

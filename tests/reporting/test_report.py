@@ -79,7 +79,7 @@ def test_every_kind_of_row_on_a_phone():
     nasty = NASTY.replace("\x1b", " ")
     assert found["labels"][:4] == ["OADis ↗?", nasty, "TMN !", "Published, not ranked"]
     assert found["sorted"][:4] == [nasty, "OADis ↗?", "TMN !", "Published, not ranked"]
-    assert found["labels"][-2:] == ["Our mean less the published figure", "OADis"]
+    assert found["labels"][-2:] == ["Our mean minus the published result", "OADis"]
     assert found["headings"][:2] == [
         "MIT-States: tiny, closed world",
         "MIT-States: scores from other programs, closed world",

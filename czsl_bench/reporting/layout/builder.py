@@ -95,7 +95,7 @@ class Layout:
             remarks += [*papers, *departures] or ["No published results are known for these columns."]
             body += published
             if leads:
-                body.append(Block("Our mean less the published figure", " ".join(departures), leads))
+                body.append(Block("Our mean minus the published result", " ".join(departures), leads))
         return Table(
             printable(", ".join(map(self.dataset_title, datasets))),
             body[0].protocol if len(groups) == 1 else f"{len(groups)} protocols, each ranked apart",
