@@ -70,9 +70,12 @@ def after_the_tutorial(tmp_path_factory, toy):
     """Returns a clone's folder, in which a reader has followed the tutorial and has some photos."""
     folder = tmp_path_factory.mktemp("tutorial") / "clone"
     shutil.copytree(ROOT / "examples", folder / "examples")
-    shutil.copytree(toy.parent / "images", folder / "photos" / "images")
-    rows = [",".join(row[:3]) for row in toy_rows()]
-    write(folder / "photos" / "all.csv", "\n".join(["image,attr,obj", *rows]))
+    (folder / "photos" / "images").mkdir(parents=True)
+    lines = ["image,attr,obj"]
+    for number, (image, attr, obj, *_) in enumerate(toy_rows()):
+        shutil.copy(toy.parent / image, folder / "photos" / "images" / f"{number}.png")
+        lines.append(f"images/{number}.png,{attr},{obj}")
+    write(folder / "photos" / "all.csv", "\n".join(lines))
     write(folder / "bench.toml", QUICK)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -91,7 +94,7 @@ def test_the_tutorial_ends_with_a_table_of_both_methods(after_the_tutorial):
 @needs_sandbox
 @needs_programs("pdflatex", "bibtex")
 @pytest.mark.parametrize("guide", GUIDES)
-def test_a_guide_runs_as_it_is_written(guide, after_the_tutorial, clip, monkeypatch):
+def test_a_guide_runs_as_it_is_written(guide, after_the_tutorial, toy, clip, monkeypatch):
     shutil.copytree(after_the_tutorial, ".", dirs_exist_ok=True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(after_the_tutorial.with_name("cache")))
     page = DOCS / "guides" / f"{guide}.md"
@@ -100,10 +103,13 @@ def test_a_guide_runs_as_it_is_written(guide, after_the_tutorial, clip, monkeypa
         preamble, text, end = blocks(page, "latex")[0].split("...\n")
         document = [r"\documentclass{article}", preamble, r"\begin{document}", text, r"\bibliographystyle{plain}", end]
         write("examples/paper/main.tex", "\n".join([*document, r"\end{document}"]))
-    replaced = {
-        "protocol.backbone=hf:openai/clip-vit-base-patch32": f"protocol.backbone={clip['protocol.backbone']}",
-        "protocol.image_size=224": "protocol.image_size=32",
-    }
+    replaced = {}
+    if guide == "clip":  # the tiny CLIP takes only small images and short names
+        replaced = {
+            "protocol.backbone=hf:openai/clip-vit-base-patch32": f"protocol.backbone={clip['protocol.backbone']}",
+            "protocol.image_size=224": "protocol.image_size=32",
+            "shapes": str(toy),
+        }
     for words in commands_of(page):
         run_command([replaced.get(word, word) for word in words])
     assert any(Path("runs").rglob("result.json")) and not any(Path("runs").rglob("failure.json"))
