@@ -31,7 +31,7 @@ def czsl_bench(command: str, folder: Path) -> str:
 
 def screenshot(page: Path, picture: Path, width: int, height: int) -> None:
     """Saves the top of a web page, without its white margins."""
-    options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--force-device-scale-factor=1.5"]
+    options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--force-device-scale-factor=1.25"]
     options += [f"--window-size={width},{height}", f"--screenshot={picture}"]
     subprocess.run(["chromium", *options, page.as_uri()], check=True, capture_output=True)
     with Image.open(picture) as whole:
@@ -59,12 +59,13 @@ def main() -> None:
         czsl_bench("new my-idea", folder)
         draw_terminal("run --method my-idea,compcos --dataset shapes", folder, IMAGES / "table.png")
         czsl_bench("table --output report.html", folder)
-        screenshot(folder / "report.html", IMAGES / "report.png", 1000, 1100)
+        screenshot(folder / "report.html", IMAGES / "report.png", 1240, 1040)
         grid = "--grid train.lr=1e-4,1e-3,1e-2 --grid method.width=32,256"
         czsl_bench(f"run --method my-idea --dataset shapes --seeds 2 {grid}", folder)
         czsl_bench("table --method my-idea --plot sensitivity.png --x train.lr", folder)
-        shutil.copy(folder / "sensitivity.png", IMAGES)
-        shutil.copytree(ROOT / "examples" / "methods", folder / "methods", dirs_exist_ok=True)
+        with Image.open(folder / "sensitivity.png") as plot:
+            plot.reduce(2).save(IMAGES / "sensitivity.png", optimize=True)
+        shutil.copy(ROOT / "examples" / "methods" / "additive.py", folder / "methods")
         draw_terminal("run --method additive,compcos,oadis --dataset shapes", folder, IMAGES / "readme.png")
 
 

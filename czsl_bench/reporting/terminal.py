@@ -44,6 +44,8 @@ def _show(table: Table, console: Console, width: int) -> None:
         for heading, *own in columns
     ]
     longest_name = max(len(table.corner), *(Text(line.label).cell_len for line in table.lines))
+    if longest_name + sum(each + 2 for each in widths) <= width:  # a second space before each number, if it fits
+        widths = [each + (0 if heading.is_text else 1) for each, heading in zip(widths, table.headings, strict=True)]
     room = width - sum(each + 1 for each in widths)
     if room < min(longest_name, _MIN_NAME_WIDTH):  # the columns continue in a second table anyway
         room = max(_USUAL_NAME_WIDTH, width // 4)
