@@ -5,8 +5,9 @@ use_directory_urls: false  # so that the built site also opens from a disk
 theme:
   name: material
   font: false  # the site loads nothing from other hosts
-  features: [content.code.copy, navigation.indexes, navigation.tabs, navigation.footer]
+  features: [content.code.copy, navigation.tabs, navigation.footer]
 
+extra_css: [site.css]
 hooks: [manual/site.py]
 
 plugins:
