@@ -77,10 +77,10 @@ def test_a_suggested_key_works(toy, key, meant):
 
 
 def test_a_key_is_suggested_only_from_its_own_table(toy):
-    write("methods/mine.py", PLUGIN), write("methods/mine.toml", "author = true")
-    with pytest.raises(UserError, match="no setting 'author'") as refusal:
+    write("methods/mine.py", PLUGIN), write("methods/mine.toml", "trains = true")
+    with pytest.raises(UserError, match="no setting 'trains'") as refusal:
         plan("mine", toy)
-    assert "'authors'" not in str(refusal.value)  # which only a preset takes
-    write("methods/mine.toml", "[presets.shapes]\nauthor = true")
-    with pytest.raises(UserError, match="Did you mean 'authors'"):
+    assert "'train'" not in str(refusal.value)  # which only a preset takes
+    write("methods/mine.toml", "[presets.shapes]\ntrains = true")
+    with pytest.raises(UserError, match="Did you mean 'train'"):
         plan("mine", toy)
