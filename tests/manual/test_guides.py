@@ -103,13 +103,12 @@ def test_a_guide_runs_as_it_is_written(guide, after_the_tutorial, toy, clip, mon
         preamble, text, end = blocks(page, "latex")[0].split("...\n")
         document = [r"\documentclass{article}", preamble, r"\begin{document}", text, r"\bibliographystyle{plain}", end]
         write("examples/paper/main.tex", "\n".join([*document, r"\end{document}"]))
-    replaced = {}
-    if guide == "clip":  # the tiny CLIP takes only small images and short names
-        replaced = {
-            "protocol.backbone=hf:openai/clip-vit-base-patch32": f"protocol.backbone={clip['protocol.backbone']}",
-            "protocol.image_size=224": "protocol.image_size=32",
-            "shapes": str(toy),
-        }
+    replaced = {
+        "protocol.backbone=hf:openai/clip-vit-base-patch32": f"protocol.backbone={clip['protocol.backbone']}",
+        "protocol.image_size=224": "protocol.image_size=32",
+    }
+    if guide in ("clip", "own-model"):  # these models read pixels, which would be slow on `shapes`
+        replaced["shapes"] = str(toy)
     for words in commands_of(page):
         run_command([replaced.get(word, word) for word in words])
     assert any(Path("runs").rglob("result.json")) and not any(Path("runs").rglob("failure.json"))

@@ -72,7 +72,7 @@ def test_every_mark_block_and_name_compiles(figures, options, packages):
     columns = ("--columns", "auc,time,train.optimizer", "--highlight", "top2")
     invoke("table", *options, *columns, "--published", "--output", "table.tex")
     text = compiled(packages)
-    assert all(said in text for said in ("Published, not ranked", "Our mean less", "50% & #"))
+    assert all(said in text for said in ("Published, not ranked", "Our mean minus", "50% & #"))
 
 
 def test_every_format_has_the_same_cells(figures):

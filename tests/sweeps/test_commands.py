@@ -53,7 +53,7 @@ def test_a_short_drill_which_listens_on_loopback_and_contacts_nothing_else(tmp_p
 
 
 def test_the_demo_learns_and_a_command_and_a_script_at_once_train_each_seed_once():
-    count = "        open('trained', 'a').write('x') if epoch == 0 else None\n"
+    count = "        open('trained', 'a').write('x') if epoch == 1 else None\n"  # the probe starts epoch 0
     write("methods/counted.py", f"{PLUGIN}\n    def start_epoch(self, epoch):\n{count}")
     arguments = ["run", "--method", "oadis,counted", "--dataset", "shapes", "--seeds", "2", "--set", "train.epochs=6"]
     call = "czsl_bench.run(['oadis', 'counted'], 'shapes', seeds=2, settings={'train.epochs': 6})"
@@ -133,7 +133,7 @@ def test_failures_harm_only_themselves(sweep, monkeypatch):
     assert "3 done, 0 running, 4 failed, 0 missing" in invoke("status").stdout
 
 
-def test_figures_are_those_of_a_method_that_trains_alone(sweep, toy):
+def test_the_results_are_those_of_a_method_that_trains_alone(sweep, toy):
     write_method("fine", *HABITS["fine"])
     ((_, alone),) = train("fine", toy)
     assert (sweep.folder / "killed").exists()
@@ -178,7 +178,7 @@ def test_a_cluster(toy):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_tune_sees_val_alone_and_marks_its_rows(own_toy):
+def test_tune_sees_val_alone_and_marks_its_experiments(own_toy):
     test_image = next(line for line in own_toy.read_text().splitlines() if line.endswith(",test")).split(",")[0]
     (own_toy.parent / test_image).write_bytes(b"any look at a test image would fail")
     write(
@@ -208,7 +208,8 @@ def test_a_search_tries_a_trial_again_alone_and_keeps_its_logs(toy):
     assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
     assert list(tomllib.loads(done.stdout)["methods"]) == ["hungry"]
     assert len(set(re.findall(r"train.lr=(\S+).*val AUC", done.stderr))) == 2
-    assert ["an epoch" in log.read_text() for log in Path("runs").rglob("train.log")] == [True] * 4
+    logs = [log.read_text() for log in Path("runs").rglob("train.log")]
+    assert [log.count("on import\nan epoch") for log in logs] == [2, 2]  # each trial's log has both of its tries
 
 
 def test_a_stand_in_has_the_layout_and_vocabulary_of_its_lists():

@@ -45,7 +45,7 @@ def test_a_number_of_a_later_epoch_does_not_reach_the_record(toy):
     assert record["epoch"] < 6 and record["val_curve"][-1]["val_auc"] < 10 < record["metrics"]["val"]["auc@1"]
     assert record["metrics"]["val"]["auc@1"] == record["val_curve"][record["epoch"] - 1]["val_auc"]
     assert exported() == pytest.approx(record["metrics"]["test"])
-    assert "changes in a parameter or a buffer" in check_faults("mine")["a checkpoint restores the scores"]
+    assert "changes, in a parameter or a buffer" in check_faults("mine")["a checkpoint restores the scores"]
 
 
 @pytest.mark.parametrize("processes", [1, 2])
