@@ -210,6 +210,19 @@ def test_a_mistake_is_named_and_nothing_is_written(section, message):
     assert not Path("out").exists()
 
 
+def test_a_methods_row_never_repeats_its_variant_in_place_of_its_defaults():
+    suite = 'methods = ["mine"]\ndatasets = ["one"]\nseeds = 1\nvariants.fast.train.lr = 0.5\n'
+    table = "tables.t.rows = ['mine', 'fast']\n"
+    ran(suite + table)
+    with pytest.raises(UserError, match="The row 'mine' would repeat 'fast'"):
+        invoke("paper", "suite.toml", "--output", "out")
+    ran(suite + table + "variants.full.only = 'mine'\n")
+    invoke("paper", "suite.toml", "--output", "out")
+    first, second = re.findall(r"^\S*mine.*? & (.*)$", Path("out/t.tex").read_text(), re.MULTILINE)[:2]
+    assert first != second
+    assert "closed world, with the backbone " in Path("out/setup.tex").read_text()
+
+
 def test_a_file_that_the_user_wrote_or_edited_is_kept():
     ran(SUITE)
     paper("[tables.t]\n[tables.old]")

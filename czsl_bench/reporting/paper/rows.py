@@ -151,7 +151,22 @@ class SuiteResults:
                 raise UserError(f"`rows` has '{row.name}' twice. Keep one.")
             if not row.members:
                 raise UserError(f"The row '{row.name}' has not run with its present settings. {self.how_to_run}")
+            self._require_own_experiment(row, rows)
         return rows
+
+    def _require_own_experiment(self, row: Row, rows: Sequence[Row]) -> None:
+        """Refuses a method's name beside one of its variants if the method did not run at the suite's own settings.
+
+        The author expects those settings in that row, but it would repeat the variant.
+        """
+        if row.variant is not None or row.is_choice or self._unchanged_variants(row.method):
+            return
+        if variants := [other.name for other in rows if other.method == row.method and other.variant is not None]:
+            raise UserError(
+                f"The row '{row.name}' would repeat '{variants[0]}', because the suite runs {row.method} only in "
+                f'variants that change its settings. Add a variant with no settings and with only = "{row.method}", '
+                "and run the suite again."
+            )
 
     def row(self, name: str) -> Row:
         """Returns the row with this name.

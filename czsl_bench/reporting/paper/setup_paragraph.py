@@ -21,12 +21,29 @@ def setup_sentences(board: PaperBoard) -> list[str]:
 
 
 def _protocols(board: PaperBoard) -> Iterator[str]:
-    for description, rankings in grouped(board.rankings, Ranking.description).items():
+    for description, rankings in grouped(board.rankings, _in_full_words).items():
         datasets = join_names([board.dataset_title(ranking.dataset) for ranking in rankings])
         is_shared = all(len(own.results) == _on_dataset(board, own.dataset) for own in rankings)
         names = dict.fromkeys(board.family(result) for ranking in rankings for result in ranking.results)
         subject = "all methods" if is_shared else join_names(list(names))
-        yield f"On {datasets}, the protocol of {subject} is: {description}."
+        yield f"On {datasets}, we evaluated {subject} in {description}."
+
+
+def _in_full_words(ranking: Ranking) -> str:
+    """Returns a ranking's protocol as the end of a sentence. Tables have a shorter form."""
+    phrases = dict(ranking.phrases)
+    world = phrases.pop("world")
+    protocol = ranking.protocol
+    phrases["backbone"] = f"the backbone {phrases['backbone']}"
+    phrases["image_size"] = f"images of {protocol['image_size']} pixels"
+    if protocol["views"] == "fresh":
+        phrases["views"] = "a new augmented view of a training image each time"
+    elif protocol["views"]:
+        phrases["views"] = f"{pluralize(protocol['views'], 'augmented view')} of each training image"
+    phrases["words"] = f"{phrases['words'].removeprefix('words: ')} word vectors"
+    usual = [phrases.pop(key) for key in ("backbone", "image_size", "views", "words")]
+    others = "".join(f"; {phrase}" for phrase in phrases.values())
+    return f"the {world}, with {join_names(usual)}{others}"
 
 
 def _on_dataset(board: PaperBoard, dataset: str) -> int:
