@@ -78,9 +78,13 @@ def _shapes(task: ToyTask) -> str | None:
 
 
 def _finite_losses(task: ToyTask) -> str | None:
-    for size in (None, 2):  # the last batch of an epoch can have only two images
+    # The last batch of an epoch can have only two images, and both may lack a partner.
+    cases = [(None, True), (2, True)]
+    if task.batch(0).same_obj is not None:
+        cases.append((2, False))
+    for size, partners in cases:
         model = task.build()
-        list(steps(task, model, SHORT_RUN, size))
+        list(steps(task, model, SHORT_RUN, size, partners))
         if broken := [name for name, parameter in model.method.named_parameters() if not parameter.isfinite().all()]:
             return f"A gradient makes {list_names(broken)} NaN or infinite. Look for the root or logarithm of zero."
     return None

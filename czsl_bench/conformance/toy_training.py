@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterator
 
+import torch
+
+from czsl_bench.api import Batch, Partner
 from czsl_bench.conformance.toy_task import SHORT_RUN, ToyTask
 from czsl_bench.errors import UserError
 from czsl_bench.model.building import seed_everything
@@ -14,10 +17,11 @@ from czsl_bench.training.step.shards import step_shards
 _SIMPLE_TRAINING = {"micro_batch": 0, "compile": False, "ema": 0.0, "precision": "fp32"}
 
 
-def steps(task: ToyTask, model: Model, count: int, size: int | None = None) -> Iterator[float]:
+def steps(task: ToyTask, model: Model, count: int, size: int | None = None, partners: bool = True) -> Iterator[float]:
     """Takes `count` steps on batches of `size` images, and yields the loss of each step.
 
-    Each step counts as an epoch, so that behaviour that depends on the epoch is tested too.
+    Each step counts as an epoch, so that behaviour that depends on the epoch is tested too. If `partners` is
+    false, no image has a partner.
     """
     if not model.takes_steps:
         task.study(model, 0)
@@ -30,8 +34,9 @@ def steps(task: ToyTask, model: Model, count: int, size: int | None = None) -> I
         seed_everything("check", step)
         task.study(model, min(step, SHORT_RUN))
         model.train().method.start_epoch(min(step, SHORT_RUN))
+        batch = task.batch(step, size)
         try:
-            train_step(optimization, shards, [task.batch(step, size)])
+            train_step(optimization, shards, [batch if partners else _without_partners(batch)])
         except RuntimeError as error:
             if "does not require grad and does not have a grad_fn" not in str(error):
                 raise
@@ -45,6 +50,11 @@ def steps(task: ToyTask, model: Model, count: int, size: int | None = None) -> I
                 "root or logarithm of zero, or a mean over no samples (layers.masked_mean is safe)."
             )
         yield sum(losses.values())
+
+
+def _without_partners(batch: Batch) -> Batch:
+    itself = Partner(batch.x, batch.attr, batch.obj, torch.zeros_like(batch.attr, dtype=torch.bool))
+    return batch._replace(same_attr=batch.same_attr and itself, same_obj=batch.same_obj and itself)
 
 
 def trained(task: ToyTask) -> Model:

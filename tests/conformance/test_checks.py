@@ -213,3 +213,15 @@ def test_a_parameter_that_a_switch_leaves_unused_is_only_a_warning(setting, cond
     assert not any(result.fault for result in results) and "spare.weight" in warning and named in warning
     if "bool" in setting:
         assert "metrics" in train("mine", toy, processes=2)[0][1]
+
+
+@pytest.mark.parametrize(("mean", "passes"), [("gaps[found].mean()", False), ("masked_mean(gaps, found)", True)])
+def test_a_loss_over_partners_must_be_finite_when_no_image_has_one(mean, passes):
+    source = PLUGIN.replace("import Method", "import Method, Needs\nfrom czsl_bench.layers import masked_mean")
+    source = source.replace("(Method):\n", "(Method):\n    needs = Needs(partners=True)\n\n")
+    losses = f"""found = batch.same_attr.found
+        gaps = self.image(batch.x - batch.same_attr.x).square().mean(1) / 100
+        return {{"partner": {mean}, "ce"\
+"""
+    write("methods/mine.py", source.replace('return {"ce"', losses))
+    assert list(check_faults("mine")) == ([] if passes else ["finite losses"])
