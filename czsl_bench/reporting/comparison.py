@@ -140,7 +140,7 @@ class Comparison:
         if (seeds := self.seeds_needed) is None:
             return (
                 f"No number of seeds would settle a true difference of {self.size:.2f}: the test set is too small. "
-                f"The least that it can settle is {outlook.settles():.2f}."
+                f"For these two experiments, it can show only differences of {outlook.settles():.2f} points or more."
             )
         chance = f"{POWER:.0%} of the time"
         return f"{pluralize(seeds, 'seed')} of each would settle a true difference of {self.size:.2f}, {chance}."

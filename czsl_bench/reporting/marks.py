@@ -316,4 +316,4 @@ def val_rank_remark(result: ResultSet) -> str:
         return ""
     if result.val_rank == 1:
         return f"came first on val among {result.alternatives} experiments of the same method"
-    return f"came only number {result.val_rank} on val among {result.alternatives} experiments of the same method"
+    return f"came in place {result.val_rank} on val among {result.alternatives} experiments of the same method"

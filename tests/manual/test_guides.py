@@ -100,9 +100,7 @@ def test_a_guide_runs_as_it_is_written(guide, after_the_tutorial, toy, clip, mon
     page = DOCS / "guides" / f"{guide}.md"
     if guide == "paper":  # this suite is smaller than the example's, which has a test of its own
         write("examples/paper/paper.toml", "\n".join(blocks(page, "toml")))
-        preamble, text, end = blocks(page, "latex")[0].split("...\n")
-        document = [r"\documentclass{article}", preamble, r"\begin{document}", text, r"\bibliographystyle{plain}", end]
-        write("examples/paper/main.tex", "\n".join([*document, r"\end{document}"]))
+        write("examples/paper/main.tex", blocks(page, "latex")[0])
     replaced = {
         "protocol.backbone=hf:openai/clip-vit-base-patch32": f"protocol.backbone={clip['protocol.backbone']}",
         "protocol.image_size=224": "protocol.image_size=32",

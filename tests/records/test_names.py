@@ -121,7 +121,7 @@ def test_compare_follows_the_name_and_says_where_val_placed_it():
 
     assert compared("mine")["first"] == "mine (train.lr=0.2)"  # as in a folder of an earlier release
     point("mine", default)
-    assert compared("mine")["first"] == "mine (train.lr=0.1)" and "only number 2 on val" in compared("mine")["verdict"]
+    assert compared("mine")["first"] == "mine (train.lr=0.1)" and "in place 2 on val" in compared("mine")["verdict"]
     assert compared("mine@val")["first"] == "mine (train.lr=0.2)" and meaning("mine@val") != default.identity()
     assert [len(rows("--method", name)) for name in ("mine", "mine@val")] == [2, 1]
     put("mine", 0, changes={"settings/train/lr": 0.3, "error": "It broke."})

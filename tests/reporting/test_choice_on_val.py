@@ -69,7 +69,7 @@ def test_compare_takes_the_best_on_val_and_counts_the_alternatives(search, secon
 
 def test_an_experiment_that_is_not_best_on_val_gets_a_remark(search):
     best_on_test = rows()[-1]["id"]
-    assert "came only number 3 on val among 3 experiments" in invoke("compare", best_on_test, "solid").stdout
+    assert "came in place 3 on val among 3 experiments" in invoke("compare", best_on_test, "solid").stdout
 
 
 def test_a_pack_holds_the_best_on_val_and_counts_the_alternatives(toy):

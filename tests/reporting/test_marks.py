@@ -109,7 +109,7 @@ def test_a_note_says_that_a_method_has_experiments_that_are_not_shown():
     assert [row["val_rank"] for row in rows()] == [1, 1, 3]
     assert "among 3 experiments" not in markdown()
     assert "a came first on val among 3 experiments" in markdown("--method", rows()[0]["id"])
-    assert "a came only number 3 on val among 3 experiments" in markdown("--method", rows()[2]["id"])
+    assert "a came in place 3 on val among 3 experiments" in markdown("--method", rows()[2]["id"])
 
 
 def test_images_shared_with_train_are_counted(own_toy):

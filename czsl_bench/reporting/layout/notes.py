@@ -104,7 +104,7 @@ def on_choice(
     blocks = list(blocks)
     groups = [grouped(block, lambda entry: (entry.first.method, user_order.get(entry.first))) for block in blocks]
     if any(len(own) > 1 for block in groups for own in block.values()):
-        notes.append("A method's experiments are ordered by val, and only val's choice competes on test.")
+        notes.append("A method's experiments are ordered by val, and only the best on val can be bold on test.")
     single = [result for result in places if len(result.records) == 1 and result.marks.trained]
     if single and style.highlight == "ties" and any(len(block) > 1 for block in blocks):
         notes.append("One seed cannot show whether a difference is real.")
@@ -120,7 +120,10 @@ def with_hidden_alternatives(places: Places) -> list[ResultSet]:
 
 def on_val_rank(results: Iterable[ResultSet], places: Places) -> list[str]:
     """Returns the notes on the val rank of these experiments within their methods."""
-    return [f"{name_experiments(own, places)} {remark}." for remark, own in grouped(results, val_rank_remark).items()]
+    by_remark = grouped(results, val_rank_remark)
+    return [
+        f"With the settings used here, {name_experiments(own, places)} {remark}." for remark, own in by_remark.items()
+    ]
 
 
 def on_marks(places: Places) -> list[str]:

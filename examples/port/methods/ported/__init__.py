@@ -32,7 +32,7 @@ class Ported(Method):
         return pairs
 
     def score(self, images, pairs):
-        return self.model([images], pairs)
+        return self.model([images], pairs)  # this model reads its images from batch[0]
 
     def forward(self, batch):
         return {"ce": F.cross_entropy(self.score(self.embed_images(batch.x), self.seen), batch.pair)}
