@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from manual import DOCS, ROOT, cards, commands, layers, settings
+from manual import DOCS, ROOT, cards, commands, settings, signatures
 from manual.markup import code_block
 
 _BLOCK = re.compile(r"(?P<start><!-- generated: (?P<call>.+?) -->\n).*?<!-- end -->", re.DOTALL)
@@ -16,7 +16,7 @@ GENERATORS: dict[str, Callable[..., str]] = {
     "file": lambda path: code_block(ROOT / path),
     "commands": commands.all_commands,
     "settings": settings.all_settings,
-    "layers": layers.layer_table,
+    "signatures": signatures.signature_table,
     "methods": cards.method_table,
     "method": cards.method_page,
     "datasets": cards.dataset_table,
