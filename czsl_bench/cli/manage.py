@@ -48,9 +48,11 @@ def status(as_json: bool, suite: Path | None, **spec: Any) -> None:
             problems = plan.refused
         found = statuses(planned_seeds((planned.experiment.run, planned.folders) for planned in plan.experiments))
     else:
+        from czsl_bench.sweeps.suite_file import method_name
+
         options.require_used(spec["overrides"], options.PATHS)
         datasets = [options.dataset_name(wanted) for wanted in spec["datasets"]]
-        methods = [Path(wanted).name.removesuffix(".py") for wanted in spec["methods"]]
+        methods = [method_name(wanted) for wanted in spec["methods"]]
         found = statuses(
             (result, seed, folder)
             for result, seed, folder in everything_under(options.paths(spec["overrides"]).runs, problems)
